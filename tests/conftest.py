@@ -6,7 +6,8 @@ from fnmatch import fnmatchcase
 import pytest
 from hypothesis import settings
 
-from postroad import App, history
+from postroad import App
+from postroad.telemetry import history
 from tests.support.rigs import BACKENDS, STAND_INS, start_server
 from tests.support.site import Site
 

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from postroad.app import App
-    from postroad.breaker import Breaker
-    from postroad.contract import event
-    from postroad.errors import QueueFull, Reject
-    from postroad.message import Message, Receipt, current, use_tid
-    from postroad.policy import Retry
+    from postroad.core.breaker import Breaker
+    from postroad.core.errors import QueueFull, Reject
+    from postroad.core.events import event
+    from postroad.core.message import Message, Receipt, current, use_tid
+    from postroad.core.retry import Retry
     from postroad.task import Task
 else:
     # Loaded at first use, so that a module which only declares events does not pay for asyncio.
@@ -25,16 +25,16 @@ else:
 
 _HOMES = {
     "App": "app",
-    "Breaker": "breaker",
-    "Message": "message",
-    "QueueFull": "errors",
-    "Receipt": "message",
-    "Reject": "errors",
-    "Retry": "policy",
+    "Breaker": "core.breaker",
+    "Message": "core.message",
+    "QueueFull": "core.errors",
+    "Receipt": "core.message",
+    "Reject": "core.errors",
+    "Retry": "core.retry",
     "Task": "task",
-    "current": "message",
-    "event": "contract",
-    "use_tid": "message",
+    "current": "core.message",
+    "event": "core.events",
+    "use_tid": "core.message",
 }
 
 __all__ = [

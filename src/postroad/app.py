@@ -5,22 +5,22 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
-from postroad.addresses import Addresses
-from postroad.contract import contract_of
-from postroad.durations import Duration, to_seconds
-from postroad.errors import ConfigError
-from postroad.handler import EventHandler, TaskHandler
-from postroad.history import DEFAULT_KEEP
-from postroad.message import Message, Receipt
-from postroad.names import check_app_name, check_name
-from postroad.options import SubscriptionOptions, TaskOptions, read_options
-from postroad.sending.batch import Batch
-from postroad.sending.compose import compose, key_from
-from postroad.sending.sender import DEFAULT_SEND_TIMEOUT
-from postroad.sending.transaction import Transaction
-from postroad.service import Service, Wrapper
+from postroad.client.batch import Batch
+from postroad.client.producer import compose, key_from
+from postroad.client.registry import Registry, Wrapper
+from postroad.client.send_buffer import DEFAULT_SEND_TIMEOUT
+from postroad.client.transaction import Transaction
+from postroad.core.durations import Duration, to_seconds
+from postroad.core.envelope import Outgoing, check_label
+from postroad.core.errors import ConfigError
+from postroad.core.events import event_type_of
+from postroad.core.handler import EventHandler, TaskHandler
+from postroad.core.message import Message, Receipt
+from postroad.core.names import check_app_name, check_name
+from postroad.core.options import SubscriptionOptions, TaskOptions, read_options
+from postroad.core.urls import ConnectionURLs
 from postroad.task import Task
-from postroad.wire import Outgoing, check_label
+from postroad.telemetry.history import DEFAULT_KEEP
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -48,8 +48,8 @@ class App:
         send_timeout: Duration = DEFAULT_SEND_TIMEOUT,
     ) -> None:
         timeout = to_seconds("send_timeout", send_timeout, least=0.001)
-        addresses = Addresses(broker, store, blobs)
-        self._service = Service(check_app_name(name), addresses, timeout, _kept_for(history))
+        addresses = ConnectionURLs(broker, store, blobs)
+        self._registry = Registry(check_app_name(name), addresses, timeout, _kept_for(history))
 
     @overload
     def task(self, name: Callable[P, R], **options: Unpack[TaskOptions]) -> Task[P, R]: ...
@@ -65,9 +65,9 @@ class App:
 
         def declare(function: Callable[P, R]) -> Task[P, R]:
             own_name = getattr(function, "__name__", "") if name in (None, function) else name
-            handler = TaskHandler(self._service.name, own_name, function, checked)
-            self._service.add(handler)
-            return Task(self._service, handler)
+            handler = TaskHandler(self._registry.name, own_name, function, checked)
+            self._registry.add(handler)
+            return Task(self._registry, handler)
 
         return declare(name) if callable(name) else declare
 
@@ -76,7 +76,7 @@ class App:
     ) -> Callable[[Subscriber], Subscriber]:
         """Subscribe a function to events, through the queue `<app>.<event>` or `<app>.<group>`."""
         checked = read_options(options, SubscriptionOptions)
-        contracts = [contract_of(cls) for cls in events]
+        contracts = [event_type_of(cls) for cls in events]
         if not contracts:
             raise ConfigError("@app.on() needs an event class, as in @app.on(OrderCreated).")
         if group is None and len(contracts) > 1:
@@ -87,29 +87,29 @@ class App:
         name = contracts[0].spec.name if group is None else check_name("a group", group)
 
         def declare(function: Subscriber) -> Subscriber:
-            queue = f"{self._service.name}.{name}"
-            self._service.add(EventHandler(queue, contracts, function, checked))
+            queue = f"{self._registry.name}.{name}"
+            self._registry.add(EventHandler(queue, contracts, function, checked))
             return function
 
         return declare
 
     def publish(self, event: object, *, id: str | None = None) -> Receipt:
         """Send an event to every subscription. Returns once the broker has it durably."""
-        outlet = self._service.outlet()
-        message = _compose(event, id, outlet.endpoints.body_limit)
-        outlet.send(message)
+        producer = self._registry.producer()
+        message = _compose(event, id, producer.connections.body_limit)
+        producer.send(message)
         return Receipt(message.envelope.id, message.envelope.tid)
 
     async def apublish(self, event: object, *, id: str | None = None) -> Receipt:
         """`publish` for async code."""
-        outlet = self._service.outlet()
-        message = _compose(event, id, outlet.endpoints.body_limit)
-        await outlet.asend(message)
+        producer = self._registry.producer()
+        message = _compose(event, id, producer.connections.body_limit)
+        await producer.asend(message)
         return Receipt(message.envelope.id, message.envelope.tid)
 
     def batch(self) -> Batch:
         """Pipeline this app's sends inside the block. Its exit confirms them. Not atomic."""
-        return Batch(lambda: self._service.outlet().sender)
+        return Batch(lambda: self._registry.producer().sender)
 
     def transaction(self, db: object) -> Transaction:
         """Make sends inside the block, and a `once` handler's record, part of `db`'s transaction.
@@ -117,26 +117,26 @@ class App:
         `db` is a sqlite3, psycopg or asyncpg connection, a SQLAlchemy session or connection, or
         Django's connection, on the store's database. Committing it is up to you.
         """
-        return Transaction(self._service.endpoints, db)
+        return Transaction(self._registry.connections, db)
 
     def lifespan(self, function: Lifespan) -> Lifespan:
         """Run a generator up to its yield when a worker process starts, and on when it stops."""
-        self._service.lifespans.append(_wrapper("lifespan", function))
+        self._registry.lifespans.append(_wrapper("lifespan", function))
         return function
 
     def middleware(self, function: Middleware) -> Middleware:
         """Wrap each handler call in a generator that takes the `Message` and yields once."""
-        self._service.middleware.append(_wrapper("middleware", function, "message"))
+        self._registry.middleware.append(_wrapper("middleware", function, "message"))
         return function
 
     def running(self) -> AbstractAsyncContextManager[None]:
         """Run a worker in this process, on this event loop, for as long as the block lasts."""
         from postroad.worker.embedded import running
 
-        return running(self._service)
+        return running(self._registry)
 
     def __repr__(self) -> str:
-        return f"<App {self._service.name}>"
+        return f"<App {self._registry.name}>"
 
 
 def _kept_for(history: Duration | bool | None) -> float | None:
@@ -150,7 +150,7 @@ def _compose(event: object, message_id: str | None, limit: int) -> Outgoing:
         raise ConfigError(
             f"{event.__name__} is a class. Publish an instance: {event.__name__}(...)."
         )
-    contract = contract_of(type(event))
+    contract = event_type_of(type(event))
     body = contract.codec.encode(event, limit)
     field = contract.key_attribute
     key = field and key_from(field, getattr(event, field))

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
-from postroad.durations import Duration, to_seconds, to_timestamp
-from postroad.errors import ConfigError
-from postroad.handler import TaskHandler
-from postroad.message import Receipt, handled_message
-from postroad.sending.compose import compose, key_from
-from postroad.service import Service
-from postroad.wire import NOT_BEFORE, Outgoing, check_label
+from postroad.client.producer import compose, key_from
+from postroad.client.registry import Registry
+from postroad.core.durations import Duration, to_seconds, to_timestamp
+from postroad.core.envelope import NOT_BEFORE, Outgoing, check_label
+from postroad.core.errors import ConfigError
+from postroad.core.handler import TaskHandler
+from postroad.core.message import Receipt, handled_message
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -21,9 +21,9 @@ R = TypeVar("R")
 class Task(Generic[P, R]):
     """A function that `@app.task` has given a queue. Calling it still runs it, here and now."""
 
-    def __init__(self, service: Service, handler: TaskHandler) -> None:
+    def __init__(self, registry: Registry, handler: TaskHandler) -> None:
         functools.update_wrapper(self, handler.function, updated=())
-        self._service = service
+        self._registry = registry
         self._handler = handler
         self._function: Callable[P, R] = handler.function
         self._delay: float | None = None
@@ -35,16 +35,16 @@ class Task(Generic[P, R]):
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Receipt:
         """Have a worker make this call. Returns once the broker has it durably."""
-        outlet, handler = self._service.outlet(), self._handler
-        message = self._compose(args, kwargs, outlet.endpoints.body_limit)
-        outlet.send(message, outlet.gauge(handler.spec, handler.options))
+        producer, handler = self._registry.producer(), self._handler
+        message = self._compose(args, kwargs, producer.connections.body_limit)
+        producer.send(message, producer.gauge(handler.spec, handler.options))
         return Receipt(message.envelope.id, message.envelope.tid)
 
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Receipt:
         """`enqueue` for async code."""
-        outlet, handler = self._service.outlet(), self._handler
-        message = self._compose(args, kwargs, outlet.endpoints.body_limit)
-        await outlet.asend(message, outlet.gauge(handler.spec, handler.options))
+        producer, handler = self._registry.producer(), self._handler
+        message = self._compose(args, kwargs, producer.connections.body_limit)
+        await producer.asend(message, producer.gauge(handler.spec, handler.options))
         return Receipt(message.envelope.id, message.envelope.tid)
 
     def using(
@@ -92,8 +92,9 @@ class Task(Generic[P, R]):
 
     def _check_caller(self) -> None:
         caller = handled_message.get()
-        if caller is not None and caller.queue.partition(".")[0] != self._service.name:
+        if caller is not None and caller.queue.partition(".")[0] != self._registry.name:
             raise ConfigError(
                 f"The handler of {caller.queue} enqueued {self._handler.spec.name}, but a task is"
-                f" for its own app alone. Publish an event that {self._service.name} subscribes to."
+                f" for its own app alone. Publish an event that {self._registry.name} subscribes"
+                " to."
             )

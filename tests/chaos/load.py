@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from postroad import App, current, event
-from postroad.errors import PostroadError
+from postroad.core.errors import PostroadError
 from tests.support import ledger
 
 PLAN = json.loads(os.environ["CHAOS"])

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from postroad.durations import _to_moment
+from postroad.core.durations import _to_moment
 from tests.support.processes import POSTROAD
 from tests.support.waiting import until
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from postroad.backends import create_broker
-from postroad.backends.url import BrokerURL
-from postroad.text import span
+from postroad.core.text import span
+from postroad.core.urls import BrokerURL
 from tests.support.processes import ROOT
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]

@@ -3,8 +3,8 @@ import time
 
 import pytest
 
-from postroad import iothread
-from postroad.worker.sweeper import Sweeper
+from postroad.runtime import io_thread
+from postroad.worker.maintenance.blob_cleaner import BlobCleaner
 from tests.support.scenario import Changed
 from tests.support.waiting import until
 
@@ -22,8 +22,8 @@ def bodies(root):
 
 
 def sweep(site, after):
-    endpoints = site.app._service.endpoints()
-    iothread.run(Sweeper(endpoints, endpoints.blobs).sweep(time.time() + after))
+    connections = site.app._registry.connections()
+    io_thread.run(BlobCleaner(connections, connections.blobs).sweep(time.time() + after))
 
 
 def test_a_large_body_travels_as_a_blob_and_goes_once_handled(site, root, kind):

@@ -4,8 +4,8 @@ from itertools import pairwise
 
 import pytest
 
-from postroad import iothread
-from postroad.marks import TICKS
+from postroad.ports.store import TICKS
+from postroad.runtime import io_thread
 from tests.support.waiting import until
 
 EVERY_SECOND = "* * * * * *"
@@ -68,8 +68,8 @@ def test_downtime_is_made_up_for_once(site):
     worker = site.worker()
     site.wait_started()
     assert worker.stop() == 0
-    stopped_at, store = time.time(), site.app._service.endpoints().store
-    sent_until = float(iothread.run(store.marks(TICKS)).values["shop.work"])
+    stopped_at, store = time.time(), site.app._registry.connections().store
+    sent_until = float(io_thread.run(store.marks(TICKS)).values["shop.work"])
     until(lambda: time.time() > stopped_at + 4)
     site.worker()
     until(lambda: made_up() and max(ticks(site)) > stopped_at + 4)

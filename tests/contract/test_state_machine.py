@@ -9,14 +9,14 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
-from postroad import iothread
-from postroad.backends.ports import Demand, Source
-from postroad.backends.url import BrokerURL
-from postroad.connection import Connection
-from postroad.ops import dead
-from postroad.outcomes import Ack, Again, Dead, Release
-from postroad.specs import QueueSpec
-from postroad.wire import Envelope, Outgoing
+from postroad.admin import dead_letters as dead
+from postroad.client.connections import Connection
+from postroad.core.envelope import Envelope, Outgoing
+from postroad.core.outcomes import Ack, Dead, Release, RetryLater
+from postroad.core.specs import QueueSpec
+from postroad.core.urls import BrokerURL
+from postroad.ports.broker import ConsumerSpec, Credit
+from postroad.runtime import io_thread
 from tests.support.waiting import until
 
 FAR = 3_600
@@ -35,9 +35,9 @@ class Client:
 
     def __init__(self, broker, queue, lease):
         async def open_consumer():
-            return broker.consumer([Source(queue, lease, ack_first=False)], self)
+            return broker.consumer([ConsumerSpec(queue, lease, ack_first=False)], self)
 
-        self.consumer = iothread.run(open_consumer())
+        self.consumer = io_thread.run(open_consumer())
         self.held = []
 
     def wake(self):
@@ -53,7 +53,7 @@ class Machine(RuleBasedStateMachine):
     def __init__(self, connection, queue):
         super().__init__()
         self.connection, self.broker, self.queue = connection, connection.broker, queue
-        iothread.run(self.broker.declare([queue]))
+        io_thread.run(self.broker.declare([queue]))
         self.clients = [Client(self.broker, queue, lease=FAR) for _ in range(2)]
         self.entries, self.dead = [], []
         self.ids = count()
@@ -72,8 +72,8 @@ class Machine(RuleBasedStateMachine):
         return found
 
     def fetch(self, client, most):
-        demand = Demand(self.queue.name, most, 2**20, depth=100)
-        deliveries = iothread.run(client.consumer.exchange([], [demand]))
+        demand = Credit(self.queue.name, most, 2**20, depth=100)
+        deliveries = io_thread.run(client.consumer.settle_and_fetch([], [demand]))
         assert len(deliveries) <= most
         for delivery in deliveries:
             entry = self.deliverable()[delivery.envelope.id]
@@ -86,9 +86,9 @@ class Machine(RuleBasedStateMachine):
 
     def settle_one(self, client, outcome):
         client.held.remove(outcome.delivery)
-        assert iothread.run(client.consumer.exchange([outcome], [])) == []
+        assert io_thread.run(client.consumer.settle_and_fetch([outcome], [])) == []
         entry = next(e for e in self.entries if e.envelope.id == outcome.delivery.envelope.id)
-        if isinstance(outcome, Again):
+        if isinstance(outcome, RetryLater):
             entry.attempt, entry.crashed, entry.far = entry.attempt + 1, False, outcome.delay > 0
         elif not isinstance(outcome, Release):
             self.entries.remove(entry)
@@ -96,7 +96,7 @@ class Machine(RuleBasedStateMachine):
 
     def letters(self):
         found = []
-        iothread.run(dead.visit(self.connection, self.queue, dead.Selection(), found.extend))
+        io_thread.run(dead.visit(self.connection, self.queue, dead.Selection(), found.extend))
         return found
 
     @rule(
@@ -112,7 +112,9 @@ class Machine(RuleBasedStateMachine):
             for key in keys
         ]
         due = time.time() + FAR if far else None
-        assert not iothread.run(self.broker.send([Outgoing(self.queue, e, due) for e in envelopes]))
+        assert not io_thread.run(
+            self.broker.send([Outgoing(self.queue, e, due) for e in envelopes])
+        )
         self.entries += [Entry(envelope, far=far) for envelope in envelopes]
 
     @rule(first=st.integers(0, 1), most=st.integers(1, 4))
@@ -133,8 +135,8 @@ class Machine(RuleBasedStateMachine):
         waits_in_worker = self.queue.ordered and self.broker.features.partitioned
         outcomes = {
             "ack": Ack(delivery),
-            "again": Again(delivery, 0),
-            "later": Again(delivery, 0 if waits_in_worker else FAR),
+            "again": RetryLater(delivery, 0),
+            "later": RetryLater(delivery, 0 if waits_in_worker else FAR),
             "release": Release(delivery),
             "dead": Dead(delivery, "Error: é", "trace", delivery.attempt),
         }
@@ -147,7 +149,7 @@ class Machine(RuleBasedStateMachine):
         victim = Client(self.broker, self.queue, lease=0.5)
         for delivery in self.fetch(victim, 2):
             self.deliverable()[delivery.envelope.id].crashed = True
-        iothread.run(victim.consumer.close())
+        io_thread.run(victim.consumer.close())
 
     @rule(which=st.integers(0, 99))
     def redrive(self, which):
@@ -156,7 +158,7 @@ class Machine(RuleBasedStateMachine):
         until(lambda: len(self.letters()) == len(self.dead))
         envelope = self.dead.pop(which % len(self.dead))
         selection = dead.Selection([envelope.id])
-        assert iothread.run(dead.redrive(self.connection, self.queue, selection, int)) == 1
+        assert io_thread.run(dead.redrive(self.connection, self.queue, selection, int)) == 1
         self.entries.append(Entry(envelope))
 
     def teardown(self):
@@ -170,8 +172,8 @@ class Machine(RuleBasedStateMachine):
             assert not any(self.fetch(client, 4) for client in self.clients)
         finally:
             for client in self.clients:
-                iothread.run(client.consumer.close())
-            iothread.run(self.broker.inspector.remove(self.queue))
+                io_thread.run(client.consumer.close())
+            io_thread.run(self.broker.inspector.remove(self.queue))
 
 
 @pytest.mark.parametrize("ordered", [False, True], ids=["plain", "ordered"])

@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from postroad import iothread
 from postroad.backends import create_broker
-from postroad.backends.store import Locked
-from postroad.backends.url import BrokerURL
+from postroad.core.urls import BrokerURL
+from postroad.ports.store import LockResult
+from postroad.runtime import io_thread
 from tests.support.scenario import Changed
 from tests.support.waiting import until
 
@@ -20,24 +20,24 @@ def stores(rig):
     brokers = [create_broker(BrokerURL(rig.url)) for _ in range(4)]
     yield [broker.store for broker in brokers]
     for broker in brokers:
-        iothread.run(broker.close())
+        io_thread.run(broker.close())
 
 
 def test_a_lock_is_held_renewed_freed_and_done(stores):
     store, name = stores[0], "ключ {x} '\"%"
 
     def lock(owner, lease=60):
-        return iothread.run(store.lock(owner, {name: lease}))[0]
+        return io_thread.run(store.lock(owner, {name: lease}))[0]
 
-    assert [lock("a"), lock("b"), lock("a")] == [Locked.OURS, Locked.BUSY, Locked.OURS]
-    iothread.run(store.unlock("b", {name: None}))
-    assert lock("b") is Locked.BUSY
-    iothread.run(store.unlock("a", {name: None}))
-    assert lock("b", lease=0.2) is Locked.OURS
-    until(lambda: lock("a") is Locked.OURS)
-    iothread.run(store.unlock("a", {name: 2}))
-    assert lock("b") is Locked.DONE
-    until(lambda: iothread.run(store.tidy()) or lock("b") is Locked.OURS)
+    assert [lock("a"), lock("b"), lock("a")] == [LockResult.OURS, LockResult.BUSY, LockResult.OURS]
+    io_thread.run(store.unlock("b", {name: None}))
+    assert lock("b") is LockResult.BUSY
+    io_thread.run(store.unlock("a", {name: None}))
+    assert lock("b", lease=0.2) is LockResult.OURS
+    until(lambda: lock("a") is LockResult.OURS)
+    io_thread.run(store.unlock("a", {name: 2}))
+    assert lock("b") is LockResult.DONE
+    until(lambda: io_thread.run(store.prune()) or lock("b") is LockResult.OURS)
 
 
 def test_racing_owners_do_each_name_once(stores):
@@ -47,12 +47,12 @@ def test_racing_owners_do_each_name_once(stores):
         while waiting:
             asked = waiting[:25]
             answers = dict(
-                zip(asked, iothread.run(store.lock(owner, dict.fromkeys(asked, 60))), strict=True)
+                zip(asked, io_thread.run(store.lock(owner, dict.fromkeys(asked, 60))), strict=True)
             )
-            won = [name for name in asked if answers[name] is Locked.OURS]
-            iothread.run(store.unlock(owner, dict.fromkeys(won, 600)))
+            won = [name for name in asked if answers[name] is LockResult.OURS]
+            io_thread.run(store.unlock(owner, dict.fromkeys(won, 600)))
             mine += won
-            waiting = waiting[25:] + [name for name in asked if answers[name] is Locked.BUSY]
+            waiting = waiting[25:] + [name for name in asked if answers[name] is LockResult.BUSY]
         return mine
 
     with ThreadPoolExecutor(4) as pool:
@@ -62,9 +62,9 @@ def test_racing_owners_do_each_name_once(stores):
 
 
 def test_turns_are_handed_out_in_batches_up_to_the_horizon(stores):
-    first = iothread.run(stores[0].reserve("q", 3, interval=100, horizon=450))
-    second = iothread.run(stores[1].reserve("q", 9, interval=100, horizon=450))
-    third = iothread.run(stores[2].reserve("q", 9, interval=100, horizon=450))
+    first = io_thread.run(stores[0].reserve("q", 3, interval=100, horizon=450))
+    second = io_thread.run(stores[1].reserve("q", 9, interval=100, horizon=450))
+    third = io_thread.run(stores[2].reserve("q", 9, interval=100, horizon=450))
     assert [slots.count for slots in (first, second, third)] == [3, 2, 0]
     assert [first.wait, second.wait, third.wait] == pytest.approx([0, 300, 50], abs=30)
 
@@ -77,11 +77,11 @@ def test_marks_are_kept_expired_and_deleted(stores):
         ("a", "gone", 60),
         ("b", "x", 60),
     ):
-        iothread.run(store.mark(kind, name, f"is {name}", keep))
-    iothread.run(store.mark("a", "gone", None))
-    until(lambda: iothread.run(store.marks("a")).values == {"kept": "is kept"})
-    iothread.run(store.tidy())
-    assert iothread.run(store.marks("b")).values == {"x": "is x"}
+        io_thread.run(store.mark(kind, name, f"is {name}", keep))
+    io_thread.run(store.mark("a", "gone", None))
+    until(lambda: io_thread.run(store.marks("a")).values == {"kept": "is kept"})
+    io_thread.run(store.prune())
+    assert io_thread.run(store.marks("b")).values == {"x": "is x"}
 
 
 @pytest.mark.on("postgres", "redis")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from postroad import App, Reject, event
-from postroad.wire import Envelope
+from postroad.core.envelope import Envelope
 
 CENTURY = "36500d"
 SAMPLE = Envelope(

@@ -14,7 +14,7 @@ from postroad.backends.rabbitmq import codec as rabbitmq
 from postroad.backends.rabbitmq.channel import Incoming
 from postroad.backends.redis import entries as redis
 from postroad.backends.sqs import codec as sqs
-from postroad.sending.transaction import Posting
+from postroad.client.transaction import OutboxMessage
 from tests.formats.shop import SAMPLE, Shop
 from tests.support.inline import dead_letters, stats_of, work_until
 from tests.support.processes import run_cli
@@ -72,5 +72,5 @@ def test_an_sqs_message():
 
 
 def test_an_outbox_entry():
-    message = msgspec.json.decode(WIRE["outbox"], type=Posting).message()
+    message = msgspec.json.decode(WIRE["outbox"], type=OutboxMessage).message()
     assert (message.destination, message.envelope) == (QUEUE, SAMPLE)

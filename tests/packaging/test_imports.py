@@ -67,8 +67,8 @@ def test_importing_loads_no_client_or_framework():
 
 def test_a_supervisor_loads_nothing_that_only_its_children_need():
     loaded = modules_after("import sys, postroad.cli; postroad.cli.build(['worker'])")
-    assert "postroad.worker.supervisor" in loaded
-    assert loaded & {"asyncio", "rich", "postroad.service"} == set()
+    assert "postroad.worker.process.supervisor" in loaded
+    assert loaded & {"asyncio", "rich", "postroad.client.registry"} == set()
 
 
 def test_only_what_is_used_is_loaded():

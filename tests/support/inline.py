@@ -2,8 +2,8 @@
 
 import asyncio
 
-from postroad import iothread
-from postroad.ops import dead
+from postroad.admin import dead_letters as dead
+from postroad.runtime import io_thread
 from tests.support.waiting import auntil
 
 
@@ -16,9 +16,9 @@ def work_until(app, condition):
 
 
 def stats_of(app):
-    inspector = app._service.connection().broker.inspector
-    queues = list(iothread.run(inspector.catalog()).queues.values())
-    return {stats.name: stats for stats in iothread.run(inspector.stats(queues))}
+    inspector = app._registry.connection().broker.inspector
+    queues = list(io_thread.run(inspector.catalog()).queues.values())
+    return {stats.name: stats for stats in io_thread.run(inspector.stats(queues))}
 
 
 def ready(app):
@@ -26,9 +26,9 @@ def ready(app):
 
 
 def dead_letters(app):
-    service, letters = app._service, []
-    for handler in service.handlers.values():
-        iothread.run(
-            dead.visit(service.connection(), handler.spec, dead.Selection(), letters.extend)
+    registry, letters = app._registry, []
+    for handler in registry.handlers.values():
+        io_thread.run(
+            dead.visit(registry.connection(), handler.spec, dead.Selection(), letters.extend)
         )
     return letters

@@ -3,7 +3,7 @@ from contextlib import nullcontext
 from types import MappingProxyType
 
 from postroad.backends import create_broker
-from postroad.backends.url import BrokerURL
+from postroad.core.urls import BrokerURL
 
 
 class Rig(ABC):

@@ -7,8 +7,8 @@ from contextlib import contextmanager, nullcontext
 from itertools import pairwise
 from types import SimpleNamespace
 
-from postroad import iothread
-from postroad.wire import Envelope, Outgoing, new_id
+from postroad.core.envelope import Envelope, Outgoing, new_id
+from postroad.runtime import io_thread
 from tests.support import ledger
 from tests.support.inline import stats_of
 from tests.support.processes import POSTROAD, Process, run_cli
@@ -41,7 +41,7 @@ class Site:
 
     def use_store(self, *, transactional=False):
         """The broker itself where it will do, and else a SQLite file."""
-        store = self.app._service.endpoints().store
+        store = self.app._registry.connections().store
         if store is None or (transactional and store.outbox is None):
             self.store = f"sqlite:///{self.folder}/store.db"
         self.deploy()
@@ -100,10 +100,10 @@ class Site:
 
     def send_raw(self, body, key=None):
         """Put any bytes in the task's queue."""
-        service = self.app._service
+        registry = self.app._registry
         envelope = Envelope(new_id(), "work", key, new_id(), None, 1e9, body)
-        message = Outgoing(service.handlers["shop.work"].spec, envelope)
-        assert not iothread.run(service.connection().broker.send([message]))
+        message = Outgoing(registry.handlers["shop.work"].spec, envelope)
+        assert not io_thread.run(registry.connection().broker.send([message]))
         return envelope.id
 
     def open(self, gate):

@@ -11,14 +11,14 @@ import pytest
 from botocore.exceptions import ClientError
 from botocore.validate import validate_parameters
 
-from postroad import iothread
 from postroad.backends import create_broker
-from postroad.backends.ports import Demand, Source
 from postroad.backends.sqs import courier, holds, keeper
 from postroad.backends.sqs.aws import Aws
-from postroad.backends.url import BrokerURL
-from postroad.specs import EventSpec, QueueSpec
-from postroad.wire import Envelope, Outgoing, new_id
+from postroad.core.envelope import Envelope, Outgoing, new_id
+from postroad.core.specs import EventSpec, QueueSpec
+from postroad.core.urls import BrokerURL
+from postroad.ports.broker import ConsumerSpec, Credit
+from postroad.runtime import io_thread
 from tests.support.waiting import until
 
 PLAIN = QueueSpec("shop.work")
@@ -112,16 +112,16 @@ class Boundary:
         self.hooks[operation] = hook
 
     def declare(self, *queues):
-        iothread.run(self.broker.declare(queues))
+        io_thread.run(self.broker.declare(queues))
 
     def send(self, destination, *envelopes, due=None):
-        return iothread.run(self.broker.send([Outgoing(destination, e, due) for e in envelopes]))
+        return io_thread.run(self.broker.send([Outgoing(destination, e, due) for e in envelopes]))
 
     def stats(self, queue):
-        return iothread.run(self.broker.inspector.stats([queue]))[0]
+        return io_thread.run(self.broker.inspector.stats([queue]))[0]
 
     def consumer(self, queue, lease=30, ack_first=False):
-        self.consumers.append(_Consumer(self.broker, Source(queue, lease, ack_first)))
+        self.consumers.append(_Consumer(self.broker, ConsumerSpec(queue, lease, ack_first)))
         return self.consumers[-1]
 
 
@@ -157,7 +157,7 @@ class _Consumer:
         async def open_consumer():
             return broker.consumer([source], self)
 
-        self.port = iothread.run(open_consumer())
+        self.port = io_thread.run(open_consumer())
         self.queue = source.spec.name
         self.lost_ones = []
 
@@ -168,7 +168,9 @@ class _Consumer:
         self.lost_ones += deliveries
 
     def poll(self, most=1):
-        return iothread.run(self.port.exchange([], [Demand(self.queue, most, 2**24, most)]))
+        return io_thread.run(
+            self.port.settle_and_fetch([], [Credit(self.queue, most, 2**24, most)])
+        )
 
     def take(self, count=1):
         taken = []
@@ -176,13 +178,13 @@ class _Consumer:
         return taken
 
     def settle(self, *outcomes):
-        iothread.run(self.port.exchange(outcomes, []))
+        io_thread.run(self.port.settle_and_fetch(outcomes, []))
 
     def extend(self, *deliveries):
-        iothread.run(self.port.extend(deliveries))
+        io_thread.run(self.port.extend(deliveries))
 
     def close(self):
-        iothread.run(self.port.close())
+        io_thread.run(self.port.close())
 
 
 @pytest.fixture(name="aws")
@@ -191,5 +193,5 @@ def aws_fixture(rig, monkeypatch):
     yield boundary
     for consumer in boundary.consumers:
         consumer.close()
-    iothread.run(boundary.broker.close())
+    io_thread.run(boundary.broker.close())
     assert boundary.faults == []

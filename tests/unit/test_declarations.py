@@ -8,7 +8,7 @@ import pytest
 
 import postroad
 from postroad import App, Retry, current, event, use_tid
-from postroad.durations import to_seconds
+from postroad.core.durations import to_seconds
 
 
 @event("order.created", key="order_id")

@@ -7,8 +7,8 @@ from pathlib import Path
 import typer
 
 from postroad.cli import build
+from postroad.core.options import SubscriptionOptions, TaskOptions
 from postroad.dashboard import routes
-from postroad.options import SubscriptionOptions, TaskOptions
 
 PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = ["postroad", "postroad.dashboard", "postroad.testing", "postroad.integrations.asgi"]

@@ -2,9 +2,9 @@
 
 from importlib import import_module
 
-from postroad.backends.ports import Broker
-from postroad.backends.url import BrokerURL
-from postroad.errors import ConfigError, did_you_mean
+from postroad.core.errors import ConfigError, did_you_mean
+from postroad.core.urls import BrokerURL
+from postroad.ports.broker import Broker
 
 _BACKENDS = {
     "sqlite": "sqlite",

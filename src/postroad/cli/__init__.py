@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from postroad.errors import PostroadError, Unavailable
+from postroad.core.errors import PostroadError, Unavailable
 
 _MODULE_OF = {
     "worker": "worker",

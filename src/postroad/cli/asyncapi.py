@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
+from postroad.admin.asyncapi import describe
 from postroad.cli.output import print_json
-from postroad.ops.asyncapi import describe
-from postroad.text import to_json
-from postroad.worker.launch import import_path
-from postroad.worker.loading import load_service
+from postroad.core.text import to_json
+from postroad.worker.loading import load_registry
+from postroad.worker.process.launch import import_path
 
 
 def asyncapi(
@@ -19,5 +19,5 @@ def asyncapi(
     """Print an app's tasks and events as an AsyncAPI 3 document, in JSON."""
     sys.path[:] = import_path()
     with redirect_stdout(sys.stderr):  # What its modules print must not spoil the document.
-        service = load_service(app)
-    print_json(to_json(describe(service, app.partition(":")[0])))
+        registry = load_registry(app)
+    print_json(to_json(describe(registry, app.partition(":")[0])))

@@ -2,24 +2,24 @@
 
 import sys
 
-from postroad.addresses import Addresses
-from postroad.endpoints import Endpoints
-from postroad.specs import QueueSpec
-from postroad.worker.launch import import_path
-from postroad.worker.loading import load_service
+from postroad.client.connections import Connections
+from postroad.core.specs import QueueSpec
+from postroad.core.urls import ConnectionURLs
+from postroad.worker.loading import load_registry
+from postroad.worker.process.launch import import_path
 
 
-def connect(broker: str | None, store: str | None) -> Endpoints:
-    return Endpoints(Addresses(broker, store))
+def connect(broker: str | None, store: str | None) -> Connections:
+    return Connections(ConnectionURLs(broker, store))
 
 
 def connect_with_apps(
     targets: list[str], broker: str | None, store: str | None
-) -> tuple[Endpoints, list[QueueSpec]]:
+) -> tuple[Connections, list[QueueSpec]]:
     """To the first app's broker, if any is given. Also returns all their queues."""
     sys.path[:] = import_path()
-    services = [load_service(target) for target in targets]
-    for service in services:
-        service.override(Addresses(broker, store))
-    declared = [handler.spec for service in services for handler in service.handlers.values()]
-    return services[0].endpoints() if services else connect(broker, store), declared
+    registries = [load_registry(target) for target in targets]
+    for registry in registries:
+        registry.override(ConnectionURLs(broker, store))
+    declared = [handler.spec for registry in registries for handler in registry.handlers.values()]
+    return registries[0].connections() if registries else connect(broker, store), declared

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from postroad.addresses import Addresses
 from postroad.cli.options import Broker, Store
 from postroad.cli.output import complain
+from postroad.core.urls import ConnectionURLs
 from postroad.dashboard import _require_extra
 
 if TYPE_CHECKING:
@@ -29,11 +29,11 @@ def dashboard(
     store: Store = None,
 ) -> None:
     """Serve the dashboard: queues, findings, dead letters, workers and traces."""
-    open_dashboard(Addresses(broker, store), port, host, read_only).run()
+    open_dashboard(ConnectionURLs(broker, store), port, host, read_only).run()
 
 
 def open_dashboard(
-    addresses: Addresses, port: int, host: str = "127.0.0.1", read_only: bool = False
+    addresses: ConnectionURLs, port: int, host: str = "127.0.0.1", read_only: bool = False
 ) -> "Server":
     _require_extra()
     from postroad.dashboard.server import Server

@@ -8,7 +8,9 @@ from typing import Annotated
 import typer
 from rich.table import Column
 
-from postroad import iothread
+from postroad.admin import dead_letters as ops
+from postroad.admin.dead_letters import Selection
+from postroad.admin.queues import find_queue
 from postroad.cli.connecting import connect
 from postroad.cli.options import AsJson, Broker, Queue, Store, Yes
 from postroad.cli.output import (
@@ -22,13 +24,11 @@ from postroad.cli.output import (
     table,
 )
 from postroad.cli.queues import look_up
-from postroad.connection import Connection
-from postroad.errors import ConfigError
-from postroad.ops import dead as ops
-from postroad.ops.dead import Selection
-from postroad.ops.queues import find_queue
-from postroad.text import counted, one_line, to_json
-from postroad.wire import DeadLetter
+from postroad.client.connections import BrokerConnection
+from postroad.core.envelope import DeadLetter
+from postroad.core.errors import ConfigError
+from postroad.core.text import counted, one_line, to_json
+from postroad.runtime import io_thread
 
 dead = typer.Typer(no_args_is_help=True, help="Read, redrive or delete dead letters.")
 
@@ -109,7 +109,7 @@ def redrive(
     selection, connection = _select(ids, error, everything), connect(broker, store).connection
     spec, stats = look_up(connection, queue)
     with progress("Redriving", stats.dead) as advance:
-        count = iothread.run(ops.redrive(connection, spec, selection, advance))
+        count = io_thread.run(ops.redrive(connection, spec, selection, advance))
     report(as_json, queue, count, f"Redrove {counted(count, 'dead letter')} to {queue}.")
     _check_ids(selection, queue)
 
@@ -128,11 +128,11 @@ def purge(
     """Delete dead letters."""
     selection, connection = _select(ids, error, everything), connect(broker, store).connection
     spec, stats = look_up(connection, queue)
-    if not yes and (found := iothread.run(ops.visit(connection, spec, selection, lambda _: None))):
+    if not yes and (found := io_thread.run(ops.visit(connection, spec, selection, lambda _: None))):
         confirm(f"Delete {counted(found, 'dead letter')} of {queue}?", yes)
         yes = True
     with progress("Deleting", stats.dead) as advance:
-        count = iothread.run(ops.discard(connection, spec, selection, advance)) if yes else 0
+        count = io_thread.run(ops.discard(connection, spec, selection, advance)) if yes else 0
     report(as_json, queue, count, f"Deleted {counted(count, 'dead letter')} of {queue}.")
     _check_ids(selection, queue)
 
@@ -144,14 +144,14 @@ def _select(ids: list[str] | None, error: str | None, everything: bool) -> Selec
 
 
 def _visit(
-    connection: Connection,
+    connection: BrokerConnection,
     queue: str,
     selection: Selection,
     as_json: bool,
     see: Callable[[list[DeadLetter]], None],
 ) -> int:
     """JSON is written page by page, so that its size is not bounded by memory."""
-    spec = iothread.run(find_queue(connection, queue))
+    spec = io_thread.run(find_queue(connection, queue))
     opening = "[\n"
 
     def write(letters: list[DeadLetter]) -> None:
@@ -160,7 +160,7 @@ def _visit(
         print_json(opening + ",\n".join(records), end="")
         opening = ",\n"
 
-    count = iothread.run(ops.visit(connection, spec, selection, write if as_json else see))
+    count = io_thread.run(ops.visit(connection, spec, selection, write if as_json else see))
     if as_json:
         print_json("\n]" if count else "[]")
     elif not count and not selection.unseen_ids:

@@ -14,11 +14,11 @@ from rich.live import Live
 from rich.table import Column
 from rich.text import Text
 
-from postroad.addresses import Addresses
 from postroad.cli.dashboard import DEFAULT_PORT, Port, open_dashboard
 from postroad.cli.options import Broker, Store
 from postroad.cli.output import complain, console, say, table
 from postroad.cli.queues import stats_table
+from postroad.core.urls import ConnectionURLs
 
 if TYPE_CHECKING:
     from postroad.demo.story import Story
@@ -43,7 +43,7 @@ def demo(
         Story(broker, Path(folder)) as story,
     ):
         if dashboard:
-            server = open_dashboard(Addresses(), port)
+            server = open_dashboard(ConnectionURLs(), port)
             threading.Thread(target=server.run, daemon=True).start()
         _tell(story)
         _tally(story)

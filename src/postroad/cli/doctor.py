@@ -7,15 +7,15 @@ import typer
 from rich.table import Table
 from rich.text import Text
 
-from postroad import iothread
+from postroad.admin.doctor import check_settings, examine
+from postroad.admin.observe import look
 from postroad.cli.connecting import connect_with_apps
 from postroad.cli.options import AsJson, Broker, Store
 from postroad.cli.output import console, print_json, progress
-from postroad.durations import to_seconds
-from postroad.findings import Finding
-from postroad.ops.doctor import check_settings, examine
-from postroad.ops.observe import look
-from postroad.text import counted, one_line, to_json
+from postroad.core.durations import to_seconds
+from postroad.core.text import counted, one_line, to_json
+from postroad.ports.broker import Finding
+from postroad.runtime import io_thread
 
 _STYLES = {"problem": "bold red", "warning": "bold yellow", "note": "bold blue"}
 
@@ -32,22 +32,22 @@ def doctor(
 ) -> None:
     """Say what is wrong, why, and what to do. Exits 1 if there is a real problem."""
     seconds = to_seconds("--window", window)
-    endpoints, declared = connect_with_apps(apps or [], broker, store)
-    earlier = iothread.run(look(endpoints, declared))
-    settings = iothread.run(check_settings(endpoints))
+    connections, declared = connect_with_apps(apps or [], broker, store)
+    earlier = io_thread.run(look(connections, declared))
+    settings = io_thread.run(check_settings(connections))
     with progress("Watching", 100) as advance:
         for _ in range(100):
             time.sleep(seconds / 100)
             advance(1)
-    later = iothread.run(look(endpoints, declared))
-    findings = examine(endpoints, earlier, later, settings, declared)
+    later = io_thread.run(look(connections, declared))
+    findings = examine(connections, earlier, later, settings, declared)
     problems = sum(finding.severity == "problem" for finding in findings)
     if as_json:
         print_json(to_json(findings))
     else:
         for finding in findings:
             _show(finding)
-        where = f"{counted(len(later.queues), 'queue')} on {endpoints.connection.url}"
+        where = f"{counted(len(later.queues), 'queue')} on {connections.connection.url}"
         verdict = counted(problems, "problem") if problems else "No problem"
         console().print(Text(one_line(f"{verdict} in {where}."), "red" if problems else "green"))
     if problems:

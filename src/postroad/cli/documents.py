@@ -4,9 +4,9 @@ import json
 import re
 from collections.abc import Iterator
 
-from postroad.errors import InvalidPayload
-from postroad.text import brief
-from postroad.wire import MAX_DEPTH
+from postroad.core.envelope import MAX_DEPTH
+from postroad.core.errors import InvalidPayload
+from postroad.core.text import brief
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # A BOM turns up midway when saved files are concatenated.
 

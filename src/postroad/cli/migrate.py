@@ -4,13 +4,13 @@ from typing import Annotated
 
 import typer
 
-from postroad import iothread
 from postroad.backends import backend_of
 from postroad.backends.postgres.schema import VERSION, migration_script
 from postroad.cli.connecting import connect
 from postroad.cli.options import Broker, Store
 from postroad.cli.output import say
-from postroad.errors import ConfigError
+from postroad.core.errors import ConfigError
+from postroad.runtime import io_thread
 
 
 def migrate(
@@ -22,14 +22,14 @@ def migrate(
     if sql:
         print(migration_script())
         return
-    endpoints = connect(broker, store)
-    places = dict.fromkeys((endpoints.connection, endpoints.store_connection))
+    connections = connect(broker, store)
+    places = dict.fromkeys((connections.connection, connections.store_connection))
     databases = [place for place in places if backend_of(place.url) == "postgres"]
     if not databases:
         raise ConfigError(
-            f"{endpoints.store_connection.url} is not PostgreSQL, and nothing else needs a"
+            f"{connections.store_connection.url} is not PostgreSQL, and nothing else needs a"
             " migration. Pass --broker or --store postgresql://user:password@host/database."
         )
     for database in databases:
-        iothread.run(database.broker.inspector.catalog())  # A connection migrates at first use.
+        io_thread.run(database.broker.inspector.catalog())  # A connection migrates at first use.
         say(f"{database.url} is at schema version {VERSION}.")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from postroad.errors import ConfigError
+from postroad.core.errors import ConfigError
 
 Queue = Annotated[str, typer.Argument(help="A queue's name, such as billing.card.charge.")]
 Broker = Annotated[

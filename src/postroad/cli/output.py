@@ -12,8 +12,8 @@ from rich.progress import Progress as ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
-from postroad.ops.queues import Progress
-from postroad.text import one_line, printable, to_json
+from postroad.admin.queues import Progress
+from postroad.core.text import one_line, printable, to_json
 
 
 def console() -> Console:

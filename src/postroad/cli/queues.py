@@ -11,8 +11,10 @@ from rich.live import Live
 from rich.table import Column
 from rich.text import Text
 
-from postroad import iothread
-from postroad.backends.ports import QueueStats
+from postroad.admin import queues as ops
+from postroad.admin.observe import look
+from postroad.admin.queues import QueueStatus
+from postroad.admin.replay import replay as replay_log
 from postroad.cli.connecting import connect, connect_with_apps
 from postroad.cli.options import AsJson, Broker, Queue, Store, Yes
 from postroad.cli.output import (
@@ -25,14 +27,12 @@ from postroad.cli.output import (
     say,
     table,
 )
-from postroad.connection import Connection
-from postroad.durations import to_period
-from postroad.ops import queues as ops
-from postroad.ops.observe import look
-from postroad.ops.queues import QueueStatus
-from postroad.ops.replay import replay as replay_log
-from postroad.specs import QueueSpec
-from postroad.text import counted, one_line, span, to_json
+from postroad.client.connections import BrokerConnection
+from postroad.core.durations import to_period
+from postroad.core.specs import QueueSpec
+from postroad.core.text import counted, one_line, span, to_json
+from postroad.ports.broker import QueueStats
+from postroad.runtime import io_thread
 
 _WHEN = "A date, a time such as 2026-03-01T09:30, an age such as 30d, or earliest."
 
@@ -48,11 +48,11 @@ def queues(
     as_json: AsJson = False,
 ) -> None:
     """Show how many messages each queue holds."""
-    endpoints, declared = connect_with_apps(app or [], broker, store)
-    connection = endpoints.connection
+    connections, declared = connect_with_apps(app or [], broker, store)
+    connection = connections.connection
 
     def measure() -> list[QueueStatus]:
-        return list(iothread.run(look(endpoints, declared)).queues.values())
+        return list(io_thread.run(look(connections, declared)).queues.values())
 
     def view() -> RenderableType:
         stats = measure()
@@ -122,9 +122,9 @@ def resume(queue: Queue, broker: Broker = None, store: Store = None) -> None:
 
 
 def _set_paused(queue: str, broker: str | None, store: str | None, *, paused: bool) -> None:
-    endpoints = connect(broker, store)
-    spec = iothread.run(ops.find_queue(endpoints.connection, queue))
-    iothread.run(ops.set_paused(endpoints, spec, paused))
+    connections = connect(broker, store)
+    spec = io_thread.run(ops.find_queue(connections.connection, queue))
+    io_thread.run(ops.set_paused(connections, spec, paused))
 
 
 def replay(
@@ -137,10 +137,10 @@ def replay(
 ) -> None:
     """Append logged events to a subscription's queue."""
     start, end = to_period(("--since", "--until"), since, until)
-    endpoints = connect(broker, store)
-    spec = iothread.run(ops.find_queue(endpoints.connection, queue))
+    connections = connect(broker, store)
+    spec = io_thread.run(ops.find_queue(connections.connection, queue))
     with progress("Replaying") as advance:
-        count = iothread.run(replay_log(endpoints, spec, start, end, advance))
+        count = io_thread.run(replay_log(connections, spec, start, end, advance))
     report(as_json, queue, count, f"Replayed {counted(count, 'event')} into {queue}.")
 
 
@@ -157,7 +157,7 @@ def purge(
     waiting = (stats.ready or 0) + (stats.delayed or 0)
     confirm(f"Delete the {counted(waiting, 'message')} waiting in {queue}?", yes)
     with progress("Deleting", waiting) as advance:
-        count = iothread.run(ops.purge(connection, spec, advance))
+        count = io_thread.run(ops.purge(connection, spec, advance))
     report(as_json, queue, count, f"Deleted {counted(count, 'message')} from {queue}.")
 
 
@@ -169,20 +169,20 @@ def remove(
     as_json: AsJson = False,
 ) -> None:
     """Delete a queue, with its messages, dead letters and subscription."""
-    endpoints = connect(broker, store)
-    connection = endpoints.connection
+    connections = connect(broker, store)
+    connection = connections.connection
     spec, stats = look_up(connection, queue)
     held = sum(filter(None, (stats.ready, stats.unacked, stats.delayed)))
     contents = f"{counted(held, 'message')} and {counted(stats.dead or 0, 'dead letter')}"
     confirm(f"Remove {queue}, with {contents}?", yes)
     with progress("Removing", held) as advance:
-        iothread.run(ops.purge(connection, spec, advance))
-        iothread.run(ops.remove(endpoints, spec))
+        io_thread.run(ops.purge(connection, spec, advance))
+        io_thread.run(ops.remove(connections, spec))
     if stats.consumers:
         complain(f"Note: a worker still consumes {queue}, and will declare it again.")
     report(as_json, queue, held + (stats.dead or 0), f"Removed {queue}, with {contents}.")
 
 
-def look_up(connection: Connection, queue: str) -> tuple[QueueSpec, QueueStats]:
-    spec = iothread.run(ops.find_queue(connection, queue))
-    return spec, iothread.run(connection.broker.inspector.stats([spec]))[0]
+def look_up(connection: BrokerConnection, queue: str) -> tuple[QueueSpec, QueueStats]:
+    spec = io_thread.run(ops.find_queue(connection, queue))
+    return spec, io_thread.run(connection.broker.inspector.stats([spec]))[0]

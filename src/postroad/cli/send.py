@@ -7,16 +7,16 @@ from typing import Annotated
 
 import typer
 
-from postroad import iothread
+from postroad.admin.inject import Injector, send_all
 from postroad.cli import documents
 from postroad.cli.connecting import connect
 from postroad.cli.options import AsJson, Broker, Queue, Store
 from postroad.cli.output import complain, print_json, progress, say
-from postroad.endpoints import Endpoints
-from postroad.errors import ConfigError, InvalidPayload
-from postroad.ops.inject import Injector, send_all
-from postroad.text import counted, to_json
-from postroad.wire import Outgoing
+from postroad.client.connections import Connections
+from postroad.core.envelope import Outgoing
+from postroad.core.errors import ConfigError, InvalidPayload
+from postroad.core.text import counted, to_json
+from postroad.runtime import io_thread
 
 Payload = Annotated[
     str | None, typer.Argument(metavar="[JSON]", help="The payload, as a JSON object.")
@@ -46,13 +46,17 @@ def enqueue(
 ) -> None:
     """Send messages to one queue."""
     source, data = _read(payload, file)
-    endpoints = connect(broker, store)
-    catalog = iothread.run(endpoints.connection.broker.inspector.catalog())
+    connections = connect(broker, store)
+    catalog = io_thread.run(connections.connection.broker.inspector.catalog())
     injector = Injector.for_queue(
-        catalog, queue, key, endpoints.connection.broker.features.partitioned
+        catalog, queue, key, connections.connection.broker.features.partitioned
     )
     _send(
-        endpoints, injector, _compose(injector, source, data, endpoints.body_limit), queue, as_json
+        connections,
+        injector,
+        _compose(injector, source, data, connections.body_limit),
+        queue,
+        as_json,
     )
 
 
@@ -67,11 +71,15 @@ def publish(
 ) -> None:
     """Publish events to every subscription."""
     source, data = _read(payload, file)
-    endpoints = connect(broker, store)
-    catalog = iothread.run(endpoints.connection.broker.inspector.catalog())
+    connections = connect(broker, store)
+    catalog = io_thread.run(connections.connection.broker.inspector.catalog())
     injector = Injector.for_event(catalog, event, key)
     _send(
-        endpoints, injector, _compose(injector, source, data, endpoints.body_limit), event, as_json
+        connections,
+        injector,
+        _compose(injector, source, data, connections.body_limit),
+        event,
+        as_json,
     )
 
 
@@ -107,10 +115,10 @@ def _compose(injector: Injector, source: str, data: bytes, limit: int) -> list[O
 
 
 def _send(
-    endpoints: Endpoints, injector: Injector, messages: list[Outgoing], name: str, as_json: bool
+    connections: Connections, injector: Injector, messages: list[Outgoing], name: str, as_json: bool
 ) -> None:
     with progress("Sending", len(messages)) as advance:
-        send_all(endpoints, messages, advance)
+        send_all(connections, messages, advance)
     if messages and injector.caveat:
         complain(f"Note: {injector.caveat}")
     receipts = [{"id": m.envelope.id, "tid": m.envelope.tid} for m in messages]

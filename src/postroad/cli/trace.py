@@ -8,12 +8,12 @@ from rich.console import Group
 from rich.text import Text
 from rich.tree import Tree
 
-from postroad import iothread
+from postroad.admin.trace import Flow, Handling, Run, Traced, find_flows
 from postroad.cli.connecting import connect
 from postroad.cli.options import AsJson, Broker, Store
 from postroad.cli.output import complain, console, print_json
-from postroad.ops.trace import Flow, Handling, Run, Traced, find_flows
-from postroad.text import brief, one_line, span, to_json
+from postroad.core.text import brief, one_line, span, to_json
+from postroad.runtime import io_thread
 
 _DEEPEST = 8
 """Deeper messages are not indented further, or a long chain would leave no room for text."""
@@ -28,7 +28,7 @@ def trace(
     as_json: AsJson = False,
 ) -> None:
     """Show one flow across apps: what led to what, each attempt, and what still waits."""
-    flows = iothread.run(find_flows(connect(broker, store), tid.strip()))
+    flows = io_thread.run(find_flows(connect(broker, store), tid.strip()))
     if as_json:
         print_json(to_json(flows))
     else:

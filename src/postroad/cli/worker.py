@@ -6,14 +6,13 @@ from typing import Annotated
 
 import typer
 
-from postroad.addresses import Addresses
-from postroad.backends.url import BrokerURL
 from postroad.cli.options import Broker, Store, to_address
-from postroad.durations import to_seconds
-from postroad.errors import ConfigError
-from postroad.worker.journal import log_to_stderr
-from postroad.worker.launch import DEFAULT_GRACE, Launch, import_path
-from postroad.worker.supervisor import Monitor, Supervisor
+from postroad.core.durations import to_seconds
+from postroad.core.errors import ConfigError
+from postroad.core.urls import BrokerURL, ConnectionURLs
+from postroad.telemetry.logs import log_to_stderr
+from postroad.worker.process.launch import DEFAULT_GRACE, Launch, import_path
+from postroad.worker.process.supervisor import Monitor, Supervisor
 
 
 class LogFormat(StrEnum):
@@ -57,7 +56,7 @@ def worker(
     launch = Launch(
         apps,
         import_path(),
-        addresses=Addresses(
+        addresses=ConnectionURLs(
             broker and BrokerURL(broker).secret, store and BrokerURL(store, "store").secret
         ),
         only=only or [],
@@ -71,7 +70,7 @@ def worker(
 
 
 def _serve_metrics(address: str, processes: int) -> Monitor:
-    from postroad.ops import metrics
+    from postroad.admin import metrics
 
     if os.name != "posix":  # Each process reports through an inherited pipe.
         raise ConfigError("--metrics needs a POSIX system. Use `postroad queues --json` here.")

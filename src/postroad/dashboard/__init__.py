@@ -3,8 +3,8 @@
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
-from postroad.addresses import Addresses
-from postroad.errors import ConfigError
+from postroad.core.errors import ConfigError
+from postroad.core.urls import ConnectionURLs
 
 if TYPE_CHECKING:
     from starlette.requests import Request
@@ -36,7 +36,7 @@ def create_app(
             " token=, a secret to log in with, or authorize=, a function of the request."
         )
     access = ByToken(token or "") if authorize is None else ByCallback(authorize)
-    return build(Addresses(broker, store), access, read_only)
+    return build(ConnectionURLs(broker, store), access, read_only)
 
 
 def _require_extra() -> None:

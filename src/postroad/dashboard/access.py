@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from postroad.errors import ConfigError
+from postroad.core.errors import ConfigError
 
 LOOPBACK = "localhost", "127.0.0.1", "::1"
 

@@ -6,22 +6,24 @@ from typing import Any, TypeVar
 
 from starlette.responses import Response
 
-from postroad import iothread
+from postroad.admin import dead_letters as dead
+from postroad.admin import error_groups as survey
+from postroad.admin import inject, queues
+from postroad.admin.replay import replay as replay_log
+from postroad.core.durations import to_period
+from postroad.core.errors import ConfigError, InvalidPayload
+from postroad.core.specs import QueueSpec
+from postroad.core.text import counted
 from postroad.dashboard.pages import find_letter, render_letter, select_letter
 from postroad.dashboard.visit import Visit
-from postroad.durations import to_period
-from postroad.errors import ConfigError, InvalidPayload
-from postroad.ops import dead, inject, queues, survey
-from postroad.ops.replay import replay as replay_log
-from postroad.specs import QueueSpec
-from postroad.text import counted
+from postroad.runtime import io_thread
 
 T = TypeVar("T")
 
 
 async def set_paused(visit: Visit, *, paused: bool) -> Response:
     spec = await visit.queue()
-    await _carry_out(visit, spec, queues.set_paused(visit.desk.endpoints, spec, paused))
+    await _carry_out(visit, spec, queues.set_paused(visit.desk.connections, spec, paused))
     notice = f"{'Paused' if paused else 'Resumed'} {spec.name}."
     return visit.redirect(visit.url("queues", spec.name), notice)
 
@@ -29,20 +31,20 @@ async def set_paused(visit: Visit, *, paused: bool) -> Response:
 async def replay(visit: Visit) -> Response:
     spec = await visit.queue()
     since, until = to_period(("Since", "until"), visit.value("since"), visit.value("until") or None)
-    work = replay_log(visit.desk.endpoints, spec, since, until, _ignore)
+    work = replay_log(visit.desk.connections, spec, since, until, _ignore)
     count = await _carry_out(visit, spec, work)
     return visit.redirect(visit.url("queues", spec.name), f"Replayed {counted(count, 'event')}.")
 
 
 async def redrive(visit: Visit) -> Response:
     spec = await visit.queue()
-    work = dead.redrive(visit.desk.endpoints.connection, spec, _selection(visit), _ignore)
+    work = dead.redrive(visit.desk.connections.connection, spec, _selection(visit), _ignore)
     return _onward(visit, spec, "Redrove", await _carry_out(visit, spec, work))
 
 
 async def redrive_edited(visit: Visit) -> Response:
     spec, payload = await visit.queue(), visit.value("payload").encode()
-    work = inject.redrive_edited(visit.desk.endpoints, spec, select_letter(visit), payload)
+    work = inject.redrive_edited(visit.desk.connections, spec, select_letter(visit), payload)
     try:
         return _onward(visit, spec, "Edited and redrove", await _carry_out(visit, spec, work))
     except InvalidPayload as error:
@@ -51,7 +53,7 @@ async def redrive_edited(visit: Visit) -> Response:
 
 async def delete(visit: Visit) -> Response:
     spec = await visit.queue()
-    work = dead.discard(visit.desk.endpoints.connection, spec, _selection(visit), _ignore)
+    work = dead.discard(visit.desk.connections.connection, spec, _selection(visit), _ignore)
     return _onward(visit, spec, "Deleted", await _carry_out(visit, spec, work))
 
 
@@ -84,7 +86,7 @@ async def _carry_out(visit: Visit, spec: QueueSpec, work: Coroutine[Any, Any, T]
             await visit.desk.surveyor.forget(spec.name)
             await visit.desk.watcher.refresh()
 
-    return await asyncio.shield(iothread.arun(run()))
+    return await asyncio.shield(io_thread.arun(run()))
 
 
 def _ignore(_: int) -> None:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import groupby
 
-from postroad.ops.trace import Flow, Run
-from postroad.ops.watch import Point
-from postroad.text import span
+from postroad.admin.trace import Flow, Run
+from postroad.admin.watch import Point
+from postroad.core.text import span
 
 _SHORTEST_WINDOW = 60.0
 _SPARK_POINTS = 60

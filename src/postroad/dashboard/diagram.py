@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from postroad.ops.landscape import Role
+from postroad.admin.service_map import Role
 
 _ROW, _BOX, _GAP, _TOP = 46, 32, 150, 30
 _LETTER, _PADDING = 7.9, 28

@@ -6,16 +6,16 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from postroad import iothread
+from postroad.admin import dead_letters as dead
+from postroad.admin.service_map import roles
+from postroad.admin.trace import find_flows
+from postroad.core.envelope import DeadLetter
+from postroad.core.specs import QueueSpec
+from postroad.core.text import to_json
 from postroad.dashboard import charts, diagram
 from postroad.dashboard.visit import Visit
-from postroad.ops import dead
-from postroad.ops.landscape import roles
-from postroad.ops.trace import find_flows
-from postroad.reports import Totals
-from postroad.specs import QueueSpec
-from postroad.text import to_json
-from postroad.wire import DeadLetter
+from postroad.runtime import io_thread
+from postroad.telemetry.heartbeats import Totals
 
 _LARGEST_SHOWN = 256 * 2**10
 
@@ -54,7 +54,7 @@ async def dead_queues(visit: Visit) -> Response:
 
 async def dead_groups(visit: Visit) -> Response:
     spec, search = await visit.queue(), visit.value("search")
-    survey = await iothread.arun(visit.desk.surveyor.survey(spec, search))
+    survey = await io_thread.arun(visit.desk.surveyor.survey(spec, search))
     groups = sorted(survey.groups.values(), key=lambda group: -group.count)
     return visit.render("dead_groups", spec=spec, search=search, survey=survey, groups=groups)
 
@@ -65,13 +65,15 @@ async def letter(visit: Visit) -> Response:
 
 
 async def trace(visit: Visit) -> Response:
-    label, endpoints = visit.value("q"), visit.desk.endpoints
-    flows = await iothread.arun(find_flows(endpoints, label)) if label and endpoints.store else []
+    label, connections = visit.value("q"), visit.desk.connections
+    flows = (
+        await io_thread.arun(find_flows(connections, label)) if label and connections.store else []
+    )
     return visit.render("trace", label=label, flows=[(f, charts.Timeline(f)) for f in flows])
 
 
 async def landscape(visit: Visit) -> Response:
-    found = await iothread.arun(roles(visit.desk.endpoints))
+    found = await io_thread.arun(roles(visit.desk.connections))
     return visit.render("map", roles=found, diagram=diagram.draw(found))
 
 
@@ -85,8 +87,8 @@ def select_letter(visit: Visit) -> dead.Selection:
 
 async def find_letter(visit: Visit, spec: QueueSpec) -> DeadLetter:
     found: list[DeadLetter] = []
-    connection = visit.desk.endpoints.connection
-    await iothread.arun(dead.visit(connection, spec, select_letter(visit), found.extend))
+    connection = visit.desk.connections.connection
+    await io_thread.arun(dead.visit(connection, spec, select_letter(visit), found.extend))
     if not found:
         raise HTTPException(404, "This dead letter is gone. It has been redriven or deleted.")
     return found[0]

@@ -11,12 +11,12 @@ from starlette.responses import Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from postroad import iothread
-from postroad.addresses import Addresses
+from postroad.core.errors import PostroadError
+from postroad.core.urls import ConnectionURLs
 from postroad.dashboard import actions, pages
 from postroad.dashboard.access import Access, ByToken, check_csrf
 from postroad.dashboard.visit import Desk, Visit
-from postroad.errors import PostroadError
+from postroad.runtime import io_thread
 
 View = Callable[[Visit], Awaitable[Response]]
 
@@ -52,7 +52,7 @@ _HEADERS = {
 }
 
 
-def build(addresses: Addresses, access: Access, read_only: bool) -> Starlette:
+def build(addresses: ConnectionURLs, access: Access, read_only: bool) -> Starlette:
     desk = Desk(addresses, read_only)
 
     def route(path: str, method: str, view: View) -> Route:
@@ -90,7 +90,7 @@ async def _admit(access: Access, view: View, visit: Visit) -> Response:
         if visit.desk.read_only:
             raise HTTPException(403, "Nothing was changed, since this dashboard is read-only.")
         await _read_form(visit)
-    visit.picture = await iothread.arun(visit.desk.watcher.picture())
+    visit.picture = await io_thread.arun(visit.desk.watcher.picture())
     return await view(visit)
 
 

@@ -5,18 +5,18 @@ import socket
 
 import uvicorn
 
-from postroad.addresses import Addresses
+from postroad.client.connections import Connections
+from postroad.core.errors import ConfigError
+from postroad.core.urls import ConnectionURLs
 from postroad.dashboard.access import LOOPBACK, Access, ByLoopback, ByToken
 from postroad.dashboard.routes import build
-from postroad.endpoints import Endpoints
-from postroad.errors import ConfigError
 
 
 class Server:
     """It listens from the start, so that its URL can be shown and opened before it runs."""
 
-    def __init__(self, addresses: Addresses, host: str, port: int, read_only: bool) -> None:
-        app = build(Endpoints(addresses).addresses, _access(host), read_only)
+    def __init__(self, addresses: ConnectionURLs, host: str, port: int, read_only: bool) -> None:
+        app = build(Connections(addresses).addresses, _access(host), read_only)
         self._server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:

@@ -13,16 +13,16 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
-from postroad import iothread
-from postroad.addresses import Addresses
+from postroad.admin.error_groups import Surveyor
+from postroad.admin.queues import find_queue
+from postroad.admin.watch import Picture, Watcher
+from postroad.client.connections import Connections
+from postroad.core.errors import ConfigError
+from postroad.core.specs import QueueSpec
+from postroad.core.text import counted, printable, span
+from postroad.core.urls import ConnectionURLs
 from postroad.dashboard.access import csrf_token, keep_csrf_token, set_cookie
-from postroad.endpoints import Endpoints
-from postroad.errors import ConfigError
-from postroad.ops.queues import find_queue
-from postroad.ops.survey import Surveyor
-from postroad.ops.watch import Picture, Watcher
-from postroad.specs import QueueSpec
-from postroad.text import counted, printable, span
+from postroad.runtime import io_thread
 
 _NOTICE = "postroad_notice"
 
@@ -31,20 +31,20 @@ _NOTICE = "postroad_notice"
 class Desk:
     """What lasts between requests. It connects at the first, so after any fork."""
 
-    addresses: Addresses
+    addresses: ConnectionURLs
     read_only: bool
 
     @cached_property
-    def endpoints(self) -> Endpoints:
-        return Endpoints(self.addresses)
+    def connections(self) -> Connections:
+        return Connections(self.addresses)
 
     @cached_property
     def watcher(self) -> Watcher:
-        return Watcher(self.endpoints)
+        return Watcher(self.connections)
 
     @cached_property
     def surveyor(self) -> Surveyor:
-        return Surveyor(self.endpoints.connection)
+        return Surveyor(self.connections.connection)
 
 
 @dataclass
@@ -62,7 +62,7 @@ class Visit:
     async def queue(self) -> QueueSpec:
         name = self.request.path_params["queue"]
         try:
-            return await iothread.arun(find_queue(self.desk.endpoints.connection, name))
+            return await io_thread.arun(find_queue(self.desk.connections.connection, name))
         except ConfigError as error:
             raise HTTPException(404, str(error)) from None
 
@@ -81,7 +81,7 @@ class Visit:
             notice=notice,
             picture=self.picture,
             read_only=self.desk.read_only,
-            endpoints=self.picture and self.desk.endpoints,
+            connections=self.picture and self.desk.connections,
             **context,
         )
         response = HTMLResponse(page, status)

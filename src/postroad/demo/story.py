@@ -11,16 +11,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from postroad import iothread
-from postroad.addresses import Addresses
+from postroad.admin import dead_letters as dead
+from postroad.admin.inject import Injector, send_all
+from postroad.admin.observe import look
+from postroad.admin.queues import QueueStatus
+from postroad.client.connections import Connections
+from postroad.core.envelope import DeadLetter
+from postroad.core.urls import ConnectionURLs
 from postroad.demo import shop, tally, world
 from postroad.demo.shop import AddressChanged, OrderCreated
-from postroad.endpoints import Endpoints
-from postroad.ops import dead
-from postroad.ops.inject import Injector, send_all
-from postroad.ops.observe import look
-from postroad.ops.queues import QueueStatus
-from postroad.wire import DeadLetter
+from postroad.runtime import io_thread
 from postroad.worker.loading import apps_in
 
 
@@ -47,8 +47,8 @@ class Story:
         os.environ["POSTROAD_BROKER"] = broker or os.environ.get("POSTROAD_BROKER") or store
         os.environ.pop("POSTROAD_BLOBS", None)
         world.create_tables()
-        self._endpoints = Endpoints(Addresses())
-        self._connection = self._endpoints.connection
+        self._connections = Connections(ConnectionURLs())
+        self._connection = self._connections.connection
         self.url = self._connection.url
         self._services = {name: each for name, each in apps_in(shop).items() if each.handlers}
         self._queues = [h.spec for each in self._services.values() for h in each.handlers.values()]
@@ -76,7 +76,7 @@ class Story:
         self._clear_away()
 
     def play(self) -> Iterator[News]:
-        iothread.run(self._connection.broker.declare(self._queues))
+        io_thread.run(self._connection.broker.declare(self._queues))
         yield from self._burst()
         self._workers = self._start_workers()
         yield from self._plot()
@@ -142,7 +142,7 @@ class Story:
 
     def _until(self, condition: Callable[[], bool]) -> Generator[News, None, bool]:
         while time.monotonic() - self._progressed_at < _PATIENCE:
-            found = iothread.run(look(self._endpoints)).queues
+            found = io_thread.run(look(self._connections)).queues
             self.stats = [found[queue.name] for queue in self._queues]
             before = self._work_done()
             self._deeds, self._charges = world.deeds(), world.rows("charges")
@@ -177,15 +177,15 @@ class Story:
 
     def _publish_bad_order(self) -> None:
         # As `postroad publish` would, since the library itself refuses to send this.
-        catalog = iothread.run(self._connection.broker.inspector.catalog())
+        catalog = io_thread.run(self._connection.broker.inspector.catalog())
         message = Injector.for_event(catalog, "demo.order.created", None).compose(_BAD_ORDER)
-        send_all(self._endpoints, [message], lambda _: None)
+        send_all(self._connections, [message], lambda _: None)
         self._bad_id = message.envelope.id
 
     def _read_dead_letters(self) -> None:
         self._dead_letters = []
         for queue in self._queues:
-            iothread.run(
+            io_thread.run(
                 dead.visit(self._connection, queue, dead.Selection(), self._dead_letters.extend)
             )
 
@@ -197,7 +197,7 @@ class Story:
 
     def _clear_away(self) -> None:
         inspector = self._connection.broker.inspector
-        existing = iothread.run(inspector.catalog()).queues
+        existing = io_thread.run(inspector.catalog()).queues
         for queue in self._queues:
             if queue.name in existing:
-                iothread.run(inspector.remove(existing[queue.name]))
+                io_thread.run(inspector.remove(existing[queue.name]))

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from postroad.core.envelope import DeadLetter
+from postroad.core.text import counted
 from postroad.demo.shop import AddressChanged, OrderCreated
 from postroad.demo.world import Deed
-from postroad.text import counted
-from postroad.wire import DeadLetter
 
 
 @dataclass

@@ -4,8 +4,8 @@ import re
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from typing import Any
 
-from postroad.message import use_tid
-from postroad.wire import MAX_LABEL_BYTES
+from postroad.core.envelope import MAX_LABEL_BYTES
+from postroad.core.message import use_tid
 
 __all__ = ["TIDMiddleware"]
 

@@ -5,19 +5,19 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from postroad.backends.ports import Demand, Listener, Source
 from postroad.backends.sqlite.broker import SQLiteBroker
 from postroad.backends.sqlite.consumer import SQLiteConsumer
-from postroad.outcomes import Ack, Dead, Outcome, Release
-from postroad.specs import QueueSpec
-from postroad.wire import Delivery, Outgoing
+from postroad.core.envelope import Delivery, Outgoing
+from postroad.core.outcomes import Ack, Dead, Outcome, Release
+from postroad.core.specs import QueueSpec
+from postroad.ports.broker import ConsumerListener, ConsumerSpec, Credit
 
 _NEXT_DUE = "SELECT queue, min(due) FROM postroad_messages WHERE state = 0 GROUP BY queue"
 _NOT_EMPTY = "SELECT DISTINCT queue FROM postroad_messages"
 _BRING_FORWARD = "UPDATE postroad_messages SET due = due - ? WHERE state <> 1"
 
 
-class Throwaway(SQLiteBroker):
+class KitBroker(SQLiteBroker):
     def __init__(self, path: str) -> None:
         super().__init__(path)
         self.sent: list[Outgoing] = []
@@ -40,7 +40,9 @@ class Throwaway(SQLiteBroker):
         self.sent += messages
         return refused
 
-    def consumer(self, sources: Sequence[Source], listener: Listener) -> SQLiteConsumer:
+    def consumer(
+        self, sources: Sequence[ConsumerSpec], listener: ConsumerListener
+    ) -> SQLiteConsumer:
         return _Consumer(self, sources, listener)
 
     async def waits(self) -> dict[str, float]:
@@ -71,13 +73,17 @@ class Throwaway(SQLiteBroker):
 
 
 class _Consumer(SQLiteConsumer):
-    def __init__(self, broker: Throwaway, sources: Sequence[Source], listener: Listener) -> None:
+    def __init__(
+        self, broker: KitBroker, sources: Sequence[ConsumerSpec], listener: ConsumerListener
+    ) -> None:
         super().__init__(broker._database, sources, listener)
         self._broker = broker
 
-    async def exchange(
-        self, outcomes: Sequence[Outcome], demands: Sequence[Demand]
+    async def settle_and_fetch(
+        self, outcomes: Sequence[Outcome], credits: Sequence[Credit]
     ) -> list[Delivery]:
-        deliveries = await super().exchange(list(map(self._broker.settled_as, outcomes)), demands)
+        deliveries = await super().settle_and_fetch(
+            list(map(self._broker.settled_as, outcomes)), credits
+        )
         self._broker.deliveries += len(deliveries)
         return deliveries

@@ -4,35 +4,37 @@ import asyncio
 import math
 from collections.abc import Sequence
 
-from postroad import iothread
-from postroad.endpoints import Endpoints
-from postroad.handler import Handler
-from postroad.service import Service
-from postroad.testing._rig import Rig
-from postroad.worker.crew import Crew
+from postroad.client.connections import Connections
+from postroad.client.registry import Registry
+from postroad.core.handler import Handler
+from postroad.runtime import io_thread
+from postroad.testing._environment import KitEnvironment
 from postroad.worker.embedded import stop
+from postroad.worker.group import WorkerGroup
 from postroad.worker.loading import select_handlers
 
 _GRACE = 1.0
 _LOOK_EVERY = 0.001
 
 
-async def drain(rig: Rig, services: Sequence[Service], skip: float, timeout: float) -> None:
-    crew = _Crew(rig, services)
+async def drain(
+    rig: KitEnvironment, registries: Sequence[Registry], skip: float, timeout: float
+) -> None:
+    crew = _KitWorkerGroup(rig, registries)
     async with crew.lifespans():
         try:
-            await iothread.arun(crew.work(skip, timeout))
+            await io_thread.arun(crew.work(skip, timeout))
         finally:
-            await asyncio.shield(iothread.arun(stop(crew)))
+            await asyncio.shield(io_thread.arun(stop(crew)))
 
 
-class _Crew(Crew):
-    def __init__(self, rig: Rig, services: Sequence[Service]) -> None:
-        super().__init__(select_handlers(services), _GRACE)
+class _KitWorkerGroup(WorkerGroup):
+    def __init__(self, rig: KitEnvironment, registries: Sequence[Registry]) -> None:
+        super().__init__(select_handlers(registries), _GRACE)
         self._rig = rig
-        self._queues = [queue for service in services for queue in service.handlers]
+        self._queues = [queue for registry in registries for queue in registry.handlers]
 
-    def _start_chores(self, endpoints: Endpoints, handlers: list[Handler]) -> None:
+    def _start_chores(self, connections: Connections, handlers: list[Handler]) -> None:
         """None: a cron tick would make a test depend on the time of day."""
 
     async def work(self, may_skip: float, timeout: float) -> None:

@@ -11,18 +11,18 @@ from typing import Any, Self, TypeVar, overload
 
 import msgspec
 
-from postroad import iothread
 from postroad.app import App
-from postroad.backends.url import BrokerURL
-from postroad.contract import contract_of
-from postroad.durations import Duration, to_seconds
-from postroad.errors import ConfigError, InvalidMessage
-from postroad.outcomes import Dead
-from postroad.service import Service
+from postroad.client.registry import Registry
+from postroad.core.durations import Duration, to_seconds
+from postroad.core.errors import ConfigError, InvalidMessage
+from postroad.core.events import event_type_of
+from postroad.core.outcomes import Dead
+from postroad.core.text import brief
+from postroad.core.urls import BrokerURL
+from postroad.runtime import io_thread
 from postroad.task import Task
 from postroad.testing._drain import drain
-from postroad.testing._rig import Rig
-from postroad.text import brief
+from postroad.testing._environment import KitEnvironment
 
 E = TypeVar("E")
 
@@ -46,18 +46,18 @@ class Kit:
 
     def __init__(self, *, store: str | None = None) -> None:
         self._store = None if store is None else BrokerURL(store, "store")
-        self._open: Rig | None = None
+        self._open: KitEnvironment | None = None
 
     def __enter__(self) -> Self:
         if self._open is not None:
             raise ConfigError("This Kit is open already. Make a new one for another block.")
         with ExitStack() as stack:
             folder = TemporaryDirectory(prefix="postroad-kit-", ignore_cleanup_errors=True)
-            rig = Rig(Path(stack.enter_context(folder)), self._store)
-            stack.callback(lambda: iothread.run(rig.close()))
-            iothread.run(rig.open())
-            stack.callback(setattr, Service, "stand_in", Service.stand_in)
-            Service.stand_in = rig.outlet_of
+            rig = KitEnvironment(Path(stack.enter_context(folder)), self._store)
+            stack.callback(lambda: io_thread.run(rig.close()))
+            io_thread.run(rig.open())
+            stack.callback(setattr, Registry, "stand_in", Registry.stand_in)
+            Registry.stand_in = rig.producer_of
             # One loop for all drains, as what handlers keep between them may be bound to it.
             self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
             stack.callback(self._runner.close)
@@ -94,17 +94,17 @@ class Kit:
         rig = self._rig
         may_skip = math.inf if skip is None else to_seconds("skip", skip)
         patience = to_seconds("timeout", timeout, least=0.001)
-        named = dict.fromkeys(map(_service_of, apps)) or list(rig.outlets)
-        services = [service for service in named if service.handlers]
-        if named and not services:
+        named = dict.fromkeys(map(_registry_of, apps)) or list(rig.producers)
+        registries = [registry for registry in named if registry.handlers]
+        if named and not registries:
             raise ConfigError(
-                f"{' and '.join(service.name for service in named)} has no handlers to drain."
+                f"{' and '.join(registry.name for registry in named)} has no handlers to drain."
                 " Import the modules that declare them, or name the apps that do: kit.drain(app)."
             )
         rig.broker.twice = twice
         try:
-            if services:
-                await drain(rig, services, may_skip, patience)
+            if registries:
+                await drain(rig, registries, may_skip, patience)
         finally:
             rig.broker.twice = False
 
@@ -120,7 +120,7 @@ class Kit:
         The name of an event or of a task's queue gives them as plain JSON values.
         """
         rig = self._rig
-        iothread.run(rig.relay())
+        io_thread.run(rig.relay())
         messages = list(rig.broker.sent)
         if isinstance(what, str):
             named = [m for m in messages if m.destination.name == what]
@@ -133,7 +133,7 @@ class Kit:
                 f"sent() cannot look for {brief(what)}. Give a task, an event class, or the name of"
                 " a queue or an event."
             )
-        contract = contract_of(what)
+        contract = event_type_of(what)
         bodies = [m.envelope.body for m in messages if m.destination.name == contract.spec.name]
         return list(map(contract.codec.decode, bodies))
 
@@ -151,21 +151,21 @@ class Kit:
         ]
 
     @property
-    def _rig(self) -> Rig:
+    def _rig(self) -> KitEnvironment:
         if self._open is None:
             raise ConfigError("This Kit is not open. Use it inside `with Kit() as kit:`.")
         return self._open
 
     def _payload_of(self, dead: Dead) -> Any:
         queue, envelope = dead.delivery.queue, dead.delivery.envelope
-        handler = next(s.handlers[queue] for s in list(self._rig.outlets) if queue in s.handlers)
+        handler = next(s.handlers[queue] for s in list(self._rig.producers) if queue in s.handlers)
         try:
             return handler.decode(envelope, envelope.body)
         except InvalidMessage:
             return None
 
 
-def _service_of(app: object) -> Service:
+def _registry_of(app: object) -> Registry:
     if not isinstance(app, App):
         raise ConfigError(f"{brief(app)} is not a Postroad App. Give drain() apps, or nothing.")
-    return app._service
+    return app._registry

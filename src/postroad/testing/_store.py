@@ -8,22 +8,22 @@ from typing import Any
 
 import msgspec
 
-from postroad import iothread
 from postroad.backends.sqlite.broker import SQLiteBroker
-from postroad.backends.store import (
-    Backlog,
-    Locked,
+from postroad.client.transaction import OutboxMessage
+from postroad.core.envelope import Outgoing, new_id
+from postroad.core.errors import ConfigError
+from postroad.core.specs import QueueSpec
+from postroad.ports.store import (
+    LockResult,
     Marks,
     Outbox,
+    OutboxBacklog,
     OutboxEntry,
+    Reservation,
     Session,
-    Slots,
     Store,
 )
-from postroad.errors import ConfigError
-from postroad.sending.transaction import Posting
-from postroad.specs import QueueSpec
-from postroad.wire import Outgoing, new_id
+from postroad.runtime import io_thread
 
 
 class KitStore(Store):
@@ -33,15 +33,15 @@ class KitStore(Store):
         self._prefix = f"test-{new_id()}:"
         self.outbox: KitOutbox = KitOutbox(broker, shared, self._prefix)
 
-    async def lock(self, owner: str, leases: dict[str, float]) -> list[Locked]:
+    async def lock(self, owner: str, leases: dict[str, float]) -> list[LockResult]:
         return await self._keeper(leases).lock(owner, self._ours(leases))
 
     async def unlock(self, owner: str, names: dict[str, float | None]) -> None:
         await self._keeper(names).unlock(owner, self._ours(names))
 
-    async def reserve(self, name: str, count: int, interval: float, horizon: float) -> Slots:
+    async def reserve(self, name: str, count: int, interval: float, horizon: float) -> Reservation:
         """One at a time, since the worker would space out more."""
-        return Slots(1, 0)
+        return Reservation(1, 0)
 
     async def marks(self, kind: str) -> Marks:
         return await self._own.marks(kind)
@@ -57,8 +57,8 @@ class KitStore(Store):
     async def find_history(self, label: str, limit: int) -> list[str]:
         return await self._own.find_history(label, limit)
 
-    async def tidy(self) -> None:
-        await self._own.tidy()
+    async def prune(self) -> None:
+        await self._own.prune()
 
     def _keeper(self, names: dict[str, Any]) -> Store:
         return self._own if all(name.startswith("relay to ") for name in names) else self._shared
@@ -94,7 +94,7 @@ class KitOutbox(Outbox):
         name = self._prefix + name
         if on_commit := _commit_hook(session):
             # The worker holds the name's lock, and found it not done.
-            on_commit(lambda: iothread.run(self._store.unlock(token, {name: keep})))
+            on_commit(lambda: io_thread.run(self._store.unlock(token, {name: keep})))
             return True
         return await self._outbox.record(session, name, keep, token)
 
@@ -105,8 +105,8 @@ class KitOutbox(Outbox):
 
     async def add(self, session: Session, backend: str, content: bytes) -> None:
         if on_commit := _commit_hook(session):
-            message = msgspec.json.decode(content, type=Posting).message()
-            on_commit(lambda: iothread.run(self._broker.send([message])))
+            message = msgspec.json.decode(content, type=OutboxMessage).message()
+            on_commit(lambda: io_thread.run(self._broker.send([message])))
         else:
             await self._outbox.add(session, self._prefix, content)
 
@@ -131,9 +131,9 @@ class KitOutbox(Outbox):
     async def has_entries(self, backend: str) -> bool:
         return (await self.backlog(backend)).count > 0
 
-    async def backlog(self, backend: str) -> Backlog:
+    async def backlog(self, backend: str) -> OutboxBacklog:
         stored = await self._outbox.backlog(self._prefix)
-        return Backlog(stored.count - len(self._relayed), None)
+        return OutboxBacklog(stored.count - len(self._relayed), None)
 
 
 def _commit_hook(session: Session) -> Callable[[Callable[[], object]], None] | None:

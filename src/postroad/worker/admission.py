@@ -3,19 +3,19 @@
 import logging
 from collections.abc import Callable, Iterable
 
-from postroad.backends.store import Store
-from postroad.errors import WorkerKilled
-from postroad.outcomes import Release
-from postroad.policy import BACKSTOP, SUSPECT_AFTER, after_failure, is_exhausted
-from postroad.text import summarise
-from postroad.worker.feed import Feed
-from postroad.worker.intake import Intake
+from postroad.core.errors import WorkerKilled
+from postroad.core.outcomes import Release
+from postroad.core.retry import BACKSTOP, SUSPECT_AFTER, after_failure, is_exhausted
+from postroad.core.text import summarise
+from postroad.ports.store import Store
+from postroad.telemetry.logs import note
+from postroad.worker.fetcher import Fetcher
+from postroad.worker.gates.once import OnceGate
+from postroad.worker.gates.rate_limit import RateGate
 from postroad.worker.job import Job
-from postroad.worker.journal import note
-from postroad.worker.once import OnceGate
-from postroad.worker.rate import RateGate
+from postroad.worker.local_queue import LocalQueue
 
-Onward = Callable[[Intake, list[Job]], None]
+Onward = Callable[[LocalQueue, list[Job]], None]
 
 
 class Admission:
@@ -23,8 +23,8 @@ class Admission:
 
     def __init__(
         self,
-        feed: Feed,
-        intakes: Iterable[Intake],
+        feed: Fetcher,
+        intakes: Iterable[LocalQueue],
         store: Store | None,
         *,
         start: Onward,
@@ -41,7 +41,7 @@ class Admission:
         }
         self.gates: list[OnceGate | RateGate] = [*filter(None, [self._once]), *self._rates.values()]
 
-    def admit(self, intake: Intake, jobs: list[Job]) -> None:
+    def admit(self, intake: LocalQueue, jobs: list[Job]) -> None:
         if not intake.starting:
             for job in jobs:
                 self._feed.finish(job, Release(job.delivery))
@@ -55,18 +55,18 @@ class Admission:
                 jobs = [job for job in jobs if not job.message._once]
         self._after_once(intake, jobs)
 
-    def _after_once(self, intake: Intake, jobs: list[Job]) -> None:
+    def _after_once(self, intake: LocalQueue, jobs: list[Job]) -> None:
         if gate := self._rates.get(intake):
             intake.gated.update(jobs)
             gate.admit(jobs)
         else:
             self._place(intake, jobs)
 
-    def _after_rate(self, intake: Intake, jobs: list[Job]) -> None:
+    def _after_rate(self, intake: LocalQueue, jobs: list[Job]) -> None:
         self._place(intake, jobs)
         self._feed.wake()  # A limited queue fetches only as its gate empties.
 
-    def _place(self, intake: Intake, jobs: list[Job]) -> None:
+    def _place(self, intake: LocalQueue, jobs: list[Job]) -> None:
         if intake.gated:
             intake.gated.difference_update(jobs)
         cleared = []
@@ -82,7 +82,7 @@ class Admission:
             cleared.append(job)
         self._start(intake, cleared)
 
-    def _place_suspect(self, intake: Intake, job: Job) -> None:
+    def _place_suspect(self, intake: LocalQueue, job: Job) -> None:
         crashes = job.delivery.crashes
         error = WorkerKilled(f"{crashes} workers died while they held this message")
         if crashes < BACKSTOP:

@@ -4,7 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from postroad.handler import Handler
+from postroad.core.handler import Handler
 
 _MOST_THREADS = 256
 _MOST_BYTES = 256 * 2**20

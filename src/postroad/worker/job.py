@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from enum import Enum
 
-from postroad.message import Message
-from postroad.outcomes import Dead, Outcome
-from postroad.wire import Delivery
+from postroad.core.envelope import Delivery
+from postroad.core.message import Message
+from postroad.core.outcomes import Dead, Outcome
 
 
 class Interruption(Enum):

@@ -7,12 +7,12 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
-from postroad.errors import ConfigError, did_you_mean
-from postroad.handler import Handler
-from postroad.service import Service
+from postroad.client.registry import Registry
+from postroad.core.errors import ConfigError, did_you_mean
+from postroad.core.handler import Handler
 
 
-def load_service(target: str) -> Service:
+def load_registry(target: str) -> Registry:
     module_name, _, attribute = target.partition(":")
     if module_name.endswith(".py") or not all(map(str.isidentifier, module_name.split("."))):
         dotted = ".".join(Path(module_name.removesuffix(".py")).parts) or "shop"
@@ -31,59 +31,59 @@ def load_service(target: str) -> Service:
             f" command from your project's folder.{did_you_mean(module_name, nearby)}"
         ) from None
     found = reduce(lambda owner, name: getattr(owner, name, None), attribute.split("."), module)  # type: ignore[arg-type,return-value]
-    if service := service_of(found):
-        return service
+    if registry := registry_of(found):
+        return registry
     choices = " or ".join(f"{module_name}:{name}" for name in apps_in(module))
     remedy = f"Use {choices}." if choices else f"{module_name} has none at its top level."
     raise ConfigError(f"{target!r} does not name an App. {remedy}")
 
 
-def service_of(app: object) -> Service | None:
+def registry_of(app: object) -> Registry | None:
     # By type first: a lazy proxy among a module's globals could do anything when asked.
     is_app = any(cls.__module__ == "postroad.app" for cls in type(app).__mro__)
-    return app._service if is_app else None  # type: ignore[attr-defined]
+    return app._registry if is_app else None  # type: ignore[attr-defined]
 
 
-def apps_in(module: ModuleType) -> dict[str, Service]:
-    found = {name: service_of(value) for name, value in vars(module).items()}
-    return {name: service for name, service in found.items() if service}
+def apps_in(module: ModuleType) -> dict[str, Registry]:
+    found = {name: registry_of(value) for name, value in vars(module).items()}
+    return {name: registry for name, registry in found.items() if registry}
 
 
 def select_handlers(
-    services: Sequence[Service], only: Sequence[str] = ()
-) -> dict[Service, list[Handler]]:
+    registries: Sequence[Registry], only: Sequence[str] = ()
+) -> dict[Registry, list[Handler]]:
     """The handlers to run, checked. `only` holds globs on queue names."""
-    queues = [queue for service in services for queue in service.handlers]
+    queues = [queue for registry in registries for queue in registry.handlers]
     # An app that only sends still needs a worker if it has an outbox to relay.
-    selected: dict[Service, list[Handler]] = {
-        service: []
-        for service in services
-        if service.endpoints().outbox and not service.endpoints().broker_is_store
+    selected: dict[Registry, list[Handler]] = {
+        registry: []
+        for registry in registries
+        if registry.connections().outbox and not registry.connections().broker_is_store
     }
     if not queues and not selected:
         raise ConfigError(
-            f"{' and '.join(service.name for service in services)} has no handlers. Import the"
+            f"{' and '.join(registry.name for registry in registries)} has no handlers. Import the"
             " modules with its @app.task and @app.on functions before the worker starts."
         )
     for glob in only:
         if not any(fnmatchcase(queue, glob) for queue in queues):
             raise ConfigError(f"--only {glob!r} matches none of the queues: {', '.join(queues)}.")
-    for service in services:
-        for queue, handler in service.handlers.items():
+    for registry in registries:
+        for queue, handler in registry.handlers.items():
             if queues.count(queue) > 1:
                 raise ConfigError(f"Two of the apps have a handler for {queue}. Rename one app.")
             if not only or any(fnmatchcase(queue, glob) for glob in only):
-                _check(service, handler)
-                selected.setdefault(service, []).append(handler)
+                _check(registry, handler)
+                selected.setdefault(registry, []).append(handler)
     return selected
 
 
-def _check(service: Service, handler: Handler) -> None:
+def _check(registry: Registry, handler: Handler) -> None:
     handler.check()
-    endpoints = service.endpoints()
+    connections = registry.connections()
     if option := handler.needs_store_for():
-        endpoints.require_store(f"{handler.spec.name} has {option}=, which")
+        connections.require_store(f"{handler.spec.name} has {option}=, which")
     if handler.spec.start is not None:
-        endpoints.require_log(f"{handler.spec.name} has start=, which")
-    if endpoints.blobs:
-        endpoints.blobs.check()
+        connections.require_log(f"{handler.spec.name} has start=, which")
+    if connections.blobs:
+        connections.blobs.check()

@@ -6,11 +6,11 @@ import math
 import time
 from collections.abc import Callable, Collection
 
-from postroad.outcomes import Release
-from postroad.worker.feed import Feed
-from postroad.worker.intake import Intake
+from postroad.core.outcomes import Release
+from postroad.telemetry.logs import note
+from postroad.worker.fetcher import Fetcher
 from postroad.worker.job import Interruption, Job
-from postroad.worker.journal import note
+from postroad.worker.local_queue import LocalQueue
 
 _TICK = 0.05
 _SLOW = 1.0
@@ -20,8 +20,8 @@ _SLOW = 1.0
 class Watchdog:
     def __init__(
         self,
-        feed: Feed,
-        intakes: Collection[Intake],
+        feed: Fetcher,
+        intakes: Collection[LocalQueue],
         *,
         remote_broker: bool,
         remote_store: bool,
@@ -51,18 +51,18 @@ class Watchdog:
             if not any(self._feed.jobs()):
                 self._feed.holding.clear()
 
-    def _watch_leases(self, intake: Intake, now: float) -> None:
+    def _watch_leases(self, intake: LocalQueue, now: float) -> None:
         left = min(job.lease_ends for job in intake.held.values()) - now
         if left < intake.options.lease * 2 / 3:
             self._feed.renew(intake)
         if left < 0 and self._remote_broker:
             self._feed.lost([job.delivery for job in intake.held.values() if job.lease_ends < now])
 
-    def _watch_locks(self, intake: Intake, now: float) -> None:
+    def _watch_locks(self, intake: LocalQueue, now: float) -> None:
         if self._remote_store and intake.handler.may_deduplicate:
             self._feed.lost([job.delivery for job in intake.held.values() if job.lock_ends < now])
 
-    def _give_back_unwanted(self, intake: Intake) -> None:
+    def _give_back_unwanted(self, intake: LocalQueue) -> None:
         if intake.source.ack_first:  # What was acked on receipt cannot go back.
             return
         shut = intake.is_shut
@@ -71,7 +71,7 @@ class Watchdog:
         while shut and (waiting := intake.next_job()):
             self._feed.finish(waiting, Release(waiting.delivery))
 
-    def _watch_timeouts(self, intake: Intake, running: list[Job], now: float) -> None:
+    def _watch_timeouts(self, intake: LocalQueue, running: list[Job], now: float) -> None:
         for job in running:
             if now - job.started_at > (intake.options.timeout or math.inf):
                 job.interrupt(Interruption.TIMEOUT, now)
@@ -81,7 +81,7 @@ class Watchdog:
                 job.interrupted_at = math.inf
                 self._on_stuck()
 
-    def _watch_hoarding(self, intake: Intake, running: list[Job], now: float) -> None:
+    def _watch_hoarding(self, intake: LocalQueue, running: list[Job], now: float) -> None:
         if running and intake.waiting and not intake.source.ack_first:
             shortest = now - max(job.started_at for job in running)
             if shortest > _SLOW:

@@ -6,26 +6,27 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
-from postroad import iothread
-from postroad.backends.ports import Supplier
-from postroad.backends.store import Store
-from postroad.breaker import Circuit
-from postroad.handler import Handler
-from postroad.history import Recorder
-from postroad.outcomes import Again, Dead, Outcome, Release
-from postroad.policy import backoff
-from postroad.reports import QueueReport
-from postroad.text import counted, summarise
+from postroad.core.breaker import CircuitBreaker
+from postroad.core.handler import Handler
+from postroad.core.log import log
+from postroad.core.outcomes import Dead, Outcome, Release, RetryLater
+from postroad.core.retry import backoff
+from postroad.core.text import counted, summarise
+from postroad.ports.broker import ConsumerFactory
+from postroad.ports.store import Store
+from postroad.runtime import io_thread
+from postroad.telemetry.heartbeats import QueueHeartbeat
+from postroad.telemetry.history import HistoryRecorder
+from postroad.telemetry.logs import note
 from postroad.worker.admission import Admission
-from postroad.worker.feed import Feed
-from postroad.worker.intake import Intake
-from postroad.worker.isolation import Isolator
+from postroad.worker.executor import ExecutionContext, cut_short, runner_for
+from postroad.worker.fetcher import Fetcher
+from postroad.worker.gates.pause import PausePoller
 from postroad.worker.job import Interruption, Job
-from postroad.worker.journal import log, note
-from postroad.worker.launch import Launch
-from postroad.worker.meter import Meter
-from postroad.worker.runner import Stage, cut_short, runner_for
-from postroad.worker.switchboard import Switchboard
+from postroad.worker.local_queue import LocalQueue
+from postroad.worker.metrics_recorder import MetricsRecorder
+from postroad.worker.process.isolation import Isolator
+from postroad.worker.process.launch import Launch
 from postroad.worker.watchdog import Watchdog
 
 _UNWIND = 1.0
@@ -40,21 +41,21 @@ class Worker:
 
     def __init__(
         self,
-        supplier: Supplier,
+        supplier: ConsumerFactory,
         store: Store | None,
-        history: Recorder | None,
+        history: HistoryRecorder | None,
         handlers: Sequence[Handler],
-        stage: Stage,
+        stage: ExecutionContext,
         *,
         remote_store: bool,
         grace: float,
         on_stuck: Callable[[], None],
         isolation: Launch | None,
     ) -> None:
-        self._intakes = {h.spec.name: Intake(h, self._wake_in) for h in handlers}
+        self._intakes = {h.spec.name: LocalQueue(h, self._wake_in) for h in handlers}
         intakes = self._intakes.values()
-        self._meter = meter = Meter(self._intakes, history)
-        self._feed = feed = Feed(supplier, self._intakes, stage.capacity, self._admit, meter.add)
+        self._meter = meter = MetricsRecorder(self._intakes, history)
+        self._feed = feed = Fetcher(supplier, self._intakes, stage.capacity, self._admit, meter.add)
         self._runners = {intake: runner_for(intake, stage, feed.finish) for intake in intakes}
         self._isolator = Isolator(isolation, feed.finish, self._run_here)
         self._admission = Admission(
@@ -68,7 +69,7 @@ class Worker:
             grace=grace,
             on_stuck=on_stuck,
         )
-        self._switchboard = store and Switchboard(store, intakes, feed.wake)
+        self._switchboard = store and PausePoller(store, intakes, feed.wake)
         self._tasks: list[asyncio.Task[None]] = []
         self._giving_back: asyncio.Task[None] | None = None
 
@@ -79,18 +80,18 @@ class Worker:
         parts = self._feed, self._watchdog, self._switchboard, *self._admission.gates
         self._tasks = [asyncio.create_task(part.run()) for part in parts if part]
 
-    def report(self) -> dict[str, QueueReport]:
+    def report(self) -> dict[str, QueueHeartbeat]:
         return {queue: self._meter.report(intake) for queue, intake in self._intakes.items()}
 
-    def circuits(self) -> dict[str, Circuit]:
+    def circuits(self) -> dict[str, CircuitBreaker]:
         return {queue: each.circuit for queue, each in self._intakes.items() if each.circuit}
 
     def trouble(self) -> str | None:
         """Why it is not consuming all that it should. A pause or a breaker is no trouble."""
         if self._giving_back is not None:
             return "It is stopping."
-        outages = self._feed.outage, *(gate.outage for gate in self._admission.gates)
-        if trouble := next(filter(None, (outage.trouble for outage in outages)), None):
+        backoffs = self._feed.backoff, *(gate.backoff for gate in self._admission.gates)
+        if trouble := next(filter(None, (backoff.trouble for backoff in backoffs)), None):
             return trouble
         if any(task.done() for task in self._tasks):
             return "A part of it has crashed."
@@ -147,10 +148,10 @@ class Worker:
     def _unfinished(self) -> list[Job]:
         return [job for job in self._feed.jobs() if job.outcome is None]
 
-    def _admit(self, intake: Intake, jobs: list[Job]) -> None:
+    def _admit(self, intake: LocalQueue, jobs: list[Job]) -> None:
         self._admission.admit(intake, jobs)
 
-    def _start(self, intake: Intake, jobs: list[Job]) -> None:
+    def _start(self, intake: LocalQueue, jobs: list[Job]) -> None:
         intake.waiting += jobs
         self._runners[intake].kick()
 
@@ -159,7 +160,7 @@ class Worker:
 
     def _wake_in(self, seconds: float) -> None:
         """Call from any thread. A little late, since timers are coarser than the clock."""
-        loop = iothread.loop()
+        loop = io_thread.loop()
         loop.call_soon_threadsafe(loop.call_later, seconds + 0.01, self._feed.wake)
 
     def _last_word(self, job: Job) -> Outcome:
@@ -172,7 +173,7 @@ class Worker:
             # Never Dead, which would free its key while it runs. The next holder gives it up.
             last = delivery.attempt == options.attempts
             wait = 0 if last else backoff(delivery.attempt, options, jitter=0)
-            return Again(delivery, max(wait, _EXIT_MARGIN))
+            return RetryLater(delivery, max(wait, _EXIT_MARGIN))
         return Release(delivery, _EXIT_MARGIN)
 
 

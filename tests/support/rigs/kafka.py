@@ -9,9 +9,10 @@ from urllib.parse import urlencode, urlsplit
 from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient
 
-from postroad import connection, iothread
 from postroad.backends.kafka.settings import Settings
-from postroad.backends.url import BrokerURL
+from postroad.client import connections as connection
+from postroad.core.urls import BrokerURL
+from postroad.runtime import io_thread
 from tests.support.kafka_mock import PRODUCE, MockCluster
 from tests.support.proxy import Proxy
 from tests.support.rig import Rig
@@ -104,7 +105,7 @@ class KafkaRig(Rig):
         """Or this process's clients would keep dialling until they are collected."""
         for each in list(connection._open.values()):
             if self._name in each.url.secret:
-                iothread.run(each.broker.close())
+                io_thread.run(each.broker.close())
 
 
 class MockRig(KafkaRig):

@@ -13,7 +13,7 @@ import botocore.session
 import pytest
 
 from postroad.backends.sqs.address import Address
-from postroad.backends.url import BrokerURL
+from postroad.core.urls import BrokerURL
 from tests.support.processes import ROOT
 from tests.support.proxy import Proxy
 from tests.support.rig import Rig

@@ -2,8 +2,8 @@
 
 from postroad.backends.kafka.broker import KafkaBroker
 from postroad.backends.kafka.settings import Settings
-from postroad.backends.ports import Broker
-from postroad.backends.url import BrokerURL
+from postroad.core.urls import BrokerURL
+from postroad.ports.broker import Broker
 
 
 def create(url: BrokerURL) -> Broker:

@@ -11,9 +11,9 @@ from postroad.backends.kafka.layout import QUEUE_RETENTION
 from postroad.backends.kafka.producer import Producer
 from postroad.backends.kafka.settings import Settings
 from postroad.backends.kafka.topology import Topology
-from postroad.backends.ports import Broker, Features, Listener, Source
-from postroad.specs import QueueSpec
-from postroad.wire import Outgoing
+from postroad.core.envelope import Outgoing
+from postroad.core.specs import QueueSpec
+from postroad.ports.broker import Broker, ConsumerListener, ConsumerSpec, Features
 
 
 class KafkaBroker(Broker):
@@ -42,10 +42,12 @@ class KafkaBroker(Broker):
             [Consignment(each.destination, each.envelope, each.due) for each in messages]
         )
 
-    def consumer(self, sources: Sequence[Source], listener: Listener) -> KafkaConsumer:
+    def consumer(
+        self, sources: Sequence[ConsumerSpec], listener: ConsumerListener
+    ) -> KafkaConsumer:
         return KafkaConsumer(self._cluster, self._catalog, self._courier, sources, listener)
 
-    async def tidy(self) -> None:
+    async def prune(self) -> None:
         """Kafka trims its topics itself."""
 
     async def close(self) -> None:

@@ -12,9 +12,9 @@ from postroad.backends.kafka.fetcher import Fetcher
 from postroad.backends.kafka.layout import VERSION, Slot
 from postroad.backends.kafka.producer import Producer, Record
 from postroad.backends.kafka.ranges import Ranges
-from postroad.backends.records import merged
-from postroad.backends.versions import Versioned, check_version
-from postroad.specs import EventSpec, QueueSpec
+from postroad.backends.shared.records import merged
+from postroad.backends.shared.versions import Versioned, check_version
+from postroad.core.specs import EventSpec, QueueSpec
 
 Offsets = dict[str, list[int]]
 """One for each partition, by topic."""

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from postroad.backends.kafka.cluster import Cluster, Replicas
 from postroad.backends.kafka.layout import Topic
-from postroad.findings import Finding, Severity
-from postroad.specs import Catalog
-from postroad.text import counted
+from postroad.core.specs import Catalog
+from postroad.core.text import counted
+from postroad.ports.broker import Finding, Severity
 
 _NAMED = 5
 

@@ -13,7 +13,7 @@ from confluent_kafka import KafkaError, KafkaException
 
 from postroad.backends.kafka.failures import explain
 from postroad.backends.kafka.settings import Config, Settings
-from postroad.errors import ConfigError, PostroadError, Unavailable
+from postroad.core.errors import ConfigError, PostroadError, Unavailable
 
 C = TypeVar("C")
 T = TypeVar("T")

@@ -9,13 +9,13 @@ from datetime import UTC, datetime
 
 from confluent_kafka import Message
 
-from postroad.backends.foreign import carried, key_in
 from postroad.backends.kafka.layout import VERSION
 from postroad.backends.kafka.producer import ANY_PARTITION, Record
-from postroad.backends.versions import check_version
-from postroad.outcomes import Dead
-from postroad.specs import EventSpec, QueueSpec
-from postroad.wire import DeadLetter, Delivery, Envelope, is_label, tid_in, to_key
+from postroad.backends.shared.foreign import carried, key_in
+from postroad.backends.shared.versions import check_version
+from postroad.core.envelope import DeadLetter, Delivery, Envelope, is_label, tid_in, to_key
+from postroad.core.outcomes import Dead
+from postroad.core.specs import EventSpec, QueueSpec
 
 Headers = dict[str, str]
 

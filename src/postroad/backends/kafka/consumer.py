@@ -11,10 +11,10 @@ from postroad.backends.kafka.courier import Courier
 from postroad.backends.kafka.forwarder import Forwarder
 from postroad.backends.kafka.reader import Reader
 from postroad.backends.kafka.survey import survey
-from postroad.backends.ports import Consumer, Demand, Listener, Source
-from postroad.errors import ConfigError, QueueMissing, Unavailable
-from postroad.outcomes import Outcome
-from postroad.wire import Delivery
+from postroad.core.envelope import Delivery
+from postroad.core.errors import ConfigError, QueueMissing, Unavailable
+from postroad.core.outcomes import Outcome
+from postroad.ports.broker import Consumer, ConsumerListener, ConsumerSpec, Credit
 
 _WATCH_EVERY = 1.0
 _LAST_COMMIT = 0.25
@@ -29,8 +29,8 @@ class KafkaConsumer(Consumer):
         cluster: Cluster,
         catalog: StoredCatalog,
         courier: Courier,
-        sources: Sequence[Source],
-        listener: Listener,
+        sources: Sequence[ConsumerSpec],
+        listener: ConsumerListener,
     ) -> None:
         self._cluster = cluster
         self._catalog = catalog
@@ -45,8 +45,8 @@ class KafkaConsumer(Consumer):
         self._trouble: Exception | None = None
         self._stopped = False
 
-    async def exchange(
-        self, outcomes: Sequence[Outcome], demands: Sequence[Demand]
+    async def settle_and_fetch(
+        self, outcomes: Sequence[Outcome], credits: Sequence[Credit]
     ) -> list[Delivery]:
         if self._watching is None:  # Only now are the queues sure to have been declared.
             self._check_catalog()
@@ -62,7 +62,7 @@ class KafkaConsumer(Consumer):
                 reader.is_missing = False
             raise QueueMissing(", ".join(reader.spec.name for reader in missing))
         # A catalog that is refused, such as a newer one, may have changed what the queues mean.
-        wanted = {} if isinstance(self._trouble, ConfigError) else {d.queue: d for d in demands}
+        wanted = {} if isinstance(self._trouble, ConfigError) else {d.queue: d for d in credits}
         taken = [d for name, reader in self._readers.items() for d in reader.take(wanted.get(name))]
         if not (outcomes or taken) and (trouble := self._trouble or self._common_refusal()):
             raise trouble.with_traceback(None)

@@ -10,10 +10,10 @@ from postroad.backends.kafka.cluster import Cluster
 from postroad.backends.kafka.layout import DELAY_TIERS
 from postroad.backends.kafka.producer import Producer, Record
 from postroad.backends.kafka.topology import Destination, Topology
-from postroad.errors import ConfigError, Unavailable
-from postroad.outcomes import Dead
-from postroad.specs import EventSpec
-from postroad.wire import Envelope
+from postroad.core.envelope import Envelope
+from postroad.core.errors import ConfigError, Unavailable
+from postroad.core.outcomes import Dead
+from postroad.core.specs import EventSpec
 
 _SHORTEST_STAY = 2.0
 

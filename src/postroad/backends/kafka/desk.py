@@ -9,10 +9,10 @@ from functools import partial
 from postroad.backends.kafka.courier import Consignment
 from postroad.backends.kafka.ledger import WINDOW, Mark
 from postroad.backends.kafka.partition import Claim, Partition
-from postroad.backends.lanes import Lanes
-from postroad.backends.ports import Demand, Source
-from postroad.outcomes import Ack, Again, Dead, Outcome, Release
-from postroad.wire import Delivery
+from postroad.backends.shared.lanes import Lanes
+from postroad.core.envelope import Delivery
+from postroad.core.outcomes import Ack, Dead, Outcome, Release, RetryLater
+from postroad.ports.broker import ConsumerSpec, Credit
 
 Forward = Callable[[Consignment, Callable[[], None]], None]
 
@@ -22,14 +22,14 @@ _BURIED = object()
 
 class Desk:
     def __init__(
-        self, source: Source, lease: float, forward: Forward, on_change: Callable[[], None]
+        self, source: ConsumerSpec, lease: float, forward: Forward, on_change: Callable[[], None]
     ) -> None:
         self._spec = source.spec
         self._ack_first = source.ack_first
         self._lease = lease
         self._forward = forward
         self._on_change = on_change
-        self.demand: Demand | None = None
+        self.demand: Credit | None = None
         self.undemanded_since = math.inf
         self._cleared: deque[Claim] = deque()
         """Committed, and waiting for the worker's next call."""
@@ -60,7 +60,7 @@ class Desk:
         for claim in claims:
             self._conclude(claim, claim.mark)
 
-    def hand_over(self, demand: Demand | None) -> list[Delivery]:
+    def hand_over(self, demand: Credit | None) -> list[Delivery]:
         now, deliveries = time.monotonic(), list[Delivery]()
         count, room = (demand.count, demand.bytes) if demand else (0, 0)
         while self._cleared:
@@ -88,7 +88,7 @@ class Desk:
                 self._lost.discard(delivery)
                 self._conclude(claim, claim.mark.crashed())
             elif isinstance(outcome, Dead) or (
-                isinstance(outcome, Again) and not self._spec.ordered
+                isinstance(outcome, RetryLater) and not self._spec.ordered
             ):
                 self._forward(self._copy(outcome), partial(self._conclude, claim, None))
             else:
@@ -119,7 +119,7 @@ class Desk:
             delivery.receipt = self._out[delivery] = claim
         return delivery
 
-    def _copy(self, outcome: Again | Dead) -> Consignment:
+    def _copy(self, outcome: RetryLater | Dead) -> Consignment:
         delivery = outcome.delivery
         if isinstance(outcome, Dead):
             return Consignment(self._spec, delivery.envelope, failure=outcome)
@@ -131,10 +131,10 @@ class Desk:
         self._on_change()
 
 
-def _after(mark: Mark, outcome: Ack | Again | Release) -> Mark | None:
+def _after(mark: Mark, outcome: Ack | RetryLater | Release) -> Mark | None:
     if isinstance(outcome, Ack):
         return None
     due = outcome.delay and time.time() + outcome.delay
-    if isinstance(outcome, Again):
+    if isinstance(outcome, RetryLater):
         return Mark(retries=mark.retries + 1, due=due)
     return mark._replace(redelivered=True, due=due)

@@ -3,7 +3,7 @@
 from confluent_kafka import KafkaError
 
 from postroad.backends.kafka.settings import Settings
-from postroad.errors import ConfigError, InvalidPayload, PostroadError, Unavailable
+from postroad.core.errors import ConfigError, InvalidPayload, PostroadError, Unavailable
 
 _LOGIN = "Check the user, the password and sasl.mechanism in the URL."
 _PERMISSION = "Give the user the permissions that docs/kafka.md lists."

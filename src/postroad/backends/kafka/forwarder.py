@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from postroad.backends.kafka.courier import Consignment, Courier
-from postroad.outage import Outage
+from postroad.runtime.backoff import Backoff
 
 _MOST_AT_ONCE = 500
 
@@ -14,7 +14,7 @@ class Forwarder:
         self._courier = courier
         self._errands: list[tuple[Consignment, Callable[[], None]]] = []
         self._task: asyncio.Task[None] | None = None
-        self._outage = Outage("Writing a retry or dead letter")
+        self._backoff = Backoff("Writing a retry or dead letter")
 
     @property
     def is_idle(self) -> bool:
@@ -42,6 +42,6 @@ class Forwarder:
                 else:
                     then()
             if refused:
-                await self._outage.pause(next(iter(refused.values())))
+                await self._backoff.wait(next(iter(refused.values())))
             else:
-                self._outage.end()
+                self._backoff.reset()

@@ -16,8 +16,8 @@ from postroad.backends.kafka.groups import Commit
 from postroad.backends.kafka.layout import Slot
 from postroad.backends.kafka.ledger import Lease
 from postroad.backends.kafka.partition import Partition
-from postroad.backends.kafka.survey import read_reports
-from postroad.backends.ports import Source
+from postroad.backends.kafka.survey import read_heartbeats
+from postroad.ports.broker import ConsumerSpec
 
 _SHORTEST_LEASE = 2.0
 """A claim must be young when it is delivered, which a shorter lease could make impossible."""
@@ -26,7 +26,7 @@ _SHORTEST_LEASE = 2.0
 class Holder:
     """One worker, as the other workers of one queue know it."""
 
-    def __init__(self, cluster: Cluster, source: Source) -> None:
+    def __init__(self, cluster: Cluster, source: ConsumerSpec) -> None:
         self._cluster = cluster
         self._queue = source.spec.name
         self._ack_first = source.ack_first
@@ -54,7 +54,7 @@ class Holder:
         shared = {each: each.ledger for each in partitions if each.ledger.holders() - {self.name}}
         asked_at, clock = time.monotonic(), time.time()
         found = {each.slot: ledger for each, ledger in shared.items()}
-        reports = await read_reports(self._cluster, self._queue, found)
+        reports = await read_heartbeats(self._cluster, self._queue, found)
         heard, self._heard = self._heard, {}
         for partition, ledger in shared.items():
             for holder in ledger.holders() - {self.name}:

@@ -1,6 +1,5 @@
 """The partitions that a worker has of one queue, and the fetching of their records."""
 
-import logging
 import time
 from collections.abc import Callable, Iterable
 
@@ -15,12 +14,11 @@ from postroad.backends.kafka.layout import Slot
 from postroad.backends.kafka.member import Tenures
 from postroad.backends.kafka.partition import Partition
 from postroad.backends.kafka.survey import survey
-from postroad.backends.lanes import Lanes
-from postroad.errors import QueueMissing
-from postroad.specs import QueueSpec
-from postroad.text import counted
-
-log = logging.getLogger("postroad")
+from postroad.backends.shared.lanes import Lanes
+from postroad.core.errors import QueueMissing
+from postroad.core.log import log
+from postroad.core.specs import QueueSpec
+from postroad.core.text import counted
 
 _WAIT, _WAIT_WHILE_THROTTLED = 0.2, 0.02
 """A fetch cannot be interrupted, so a change of partitions waits for it."""

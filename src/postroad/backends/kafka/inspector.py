@@ -16,10 +16,9 @@ from postroad.backends.kafka.layout import VERSION, Slot
 from postroad.backends.kafka.ranges import Ranges
 from postroad.backends.kafka.survey import Standing, survey
 from postroad.backends.kafka.topology import Topology, by_topic
-from postroad.backends.ports import Inspector, QueueStats
-from postroad.findings import Finding
-from postroad.specs import Catalog, QueueSpec
-from postroad.wire import DeadLetter, Envelope
+from postroad.core.envelope import DeadLetter, Envelope
+from postroad.core.specs import Catalog, QueueSpec
+from postroad.ports.broker import Finding, Inspector, QueueStats
 
 
 class KafkaInspector(Inspector):
@@ -40,7 +39,7 @@ class KafkaInspector(Inspector):
         await self._catalog.refresh()
         return [await self._measure(queue) for queue in queues]
 
-    async def checkup(self) -> list[Finding]:
+    async def check_health(self) -> list[Finding]:
         return await check_topics(self._cluster, await self.catalog())
 
     async def dead_letters(self, queue: QueueSpec) -> AsyncGenerator[list[DeadLetter], None]:

@@ -4,7 +4,7 @@ import hashlib
 import re
 from typing import NamedTuple
 
-from postroad.specs import EventSpec, QueueSpec
+from postroad.core.specs import EventSpec, QueueSpec
 
 VERSION = 1
 QUEUE_RETENTION = 7 * 86_400.0

@@ -10,7 +10,7 @@ from postroad.backends.kafka.failures import MISSING
 from postroad.backends.kafka.groups import Commit, errors_in, to_offsets
 from postroad.backends.kafka.layout import Slot
 from postroad.backends.kafka.settings import Settings
-from postroad.errors import ConfigError, QueueMissing
+from postroad.core.errors import ConfigError, QueueMissing
 
 _REBALANCING = {
     KafkaError.REBALANCE_IN_PROGRESS,

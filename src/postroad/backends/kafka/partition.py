@@ -11,7 +11,7 @@ from typing import NamedTuple
 from postroad.backends.kafka.codec import Arrival
 from postroad.backends.kafka.layout import Slot
 from postroad.backends.kafka.ledger import WINDOW, Lease, Ledger, Mark
-from postroad.backends.lanes import Lanes, Place, State
+from postroad.backends.shared.lanes import Lanes, Place, State
 
 _MOST_BYTES = 4 * 2**20
 _MOST_UNADMITTED = 1_000

@@ -12,7 +12,7 @@ from confluent_kafka import KafkaError, KafkaException, Message
 
 from postroad.backends.kafka.client import Client
 from postroad.backends.kafka.settings import Settings
-from postroad.errors import PostroadError, Unavailable
+from postroad.core.errors import PostroadError, Unavailable
 
 ANY_PARTITION = -1
 _POLL = 0.1

@@ -12,10 +12,10 @@ from postroad.backends.kafka.forwarder import Forwarder
 from postroad.backends.kafka.holder import Holder
 from postroad.backends.kafka.holdings import Holdings
 from postroad.backends.kafka.member import Member, Tenures
-from postroad.backends.ports import Demand, Listener, Source
-from postroad.errors import ConfigError, QueueMissing
-from postroad.outage import Outage
-from postroad.wire import Delivery
+from postroad.core.envelope import Delivery
+from postroad.core.errors import ConfigError, QueueMissing
+from postroad.ports.broker import ConsumerListener, ConsumerSpec, Credit
+from postroad.runtime.backoff import Backoff
 
 _LOOK_EVERY = 0.1
 """At the reports of other holders, while there are any."""
@@ -32,8 +32,8 @@ class Reader:
         cluster: Cluster,
         catalog: StoredCatalog,
         forwarder: Forwarder,
-        source: Source,
-        listener: Listener,
+        source: ConsumerSpec,
+        listener: ConsumerListener,
     ) -> None:
         self.spec = source.spec
         self._cluster = cluster
@@ -52,16 +52,16 @@ class Reader:
         self._stopped = False
         self.is_missing = False
         steps = self._govern, self._fetch, self._mind_leases
-        self._outages = {step: Outage(f"Consuming {self.spec.name}") for step in steps}
-        self._tasks = [asyncio.create_task(self._repeat(*each)) for each in self._outages.items()]
+        self._backoffs = {step: Backoff(f"Consuming {self.spec.name}") for step in steps}
+        self._tasks = [asyncio.create_task(self._repeat(*each)) for each in self._backoffs.items()]
 
     @property
     def refusal(self) -> ConfigError | None:
         """What stops it until the user changes something."""
-        errors = (outage.error for outage in self._outages.values())
+        errors = (backoff.error for backoff in self._backoffs.values())
         return next((error for error in errors if isinstance(error, ConfigError)), None)
 
-    def take(self, demand: Demand | None) -> list[Delivery]:
+    def take(self, demand: Credit | None) -> list[Delivery]:
         before = self.desk.demand
         deliveries = self.desk.hand_over(None if self._stopped else demand)
         if self.desk.demand not in (None, before):
@@ -129,7 +129,7 @@ class Reader:
         if self._member is None:
             self._reportable.set()
 
-    async def _repeat(self, step: Callable[[], Awaitable[None]], outage: Outage) -> None:
+    async def _repeat(self, step: Callable[[], Awaitable[None]], backoff: Backoff) -> None:
         while True:
             try:
                 await step()
@@ -138,9 +138,9 @@ class Reader:
                 await asyncio.sleep(self._tick)
             except Exception as error:
                 self._listener.wake()
-                await outage.pause(error)
+                await backoff.wait(error)
             else:
-                outage.end()
+                backoff.reset()
 
     async def _govern(self) -> None:
         await _wait(self._stirred, self._time_to_spare())

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from postroad.backends.url import BrokerURL
-from postroad.errors import ConfigError
+from postroad.core.errors import ConfigError
+from postroad.core.urls import BrokerURL
 
 Config = dict[str, Any]
 

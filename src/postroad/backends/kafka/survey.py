@@ -9,7 +9,7 @@ from postroad.backends.kafka.catalog import QueueState
 from postroad.backends.kafka.cluster import Cluster
 from postroad.backends.kafka.layout import Slot
 from postroad.backends.kafka.ledger import Ledger
-from postroad.specs import QueueSpec
+from postroad.core.specs import QueueSpec
 
 
 class Standing(NamedTuple):
@@ -40,7 +40,7 @@ async def survey(
     commits = await cluster.groups.committed(cluster.layout.group(queue.name), slots)
     found = {slot: ledgers.decode(*commit, state.epoch) for slot, commit in commits.items()}
     found = {slot: ledger for slot, ledger in found.items() if ledger.epoch >= state.epoch}
-    for holder, reports in (await read_reports(cluster, queue.name, found)).items():
+    for holder, reports in (await read_heartbeats(cluster, queue.name, found)).items():
         for slot, report in reports.items():
             found[slot].hear(holder, report)
     beginnings, ends = await cluster.beginnings(slots), await cluster.ends(slots)
@@ -63,7 +63,7 @@ async def survey(
     return standings
 
 
-async def read_reports(
+async def read_heartbeats(
     cluster: Cluster, queue: str, found: Mapping[Slot, Ledger]
 ) -> dict[str, dict[Slot, Ledger]]:
     """What the holders of records in these ledgers have last said, by holder."""

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from postroad.backends.kafka.catalog import Entry, Offsets, StoredCatalog
 from postroad.backends.kafka.cluster import Cluster
 from postroad.backends.kafka.layout import VERSION, Slot, Topic
-from postroad.backends.records import merged
-from postroad.errors import ConfigError, Unavailable
-from postroad.specs import EventSpec, QueueSpec
+from postroad.backends.shared.records import merged
+from postroad.core.errors import ConfigError, Unavailable
+from postroad.core.specs import EventSpec, QueueSpec
 
 Destination = QueueSpec | EventSpec
 

@@ -1,7 +1,7 @@
 """Queues as leased rows in PostgreSQL. Each operation is one call of a function in sql/schema."""
 
-from postroad.backends.ports import Broker
-from postroad.backends.url import BrokerURL
+from postroad.core.urls import BrokerURL
+from postroad.ports.broker import Broker
 
 
 def create(url: BrokerURL) -> Broker:

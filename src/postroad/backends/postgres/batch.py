@@ -4,10 +4,10 @@ import time
 from collections.abc import Sequence
 from itertools import groupby
 
-from postroad.backends.records import to_json
-from postroad.backends.rows import to_columns
-from postroad.specs import EventSpec
-from postroad.wire import Envelope, Outgoing
+from postroad.backends.shared.records import to_json
+from postroad.backends.shared.rows import to_columns
+from postroad.core.envelope import Envelope, Outgoing
+from postroad.core.specs import EventSpec
 
 
 def to_batch(messages: Sequence[Outgoing]) -> str:

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 from msgspec import json
 
-from postroad.backends.ports import Broker, Features, Listener, Source
 from postroad.backends.postgres.batch import to_batch
 from postroad.backends.postgres.consumer import PostgresConsumer
 from postroad.backends.postgres.inspector import SQL, PostgresInspector
 from postroad.backends.postgres.link import Link
 from postroad.backends.postgres.store import PostgresStore
 from postroad.backends.postgres.wakeups import Bell
-from postroad.backends.records import decode_queue, merged, to_json
-from postroad.backends.url import BrokerURL
-from postroad.specs import QueueSpec
-from postroad.wire import Outgoing
+from postroad.backends.shared.records import decode_queue, merged, to_json
+from postroad.core.envelope import Outgoing
+from postroad.core.specs import QueueSpec
+from postroad.core.urls import BrokerURL
+from postroad.ports.broker import Broker, ConsumerListener, ConsumerSpec, Features
 
 
 class PostgresBroker(Broker):
@@ -44,10 +44,12 @@ class PostgresBroker(Broker):
         self._bell.ring(json.decode(reached))
         return {}
 
-    def consumer(self, sources: Sequence[Source], listener: Listener) -> PostgresConsumer:
+    def consumer(
+        self, sources: Sequence[ConsumerSpec], listener: ConsumerListener
+    ) -> PostgresConsumer:
         return PostgresConsumer(self._url, sources, listener)
 
-    async def tidy(self) -> None:
+    async def prune(self) -> None:
         while json.decode(await self._link.call("tidy")):
             pass
 

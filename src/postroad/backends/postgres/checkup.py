@@ -1,9 +1,9 @@
 """What `doctor` says of a server's settings, and of what holds its vacuum back."""
 
 from postroad.backends.postgres.link import Link
-from postroad.backends.statements import load_statements
-from postroad.findings import Finding
-from postroad.text import span
+from postroad.backends.shared.statements import load_statements
+from postroad.core.text import span
+from postroad.ports.broker import Finding
 
 SQL = load_statements(__package__, "checkup.sql")
 

@@ -10,16 +10,16 @@ from itertools import repeat
 
 from msgspec import Struct, json
 
-from postroad.backends.ports import Consumer, Demand, Listener, Source
 from postroad.backends.postgres.batch import pack
 from postroad.backends.postgres.link import PATIENCE, Link
 from postroad.backends.postgres.wakeups import listen
-from postroad.backends.records import decode_headers, to_json
-from postroad.backends.rows import PAGE_BYTES
-from postroad.backends.url import BrokerURL
-from postroad.errors import QueueMissing
-from postroad.outcomes import Ack, Again, Dead, Outcome, Release
-from postroad.wire import Delivery, Envelope
+from postroad.backends.shared.records import decode_headers, to_json
+from postroad.backends.shared.rows import PAGE_BYTES
+from postroad.core.envelope import Delivery, Envelope
+from postroad.core.errors import QueueMissing
+from postroad.core.outcomes import Ack, Dead, Outcome, Release, RetryLater
+from postroad.core.urls import BrokerURL
+from postroad.ports.broker import Consumer, ConsumerListener, ConsumerSpec, Credit
 
 _LONGEST_NAP = 0.25
 """The poll. Nothing announces what users' transactions send, or what other workers give back."""
@@ -77,7 +77,9 @@ _decode_answer = json.Decoder(_Answer).decode
 class PostgresConsumer(Consumer):
     """A receipt is the row's `seq` and the `lease` token of the exchange that took it."""
 
-    def __init__(self, url: BrokerURL, sources: Sequence[Source], listener: Listener) -> None:
+    def __init__(
+        self, url: BrokerURL, sources: Sequence[ConsumerSpec], listener: ConsumerListener
+    ) -> None:
         self._url = url
         self._sources = {source.spec.name: source for source in sources}
         self._listener = listener
@@ -91,8 +93,8 @@ class PostgresConsumer(Consumer):
         self._alarm: asyncio.TimerHandle | None = None
         self._listening: asyncio.Task[None] | None = None
 
-    async def exchange(
-        self, outcomes: Sequence[Outcome], demands: Sequence[Demand]
+    async def settle_and_fetch(
+        self, outcomes: Sequence[Outcome], credits: Sequence[Credit]
     ) -> list[Delivery]:
         if self._listening is None:
             self._listening = asyncio.create_task(
@@ -107,7 +109,7 @@ class PostgresConsumer(Consumer):
             "lease": lease,
             "may_reclaim": self._link.steady_for > _GRACE,
             "grace": _GRACE,
-            "sources": self._business(outcomes, demands),
+            "sources": self._business(outcomes, credits),
         }
         text, joined = await self._link.run("exchange", to_json(request))
         answer, bodies = _decode_answer(text), BytesIO(joined)
@@ -149,7 +151,7 @@ class PostgresConsumer(Consumer):
             await self._link.close()
 
     def _business(
-        self, outcomes: Sequence[Outcome], demands: Sequence[Demand]
+        self, outcomes: Sequence[Outcome], credits: Sequence[Credit]
     ) -> list[dict[str, object]]:
         """For each queue, what to settle and how much to claim."""
         settlements = _settlements(outcomes)
@@ -157,7 +159,7 @@ class PostgresConsumer(Consumer):
             unanswered = {"kind": "unanswered", "lease": first, "until_lease": self._lease - 1}
             for queue in self._sources:
                 settlements[queue].append(unanswered)
-        wanted = {demand.queue: demand for demand in demands}
+        wanted = {demand.queue: demand for demand in credits}
         return [
             {
                 "queue": queue,
@@ -190,7 +192,7 @@ def _settlements(outcomes: Sequence[Outcome]) -> defaultdict[str, list[_Settleme
     return by_queue
 
 
-def _settlement(outcome: Again | Release | Dead) -> _Settlement:
+def _settlement(outcome: RetryLater | Release | Dead) -> _Settlement:
     delivery = outcome.delivery
     details: _Settlement
     if isinstance(outcome, Dead):
@@ -203,7 +205,7 @@ def _settlement(outcome: Again | Release | Dead) -> _Settlement:
         if delivery.receipt is None:
             return details | {"kind": "dead_after_ack", "messages": [pack(delivery.envelope)]}
     else:
-        kind = "again" if isinstance(outcome, Again) else "release"
+        kind = "again" if isinstance(outcome, RetryLater) else "release"
         details = {"kind": kind, "delay": outcome.delay}
     seq, lease = delivery.receipt
     return details | {"lease": lease, "seqs": [seq]}

@@ -5,8 +5,8 @@ import re
 import psycopg
 from psycopg import errors
 
-from postroad.backends.url import BrokerURL
-from postroad.errors import ConfigError, PostroadError, QueueFull, Unavailable
+from postroad.core.errors import ConfigError, PostroadError, QueueFull, Unavailable
+from postroad.core.urls import BrokerURL
 
 # libpq gives no SQLSTATE for a refused connection. The last of each kind are PgBouncer's words.
 _REFUSALS = {

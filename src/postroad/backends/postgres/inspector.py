@@ -2,15 +2,15 @@
 
 from collections.abc import AsyncGenerator, Sequence
 
-from postroad.backends.ports import Inspector, QueueStats
 from postroad.backends.postgres.checkup import check
 from postroad.backends.postgres.link import Link
-from postroad.backends.records import decode_event, decode_queue
-from postroad.backends.rows import PAGE_BYTES, Row, to_envelope
-from postroad.backends.statements import load_statements
-from postroad.findings import Finding
-from postroad.specs import Catalog, QueueSpec
-from postroad.wire import DeadLetter, Envelope
+from postroad.backends.shared.records import decode_event, decode_queue
+from postroad.backends.shared.rows import PAGE_BYTES, to_envelope
+from postroad.backends.shared.statements import load_statements
+from postroad.core.envelope import DeadLetter, Envelope
+from postroad.core.specs import Catalog, QueueSpec
+from postroad.ports.broker import Finding, Inspector, QueueStats
+from postroad.ports.store import Row
 
 SQL = load_statements(__package__, "inspect.sql")
 
@@ -30,7 +30,7 @@ class PostgresInspector(Inspector):
         rows = await self._link.query(SQL["stats"], [queue.name for queue in queues])
         return [QueueStats(*row) for row in rows]
 
-    async def checkup(self) -> list[Finding]:
+    async def check_health(self) -> list[Finding]:
         return await check(self._link)
 
     async def dead_letters(self, queue: QueueSpec) -> AsyncGenerator[list[DeadLetter], None]:

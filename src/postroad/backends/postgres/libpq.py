@@ -10,7 +10,7 @@ from psycopg.errors import error_from_result
 from psycopg.pq import ExecStatus, Format
 from psycopg.pq.abc import PGconn, PGresult
 
-from postroad.backends.rows import Row
+from postroad.ports.store import Row
 
 
 async def execute(

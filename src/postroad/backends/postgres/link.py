@@ -12,12 +12,12 @@ import psycopg
 
 from postroad.backends.postgres import libpq, schema
 from postroad.backends.postgres.failures import explain, spares_connection
-from postroad.backends.records import to_json
-from postroad.backends.rows import Row
-from postroad.backends.statements import load_statements
-from postroad.backends.url import BrokerURL
-from postroad.backends.versions import check_version
-from postroad.errors import ConfigError, Unavailable
+from postroad.backends.shared.records import to_json
+from postroad.backends.shared.statements import load_statements
+from postroad.backends.shared.versions import check_version
+from postroad.core.errors import ConfigError, Unavailable
+from postroad.core.urls import BrokerURL
+from postroad.ports.store import Row
 
 SQL = load_statements(__package__, "session.sql")
 

@@ -5,12 +5,12 @@ from typing import Any
 
 from postroad.backends.postgres.batch import to_batch
 from postroad.backends.postgres.link import Link
-from postroad.backends.records import to_json
-from postroad.backends.rows import PAGE_BYTES
-from postroad.backends.statements import load_statements
-from postroad.backends.store import Backlog, Outbox, OutboxEntry, Session
-from postroad.specs import QueueSpec
-from postroad.wire import Outgoing
+from postroad.backends.shared.records import to_json
+from postroad.backends.shared.rows import PAGE_BYTES
+from postroad.backends.shared.statements import load_statements
+from postroad.core.envelope import Outgoing
+from postroad.core.specs import QueueSpec
+from postroad.ports.store import Outbox, OutboxBacklog, OutboxEntry, Session
 
 SQL = load_statements(__package__, "store.sql")
 
@@ -59,5 +59,5 @@ class PostgresOutbox(Outbox):
     async def has_entries(self, backend: str) -> bool:
         return bool(await self._link.query(SQL["peek_into_outbox"], backend))
 
-    async def backlog(self, backend: str) -> Backlog:
-        return Backlog(*(await self._link.query(SQL["count_outbox"], backend))[0])
+    async def backlog(self, backend: str) -> OutboxBacklog:
+        return OutboxBacklog(*(await self._link.query(SQL["count_outbox"], backend))[0])

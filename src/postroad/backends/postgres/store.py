@@ -4,7 +4,7 @@ from msgspec import json
 
 from postroad.backends.postgres.link import Link
 from postroad.backends.postgres.outbox import SQL, Declare, PostgresOutbox
-from postroad.backends.store import Locked, Marks, Slots, Store
+from postroad.ports.store import LockResult, Marks, Reservation, Store
 
 
 class PostgresStore(Store):
@@ -16,17 +16,17 @@ class PostgresStore(Store):
         self._slow = slow
         self.outbox = PostgresOutbox(other, declare)
 
-    async def lock(self, owner: str, leases: dict[str, float]) -> list[Locked]:
+    async def lock(self, owner: str, leases: dict[str, float]) -> list[LockResult]:
         answer = await self._locking.call("take_locks", {"owner": owner, "leases": leases})
         ours, done = map(set, json.decode(answer))
-        return [Locked.of(name, ours, done) for name in leases]
+        return [LockResult.of(name, ours, done) for name in leases]
 
     async def unlock(self, owner: str, names: dict[str, float | None]) -> None:
         await self._locking.call("free_locks", {"owner": owner, "names": names})
 
-    async def reserve(self, name: str, count: int, interval: float, horizon: float) -> Slots:
+    async def reserve(self, name: str, count: int, interval: float, horizon: float) -> Reservation:
         request = {"name": name, "count": count, "interval": interval, "horizon": horizon}
-        return Slots(*json.decode(await self._locking.call("reserve", request)))
+        return Reservation(*json.decode(await self._locking.call("reserve", request)))
 
     async def marks(self, kind: str) -> Marks:
         ((now, values),) = await self._link.query(SQL["marks"], kind)
@@ -43,7 +43,7 @@ class PostgresStore(Store):
     async def find_history(self, label: str, limit: int) -> list[str]:
         return [page for (page,) in await self._slow.query(SQL["find_history"], label, limit)]
 
-    async def tidy(self) -> None:
+    async def prune(self) -> None:
         for operation in ("tidy_store", "tidy_history"):
             while json.decode(await self._link.call(operation)):
                 pass

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Callable, Container, Iterable
 
 from postroad.backends.postgres.link import Link
-from postroad.backends.url import BrokerURL
-from postroad.errors import PostroadError
+from postroad.core.errors import PostroadError
+from postroad.core.urls import BrokerURL
 
 _QUIET = 0.01
 """The least time between one process's notifications."""

@@ -5,8 +5,8 @@ import ssl
 
 import pika
 
-from postroad.backends.url import BrokerURL
-from postroad.errors import ConfigError
+from postroad.core.errors import ConfigError
+from postroad.core.urls import BrokerURL
 
 _TLS_OPTIONS = ("cacertfile", "certfile", "keyfile")
 _CONNECT_TIMEOUT = 5.0

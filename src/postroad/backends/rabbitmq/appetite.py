@@ -2,7 +2,7 @@
 
 import time
 
-from postroad.backends.ports import Demand
+from postroad.ports.broker import Credit
 
 _SMOOTHING = 0.05
 
@@ -14,7 +14,7 @@ class Appetite:
         self._bytes = 0
         self._typical_size = 0.0
 
-    def note_demand(self, demand: Demand, held: int) -> None:
+    def note_demand(self, demand: Credit, held: int) -> None:
         self.depth = demand.depth
         self.demanded_at = time.monotonic()
         self._bytes = demand.bytes + int(held * self._typical_size)

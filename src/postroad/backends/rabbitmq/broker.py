@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from postroad.backends.ports import Broker, Features, Listener, Source
 from postroad.backends.rabbitmq.address import Address
 from postroad.backends.rabbitmq.catalog import StoredCatalog
 from postroad.backends.rabbitmq.consumer import RabbitMQConsumer
@@ -14,8 +13,9 @@ from postroad.backends.rabbitmq.publisher import Publisher
 from postroad.backends.rabbitmq.reader import Session
 from postroad.backends.rabbitmq.relay import Relay
 from postroad.backends.rabbitmq.topology import Topology
-from postroad.specs import QueueSpec
-from postroad.wire import Outgoing
+from postroad.core.envelope import Outgoing
+from postroad.core.specs import QueueSpec
+from postroad.ports.broker import Broker, ConsumerListener, ConsumerSpec, Features
 
 
 class RabbitMQBroker(Broker):
@@ -33,8 +33,8 @@ class RabbitMQBroker(Broker):
         self.inspector = RabbitMQInspector(line, catalog, log, self._topology, self._courier)
 
     @property
-    def pushback(self) -> str | None:  # type: ignore[override]
-        return self._publisher.pushback
+    def backpressure(self) -> str | None:  # type: ignore[override]
+        return self._publisher.backpressure
 
     async def declare(self, queues: Sequence[QueueSpec]) -> None:
         await self._topology.declare(queues)
@@ -44,11 +44,13 @@ class RabbitMQBroker(Broker):
             [consign(m.envelope, m.destination, m.due) for m in messages]
         )
 
-    def consumer(self, sources: Sequence[Source], listener: Listener) -> RabbitMQConsumer:
+    def consumer(
+        self, sources: Sequence[ConsumerSpec], listener: ConsumerListener
+    ) -> RabbitMQConsumer:
         session = Session(self._line.address, sources, listener, Relay(self._courier))
         return RabbitMQConsumer(session, sources, self._line, self._catalog, self._publisher)
 
-    async def tidy(self) -> None:
+    async def prune(self) -> None:
         """RabbitMQ trims its streams itself."""
 
     async def close(self) -> None:

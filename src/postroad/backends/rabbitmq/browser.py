@@ -9,7 +9,7 @@ from typing import NamedTuple
 from postroad.backends.rabbitmq import layout
 from postroad.backends.rabbitmq.channel import Channel, Incoming
 from postroad.backends.rabbitmq.link import Line, locked
-from postroad.errors import Unavailable
+from postroad.core.errors import Unavailable
 
 _PAGE = 500
 _PAGE_BYTES = 16 * 2**20

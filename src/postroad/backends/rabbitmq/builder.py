@@ -1,16 +1,14 @@
 """Declaring the queues, exchanges and bindings of the layout. Every step can be repeated."""
 
-import logging
 import math
 from typing import Any
 
 from postroad.backends.rabbitmq import layout
 from postroad.backends.rabbitmq.channel import PRECONDITION_FAILED, Refused
 from postroad.backends.rabbitmq.link import Line
-from postroad.errors import ConfigError
-from postroad.specs import EventSpec, QueueSpec
-
-log = logging.getLogger("postroad")
+from postroad.core.errors import ConfigError
+from postroad.core.log import log
+from postroad.core.specs import EventSpec, QueueSpec
 
 Arguments = dict[str, Any]
 

@@ -12,10 +12,10 @@ from postroad.backends.rabbitmq.channel import NOT_FOUND, Refused
 from postroad.backends.rabbitmq.link import Line
 from postroad.backends.rabbitmq.publisher import Publisher
 from postroad.backends.rabbitmq.streams import Stream
-from postroad.backends.records import merged
-from postroad.backends.versions import Versioned, check_version
-from postroad.errors import QueueFull
-from postroad.specs import EventSpec, QueueSpec
+from postroad.backends.shared.records import merged
+from postroad.backends.shared.versions import Versioned, check_version
+from postroad.core.errors import QueueFull
+from postroad.core.specs import EventSpec, QueueSpec
 
 
 class Entry(Struct, omit_defaults=True):

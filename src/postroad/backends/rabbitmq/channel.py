@@ -13,7 +13,7 @@ from pika.exceptions import ChannelClosedByBroker
 from pika.spec import Basic
 
 from postroad.backends.rabbitmq.client import close_without_cancelling
-from postroad.errors import ConfigError, PostroadError, Unavailable
+from postroad.core.errors import ConfigError, PostroadError, Unavailable
 
 ACCESS_REFUSED, NOT_FOUND, RESOURCE_LOCKED, PRECONDITION_FAILED = 403, 404, 405, 406
 _ACK_TIME = 0.15

@@ -4,8 +4,8 @@ import re
 
 from postroad.backends.rabbitmq import layout
 from postroad.backends.rabbitmq.management import VARIABLE, Management, Policy
-from postroad.findings import Finding
-from postroad.text import counted
+from postroad.core.text import counted
+from postroad.ports.broker import Finding
 
 _HARMFUL = {
     "message-ttl": "dead-letters messages that wait too long",

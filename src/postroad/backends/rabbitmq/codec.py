@@ -7,11 +7,11 @@ from typing import Any
 
 from pika import BasicProperties
 
-from postroad.backends.foreign import carried, key_in
 from postroad.backends.rabbitmq.channel import Incoming
-from postroad.outcomes import Dead
-from postroad.specs import QueueSpec
-from postroad.wire import DeadLetter, Delivery, Envelope, is_label, new_id, tid_in
+from postroad.backends.shared.foreign import carried, key_in
+from postroad.core.envelope import DeadLetter, Delivery, Envelope, is_label, new_id, tid_in
+from postroad.core.outcomes import Dead
+from postroad.core.specs import QueueSpec
 
 Headers = dict[str, Any]
 

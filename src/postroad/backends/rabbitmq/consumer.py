@@ -6,7 +6,6 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from postroad.backends.ports import Consumer, Demand, Source
 from postroad.backends.rabbitmq import layout
 from postroad.backends.rabbitmq.catalog import StoredCatalog
 from postroad.backends.rabbitmq.handovers import Handovers
@@ -16,9 +15,10 @@ from postroad.backends.rabbitmq.plain import PlainQueue
 from postroad.backends.rabbitmq.publisher import Publisher
 from postroad.backends.rabbitmq.reader import PATIENCE, Session
 from postroad.backends.rabbitmq.streams import Stream
-from postroad.errors import QueueMissing, Unavailable
-from postroad.outcomes import Outcome
-from postroad.wire import Delivery
+from postroad.core.envelope import Delivery
+from postroad.core.errors import QueueMissing, Unavailable
+from postroad.core.outcomes import Outcome
+from postroad.ports.broker import Consumer, ConsumerSpec, Credit
 
 _IN_TRANSIT = 0.25
 """How long a message may be seen nowhere, on its way out of a delay tier."""
@@ -29,12 +29,12 @@ class RabbitMQConsumer(Consumer):
     def __init__(
         self,
         session: Session,
-        sources: Sequence[Source],
+        sources: Sequence[ConsumerSpec],
         line: Line,
         catalog: StoredCatalog,
         publisher: Publisher,
     ) -> None:
-        def to_queue(source: Source) -> PlainQueue | OrderedQueue:
+        def to_queue(source: ConsumerSpec) -> PlainQueue | OrderedQueue:
             if not source.spec.ordered:
                 return PlainQueue(session, source)
             notes = Stream(layout.handovers(source.spec.name), line, publisher)
@@ -57,8 +57,8 @@ class RabbitMQConsumer(Consumer):
         self._stopped = False
         self._tending = asyncio.get_running_loop().call_later(PATIENCE / 2, self._tend)
 
-    async def exchange(
-        self, outcomes: Sequence[Outcome], demands: Sequence[Demand]
+    async def settle_and_fetch(
+        self, outcomes: Sequence[Outcome], credits: Sequence[Credit]
     ) -> list[Delivery]:
         self._check_queues()
         for outcome in outcomes:
@@ -68,14 +68,14 @@ class RabbitMQConsumer(Consumer):
             await self.stop()
             return []
         # After a suspension, what is buffered may long have gone to another worker.
-        if demands and time.monotonic() - self._proven_at > self._session.heartbeat / 2:
+        if credits and time.monotonic() - self._proven_at > self._session.heartbeat / 2:
             await self._is_connected()
         taken = []
-        for demand in demands:
+        for demand in credits:
             if demand.queue in self._acked_first:
                 taken += await self._acked_first[demand.queue].take_and_ack(demand)
         # With no wait after these, since the worker cannot hear of the loss of what it has not got.
-        for demand in demands:
+        for demand in credits:
             if demand.queue not in self._acked_first:
                 taken += self._queues[demand.queue].take(demand)
         if taken:

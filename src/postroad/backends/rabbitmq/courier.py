@@ -9,10 +9,10 @@ from postroad.backends.rabbitmq.channel import Refused
 from postroad.backends.rabbitmq.codec import DUE, Headers, failure_headers, to_properties
 from postroad.backends.rabbitmq.publisher import Publication, Publisher
 from postroad.backends.rabbitmq.topology import Destination, Topology
-from postroad.errors import ConfigError
-from postroad.outcomes import Dead
-from postroad.specs import EventSpec, QueueSpec
-from postroad.wire import Envelope
+from postroad.core.envelope import Envelope
+from postroad.core.errors import ConfigError
+from postroad.core.outcomes import Dead
+from postroad.core.specs import EventSpec, QueueSpec
 
 
 class Consignment(NamedTuple):

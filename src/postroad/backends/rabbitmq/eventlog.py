@@ -10,8 +10,8 @@ from postroad.backends.rabbitmq.codec import mark_properties, to_envelope, to_pr
 from postroad.backends.rabbitmq.link import Line, Link
 from postroad.backends.rabbitmq.publisher import Publication, Publisher
 from postroad.backends.rabbitmq.streams import Offset, Stream
-from postroad.specs import QueueSpec
-from postroad.wire import Envelope
+from postroad.core.envelope import Envelope
+from postroad.core.specs import QueueSpec
 
 _CLOCK_SKEW = 600
 """A stream is searched by the broker's clock, but events are chosen by their publishers'."""

@@ -5,7 +5,6 @@ that it was none, and keeps the attempt and the time of a retry that was waiting
 """
 
 import asyncio
-import logging
 from collections.abc import Sequence
 from contextlib import aclosing, suppress
 
@@ -13,10 +12,9 @@ import msgspec
 from msgspec import Struct
 
 from postroad.backends.rabbitmq.streams import Offset, Stream, offset_of
-from postroad.errors import PostroadError
-from postroad.text import summarise
-
-log = logging.getLogger("postroad")
+from postroad.core.errors import PostroadError
+from postroad.core.log import log
+from postroad.core.text import summarise
 
 _MOST_NOTES = 50_000
 _PATIENCE = 5.0

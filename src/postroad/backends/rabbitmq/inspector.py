@@ -3,7 +3,6 @@
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
-from postroad.backends.ports import Inspector, QueueStats
 from postroad.backends.rabbitmq import layout
 from postroad.backends.rabbitmq.browser import Taken, browse
 from postroad.backends.rabbitmq.catalog import StoredCatalog
@@ -14,9 +13,9 @@ from postroad.backends.rabbitmq.eventlog import EventLog
 from postroad.backends.rabbitmq.link import Line
 from postroad.backends.rabbitmq.management import Management
 from postroad.backends.rabbitmq.topology import Topology
-from postroad.findings import Finding
-from postroad.specs import Catalog, QueueSpec
-from postroad.wire import DeadLetter, Envelope
+from postroad.core.envelope import DeadLetter, Envelope
+from postroad.core.specs import Catalog, QueueSpec
+from postroad.ports.broker import Finding, Inspector, QueueStats
 
 
 class RabbitMQInspector(Inspector):
@@ -43,7 +42,7 @@ class RabbitMQInspector(Inspector):
         unacked = await self._management.unacked()
         return [await self._measure(queue, unacked) for queue in queues]
 
-    async def checkup(self) -> list[Finding]:
+    async def check_health(self) -> list[Finding]:
         findings = await check(self._management, sorted((await self._catalog.read()).queues))
         if count := await self._line.ready_in(layout.UNROUTED):
             findings.append(unrouted(count))

@@ -7,8 +7,8 @@ import math
 import zlib
 from collections.abc import Iterator
 
-from postroad.specs import QueueSpec
-from postroad.wire import Envelope
+from postroad.core.envelope import Envelope
+from postroad.core.specs import QueueSpec
 
 VERSION = 1
 CATALOG = "postroad:catalog"

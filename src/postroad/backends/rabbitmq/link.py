@@ -12,7 +12,7 @@ from pika.exceptions import AMQPError, NoFreeChannels
 from postroad.backends.rabbitmq.address import Address, Host
 from postroad.backends.rabbitmq.channel import NOT_FOUND, RESOURCE_LOCKED, Channel, Refused
 from postroad.backends.rabbitmq.client import Client
-from postroad.errors import ConfigError, PostroadError, Unavailable
+from postroad.core.errors import ConfigError, PostroadError, Unavailable
 
 _HEARTBEAT = 5
 _SILENT_LOOKS = 4

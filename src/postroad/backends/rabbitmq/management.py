@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import logging
 import math
 import os
 import time
@@ -14,8 +13,7 @@ from urllib.request import Request, urlopen
 import msgspec
 
 from postroad.backends.rabbitmq.address import Address
-
-log = logging.getLogger("postroad")
+from postroad.core.log import log
 
 T = TypeVar("T")
 

@@ -5,8 +5,6 @@ import math
 import time
 from functools import partial
 
-from postroad.backends.lanes import Lanes
-from postroad.backends.ports import Demand
 from postroad.backends.rabbitmq import layout
 from postroad.backends.rabbitmq.catalog import Entry, StoredCatalog
 from postroad.backends.rabbitmq.channel import Channel, Incoming
@@ -16,9 +14,11 @@ from postroad.backends.rabbitmq.handovers import Handovers
 from postroad.backends.rabbitmq.link import Line
 from postroad.backends.rabbitmq.partition import PREFETCH, Partition
 from postroad.backends.rabbitmq.reader import PATIENCE, Reader, Session
-from postroad.outcomes import Dead, Outcome
-from postroad.specs import QueueSpec
-from postroad.wire import Delivery
+from postroad.backends.shared.lanes import Lanes
+from postroad.core.envelope import Delivery
+from postroad.core.outcomes import Dead, Outcome
+from postroad.core.specs import QueueSpec
+from postroad.ports.broker import Credit
 
 
 class OrderedQueue:
@@ -43,7 +43,7 @@ class OrderedQueue:
         self._partitions = [Partition(session, self, n) for n in range(spec.partitions)]
         self.readers: list[Reader] = [*self._partitions, _Inlet(session, self)]
 
-    def take(self, demand: Demand) -> list[Delivery]:
+    def take(self, demand: Credit) -> list[Delivery]:
         self._demanded_at = time.monotonic()
         if not self.wanted:
             self.wanted = True

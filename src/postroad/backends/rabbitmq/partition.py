@@ -5,14 +5,14 @@ import secrets
 import time
 from typing import TYPE_CHECKING
 
-from postroad.backends.lanes import Place, State
 from postroad.backends.rabbitmq import layout
 from postroad.backends.rabbitmq.channel import Channel, Incoming
 from postroad.backends.rabbitmq.codec import is_mark, times_returned, to_delivery
 from postroad.backends.rabbitmq.courier import consign_dead
 from postroad.backends.rabbitmq.handovers import Note
 from postroad.backends.rabbitmq.reader import Reader, Session
-from postroad.outcomes import Dead
+from postroad.backends.shared.lanes import Place, State
+from postroad.core.outcomes import Dead
 
 if TYPE_CHECKING:
     from postroad.backends.rabbitmq.ordered import OrderedQueue

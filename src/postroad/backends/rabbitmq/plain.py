@@ -7,15 +7,15 @@ import time
 from collections import deque
 from functools import partial
 
-from postroad.backends.ports import Demand, Source
 from postroad.backends.rabbitmq.appetite import Appetite, is_far_off
 from postroad.backends.rabbitmq.channel import Channel, Incoming
 from postroad.backends.rabbitmq.codec import due_of, progress_headers, to_delivery
 from postroad.backends.rabbitmq.courier import Consignment, consign, consign_dead
 from postroad.backends.rabbitmq.reader import PATIENCE, Reader, Session
-from postroad.errors import Unavailable
-from postroad.outcomes import Ack, Again, Dead, Outcome
-from postroad.wire import Delivery
+from postroad.core.envelope import Delivery
+from postroad.core.errors import Unavailable
+from postroad.core.outcomes import Ack, Dead, Outcome, RetryLater
+from postroad.ports.broker import ConsumerSpec, Credit
 
 _MOST_STRANDED = 5_000
 """Copies that may wait for a blocked broker before consuming waits too."""
@@ -24,7 +24,7 @@ _MOST_STRANDED = 5_000
 class PlainQueue(Reader):
     """A receipt is the delivery tag, which counts for as long as its delivery is in `_out`."""
 
-    def __init__(self, session: Session, source: Source) -> None:
+    def __init__(self, session: Session, source: ConsumerSpec) -> None:
         super().__init__(session, source.spec.name)
         self._spec = source.spec
         self.ack_first = source.ack_first
@@ -40,7 +40,7 @@ class PlainQueue(Reader):
         self._made_up_for = 0
         self.readers = [self]
 
-    def take(self, demand: Demand) -> list[Delivery]:
+    def take(self, demand: Credit) -> list[Delivery]:
         self._appetite.note_demand(demand, len(self._out) + self._acked_out)
         # It grows at once, but shrinks only when tended, so that it cannot swing with each call.
         if not self._wanted or (self._consumer and self._prefetch_wanted() >= 2 * self._prefetch):
@@ -54,7 +54,7 @@ class PlainQueue(Reader):
         self._out.update(taken)
         return taken
 
-    async def take_and_ack(self, demand: Demand) -> list[Delivery]:
+    async def take_and_ack(self, demand: Credit) -> list[Delivery]:
         """They may run only once the broker has read their acks, or they could run twice."""
         taken = self.take(demand)
         if taken and (channel := self._channel):
@@ -144,7 +144,7 @@ class PlainQueue(Reader):
         if isinstance(outcome, Dead):
             return consign_dead(outcome, self._spec)
         delivery = outcome.delivery
-        if isinstance(outcome, Again):
+        if isinstance(outcome, RetryLater):
             headers = progress_headers(delivery.attempt + 1, 0, redelivered=False)
         else:
             headers = progress_headers(delivery.attempt, delivery.crashes, redelivered=True)

@@ -11,7 +11,7 @@ from pika.spec import Basic
 from postroad.backends.rabbitmq.address import Address
 from postroad.backends.rabbitmq.channel import Channel, Refused
 from postroad.backends.rabbitmq.link import Line, Link
-from postroad.errors import InvalidPayload, QueueFull
+from postroad.core.errors import InvalidPayload, QueueFull
 
 _TOO_LARGE = re.compile(r"larger than (?:configured )?max size (\d+)")
 
@@ -92,7 +92,7 @@ class Publisher:
         self._largest = 2**32
 
     @property
-    def pushback(self) -> str | None:
+    def backpressure(self) -> str | None:
         if not self._blocked.is_set():
             return None
         return (

@@ -1,21 +1,19 @@
 """What all of a worker's readers share: a connection, and a loop that mends their consumers."""
 
 import asyncio
-import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
 
-from postroad.backends.ports import Listener, Source
 from postroad.backends.rabbitmq.address import Address
 from postroad.backends.rabbitmq.channel import NOT_FOUND, Channel, Refused
 from postroad.backends.rabbitmq.link import Line, Link
 from postroad.backends.rabbitmq.relay import Relay
-from postroad.errors import Unavailable
-from postroad.outage import Outage
-
-log = logging.getLogger("postroad")
+from postroad.core.errors import Unavailable
+from postroad.core.log import log
+from postroad.ports.broker import ConsumerListener, ConsumerSpec
+from postroad.runtime.backoff import Backoff
 
 PATIENCE = 1.0
 """How long fetched messages may lie undemanded before other workers should have them."""
@@ -23,7 +21,11 @@ PATIENCE = 1.0
 
 class Session:
     def __init__(
-        self, address: Address, sources: Sequence[Source], listener: Listener, relay: Relay
+        self,
+        address: Address,
+        sources: Sequence[ConsumerSpec],
+        listener: ConsumerListener,
+        relay: Relay,
     ) -> None:
         # The broker takes messages back after two silent heartbeats at the earliest.
         self.heartbeat = min(math.ceil(min(source.lease for source in sources) / 2), 2**16 - 1)
@@ -33,20 +35,20 @@ class Session:
         self.missing: set[str] = set()
         """Queues that were deleted, until the worker has declared them again."""
         self._connecting = asyncio.Lock()
-        self._outage = Outage("Consuming")
+        self._backoff = Backoff("Consuming")
 
     async def link(self) -> Link:
         """Waits for as long as the broker is away. One reader tries, on behalf of all."""
         async with self._connecting:
             if self.line.current is not None and self.line.current.error is not None:
-                await self._outage.pause(self.line.current.error)
+                await self._backoff.wait(self.line.current.error)
             while True:
                 try:
                     link = await self.line.link()
                 except Exception as error:
-                    await self._outage.pause(error)
+                    await self._backoff.wait(error)
                 else:
-                    self._outage.end()
+                    self._backoff.reset()
                     return link
 
     def report_missing(self, queue: str) -> None:
@@ -67,7 +69,7 @@ class Reader(ABC):
         self._channel: Channel | None = None
         self._poked = False
         self._task: asyncio.Task[None] | None = None
-        self._outage = Outage(f"Consuming from {queue}")
+        self._backoff = Backoff(f"Consuming from {queue}")
 
     @property
     def is_adjusting(self) -> bool:
@@ -75,7 +77,7 @@ class Reader(ABC):
 
     @property
     def is_in_trouble(self) -> bool:
-        return self._outage.error is not None
+        return self._backoff.error is not None
 
     def poke(self) -> None:
         self._poked = True
@@ -146,6 +148,6 @@ class Reader(ABC):
                 elif link is not None and link.error is not None:
                     await self._session.link()  # Which reports it once, for all readers.
                 else:
-                    await self._outage.pause(error)
+                    await self._backoff.wait(error)
             else:
-                self._outage.end()
+                self._backoff.reset()

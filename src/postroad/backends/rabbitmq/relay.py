@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from postroad.backends.rabbitmq.channel import Channel
 from postroad.backends.rabbitmq.courier import Consignment, Courier
-from postroad.outage import Outage
+from postroad.runtime.backoff import Backoff
 
 _MOST_AT_ONCE = 500
 
@@ -30,7 +30,7 @@ class Relay:
         self._courier = courier
         self._waiting: list[_Errand] = []
         self._task: asyncio.Task[None] | None = None
-        self._outage = Outage("Storing a retry or dead letter")
+        self._backoff = Backoff("Storing a retry or dead letter")
 
     @property
     def is_idle(self) -> bool:
@@ -38,7 +38,7 @@ class Relay:
 
     @property
     def is_held_up(self) -> bool:
-        return self._outage.error is not None or self._courier.publisher.pushback is not None
+        return self._backoff.error is not None or self._courier.publisher.backpressure is not None
 
     def forward(
         self,
@@ -69,7 +69,7 @@ class Relay:
                 refused = await self._courier.send([each.consignment for each in errands])
             except Exception as error:
                 self._waiting[:0] = errands
-                await self._outage.pause(error)
+                await self._backoff.wait(error)
                 continue
             for index, errand in enumerate(errands):
                 if index in refused:
@@ -77,6 +77,6 @@ class Relay:
                 elif errand.then is not None:
                     errand.then()
             if refused:
-                await self._outage.pause(next(iter(refused.values())))
+                await self._backoff.wait(next(iter(refused.values())))
             else:
-                self._outage.end()
+                self._backoff.reset()

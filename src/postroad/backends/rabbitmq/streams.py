@@ -11,7 +11,7 @@ from postroad.backends.rabbitmq.channel import Channel, Incoming
 from postroad.backends.rabbitmq.codec import is_mark, mark_properties
 from postroad.backends.rabbitmq.link import Line
 from postroad.backends.rabbitmq.publisher import Publication, Publisher
-from postroad.errors import QueueFull, Unavailable
+from postroad.core.errors import QueueFull, Unavailable
 
 Offset = int | str | datetime
 
@@ -55,7 +55,9 @@ class Stream:
             if exact or not await inbox.wait(_SEEMS_EMPTY_AFTER):
                 mark = await self.mark()
                 if mark is None and exact:
-                    raise QueueFull(f"{self.name} cannot be read now. {self._publisher.pushback}")
+                    raise QueueFull(
+                        f"{self.name} cannot be read now. {self._publisher.backpressure}"
+                    )
             while page := await (inbox.next_page() if mark else inbox.page_at_hand()):
                 ids = [message.properties.message_id for message in page]
                 end = ids.index(mark) if mark and mark in ids else None

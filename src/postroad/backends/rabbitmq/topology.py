@@ -9,9 +9,9 @@ from postroad.backends.rabbitmq.catalog import Entry, StoredCatalog, shape
 from postroad.backends.rabbitmq.eventlog import EventLog
 from postroad.backends.rabbitmq.layout import VERSION
 from postroad.backends.rabbitmq.link import Line, Link, locked
-from postroad.backends.records import merged
-from postroad.errors import ConfigError
-from postroad.specs import EventSpec, QueueSpec
+from postroad.backends.shared.records import merged
+from postroad.core.errors import ConfigError
+from postroad.core.specs import EventSpec, QueueSpec
 
 Destination = QueueSpec | EventSpec
 

@@ -1,12 +1,9 @@
 """Declaring, sending and cleaning up."""
 
-import logging
 import time
 from collections.abc import Sequence
 from itertools import groupby
 
-from postroad.backends.ports import Broker, Features, Listener, Source
-from postroad.backends.records import decode_queue, merged, to_json
 from postroad.backends.redis.consumer import RedisConsumer
 from postroad.backends.redis.entries import to_lane, to_meta
 from postroad.backends.redis.inspector import RedisInspector
@@ -14,10 +11,11 @@ from postroad.backends.redis.link import Link
 from postroad.backends.redis.scripts import Call, milliseconds
 from postroad.backends.redis.server import Server
 from postroad.backends.redis.store import RedisStore
-from postroad.specs import EventSpec, QueueSpec
-from postroad.wire import Outgoing
-
-log = logging.getLogger("postroad")
+from postroad.backends.shared.records import decode_queue, merged, to_json
+from postroad.core.envelope import Outgoing
+from postroad.core.log import log
+from postroad.core.specs import EventSpec, QueueSpec
+from postroad.ports.broker import Broker, ConsumerListener, ConsumerSpec, Features
 
 
 class RedisBroker(Broker):
@@ -42,10 +40,12 @@ class RedisBroker(Broker):
             await self.declare(list(self._subscriptions.values()))
         return {}
 
-    def consumer(self, sources: Sequence[Source], listener: Listener) -> RedisConsumer:
+    def consumer(
+        self, sources: Sequence[ConsumerSpec], listener: ConsumerListener
+    ) -> RedisConsumer:
         return RedisConsumer(self._server, sources, listener)
 
-    async def tidy(self) -> None:
+    async def prune(self) -> None:
         *_, topics = await self._chores.run(Call("catalog"))
         for topic in topics:
             while await self._chores.run(Call("trim", topic=topic.decode())):

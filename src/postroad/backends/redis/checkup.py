@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from postroad.backends.url import BrokerURL
-from postroad.findings import Finding
+from postroad.core.urls import BrokerURL
+from postroad.ports.broker import Finding
 
 _NEARLY_FULL = 0.9
 

@@ -7,16 +7,16 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from postroad.backends.ports import Consumer, Demand, Listener, Source
 from postroad.backends.redis.doorbell import Doorbell
 from postroad.backends.redis.entries import read_marks, to_envelope
 from postroad.backends.redis.link import PATIENCE, Link
 from postroad.backends.redis.scripts import Call, milliseconds
 from postroad.backends.redis.server import Server
 from postroad.backends.redis.settling import Receipt, to_calls
-from postroad.errors import QueueMissing
-from postroad.outcomes import Outcome
-from postroad.wire import Delivery
+from postroad.core.envelope import Delivery
+from postroad.core.errors import QueueMissing
+from postroad.core.outcomes import Outcome
+from postroad.ports.broker import Consumer, ConsumerListener, ConsumerSpec, Credit
 
 _SURVEY_EVERY = 1.0
 _LEAST_PATIENCE = 0.5
@@ -30,7 +30,7 @@ Outlook = list[int | None] | None
 class Watch:
     """One queue, and when a claim is next worth making."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ConsumerSpec) -> None:
         self.source = source
         self.name = source.spec.name
         self.claim_at = 0.0
@@ -45,7 +45,9 @@ class Watch:
 
 
 class RedisConsumer(Consumer):
-    def __init__(self, server: Server, sources: Sequence[Source], listener: Listener) -> None:
+    def __init__(
+        self, server: Server, sources: Sequence[ConsumerSpec], listener: ConsumerListener
+    ) -> None:
         self._server = server
         self._watches = {source.spec.name: Watch(source) for source in sources}
         self._listener = listener
@@ -58,8 +60,8 @@ class RedisConsumer(Consumer):
         """What gives back the claims that may have been made without our hearing of it."""
         self._alarm: asyncio.TimerHandle | None = None
 
-    async def exchange(
-        self, outcomes: Sequence[Outcome], demands: Sequence[Demand]
+    async def settle_and_fetch(
+        self, outcomes: Sequence[Outcome], credits: Sequence[Credit]
     ) -> list[Delivery]:
         self._doorbell.start()
         for queue in {outcome.delivery.queue for outcome in outcomes}:
@@ -67,9 +69,9 @@ class RedisConsumer(Consumer):
         if time.monotonic() >= self._survey_at:
             await self._survey()
         now = time.monotonic()
-        due = [demand for demand in demands if self._watches[demand.queue].claim_at <= now]
+        due = [demand for demand in credits if self._watches[demand.queue].claim_at <= now]
         deliveries = await self._settle_and_claim(list(to_calls(outcomes)), due)
-        self._set_alarm(demands)
+        self._set_alarm(credits)
         return deliveries
 
     async def extend(self, deliveries: Sequence[Delivery]) -> None:
@@ -113,7 +115,7 @@ class RedisConsumer(Consumer):
         self._survey_at = time.monotonic() + _SURVEY_EVERY
         return outlooks
 
-    async def _settle_and_claim(self, settling: list[Call], due: list[Demand]) -> list[Delivery]:
+    async def _settle_and_claim(self, settling: list[Call], due: list[Credit]) -> list[Delivery]:
         if not (settling or due or self._unanswered):
             return []
         claiming = [self._to_claim(demand) for demand in due]
@@ -137,7 +139,7 @@ class RedisConsumer(Consumer):
                 deliveries += _to_deliveries(watch, claim.decode(), values)
         return deliveries
 
-    def _to_claim(self, demand: Demand) -> Call:
+    def _to_claim(self, demand: Credit) -> Call:
         watch = self._watches[demand.queue]
         watch.claim_at = math.inf  # Before the request, so that a ring during it is kept.
         return Call(
@@ -169,10 +171,10 @@ class RedisConsumer(Consumer):
         self._watches[queue].claim_at = 0
         self._listener.wake()
 
-    def _set_alarm(self, demands: Sequence[Demand]) -> None:
+    def _set_alarm(self, credits: Sequence[Credit]) -> None:
         if self._alarm is not None:
             self._alarm.cancel()
-        wake_at = min([self._survey_at, *(self._watches[d.queue].claim_at for d in demands)])
+        wake_at = min([self._survey_at, *(self._watches[d.queue].claim_at for d in credits)])
         nap = max(wake_at - time.monotonic(), 0)
         self._alarm = asyncio.get_running_loop().call_later(nap, self._listener.wake)
 

@@ -1,7 +1,6 @@
 """Hears at once that a queue has something new. Only a hint: consumers also poll."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Collection
 
 from redis.asyncio import Connection
@@ -9,9 +8,8 @@ from redis.asyncio import Connection
 from postroad.backends.redis.failures import FAILURES
 from postroad.backends.redis.link import PATIENCE
 from postroad.backends.redis.server import Server
-from postroad.errors import ConfigError
-
-log = logging.getLogger("postroad")
+from postroad.core.errors import ConfigError
+from postroad.core.log import log
 
 _RECONNECT_AFTER = 0.5
 

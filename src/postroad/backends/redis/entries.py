@@ -7,7 +7,7 @@ from functools import lru_cache
 import msgspec
 from msgspec import Struct
 
-from postroad.wire import Envelope, tid_in
+from postroad.core.envelope import Envelope, tid_in
 
 
 class _Meta(Struct, array_like=True, gc=False):

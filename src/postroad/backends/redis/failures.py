@@ -4,8 +4,8 @@ import ssl
 
 from redis import exceptions
 
-from postroad.backends.url import BrokerURL
-from postroad.errors import ConfigError, PostroadError, QueueFull, Unavailable
+from postroad.core.errors import ConfigError, PostroadError, QueueFull, Unavailable
+from postroad.core.urls import BrokerURL
 
 FAILURES = (exceptions.RedisError, OSError)
 

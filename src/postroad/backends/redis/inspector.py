@@ -2,15 +2,14 @@
 
 from collections.abc import AsyncGenerator, Sequence
 
-from postroad.backends.ports import Inspector, QueueStats
-from postroad.backends.records import decode_event, decode_queue
 from postroad.backends.redis.entries import decode_failure, to_envelope, to_lane
 from postroad.backends.redis.link import Link
 from postroad.backends.redis.scripts import Call
 from postroad.backends.redis.server import Server
-from postroad.findings import Finding
-from postroad.specs import Catalog, QueueSpec
-from postroad.wire import DeadLetter, Envelope
+from postroad.backends.shared.records import decode_event, decode_queue
+from postroad.core.envelope import DeadLetter, Envelope
+from postroad.core.specs import Catalog, QueueSpec
+from postroad.ports.broker import Finding, Inspector, QueueStats
 
 _START = "0-0"
 
@@ -36,7 +35,7 @@ class RedisInspector(Inspector):
             )
         ]
 
-    async def checkup(self) -> list[Finding]:
+    async def check_health(self) -> list[Finding]:
         fresh = Link(self._server)  # Connecting is what examines the server.
         await fresh.run(Call("find_queue", queue=""))
         await fresh.close()

@@ -11,7 +11,7 @@ from redis.asyncio import Connection
 from postroad.backends.redis.failures import FAILURES
 from postroad.backends.redis.scripts import Call, Script, milliseconds
 from postroad.backends.redis.server import Server
-from postroad.errors import Unavailable
+from postroad.core.errors import Unavailable
 
 PATIENCE = 5.0
 _TRANSFER_PATIENCE = 30.0

@@ -1,7 +1,6 @@
 """Finding the primary, connecting to it, and checking that it is fit for queues."""
 
 import asyncio
-import logging
 import re
 import time
 from contextlib import suppress
@@ -13,11 +12,10 @@ from redis.exceptions import ResponseError
 from postroad.backends.redis.checkup import findings_in
 from postroad.backends.redis.failures import FAILURES, no_cluster, translate
 from postroad.backends.redis.settings import Address, Settings
-from postroad.backends.url import BrokerURL
-from postroad.errors import ConfigError, PostroadError, Unavailable
-from postroad.findings import Finding
-
-log = logging.getLogger("postroad")
+from postroad.core.errors import ConfigError, PostroadError, Unavailable
+from postroad.core.log import log
+from postroad.core.urls import BrokerURL
+from postroad.ports.broker import Finding
 
 
 class Server:

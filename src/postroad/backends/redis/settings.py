@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from postroad.backends.url import BrokerURL
-from postroad.errors import ConfigError, did_you_mean
+from postroad.core.errors import ConfigError, did_you_mean
+from postroad.core.urls import BrokerURL
 
 Address = tuple[str, int]
 

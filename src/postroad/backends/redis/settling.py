@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from postroad.backends.redis.entries import Failure, to_marks, to_meta
 from postroad.backends.redis.scripts import Call, milliseconds
-from postroad.outcomes import Ack, Again, Dead, Outcome, Release
+from postroad.core.outcomes import Ack, Dead, Outcome, Release, RetryLater
 
 
 class Receipt(Struct, gc=False):
@@ -37,9 +37,9 @@ def to_calls(outcomes: Sequence[Outcome]) -> Iterator[Call]:
         yield Call("requeue", queue=queue, claim=claim, moves=of_claim)
 
 
-def _move(outcome: Again | Release) -> dict[str, object]:
+def _move(outcome: RetryLater | Release) -> dict[str, object]:
     delivery = outcome.delivery
-    if isinstance(outcome, Again):
+    if isinstance(outcome, RetryLater):
         line, marks = "back", to_marks(delivery.attempt + 1, 0, redelivered=False)
     else:
         line, marks = "front", to_marks(delivery.attempt, delivery.crashes, redelivered=True)

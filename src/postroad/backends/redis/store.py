@@ -3,7 +3,7 @@
 from postroad.backends.redis.link import Link
 from postroad.backends.redis.scripts import Call, milliseconds
 from postroad.backends.redis.server import Server
-from postroad.backends.store import Locked, Marks, Slots, Store
+from postroad.ports.store import LockResult, Marks, Reservation, Store
 
 
 class RedisStore(Store):
@@ -13,18 +13,18 @@ class RedisStore(Store):
         self._link = Link(server)
         self._history = Link(server)
 
-    async def lock(self, owner: str, leases: dict[str, float]) -> list[Locked]:
+    async def lock(self, owner: str, leases: dict[str, float]) -> list[LockResult]:
         wanted = [(name, milliseconds(lease)) for name, lease in leases.items()]
-        return list(map(Locked, await self._link.run(Call("lock", owner=owner, leases=wanted))))
+        return list(map(LockResult, await self._link.run(Call("lock", owner=owner, leases=wanted))))
 
     async def unlock(self, owner: str, names: dict[str, float | None]) -> None:
         ended = [(name, milliseconds(keep or 0)) for name, keep in names.items()]
         await self._link.run(Call("unlock", owner=owner, names=ended), durably=any(names.values()))
 
-    async def reserve(self, name: str, count: int, interval: float, horizon: float) -> Slots:
+    async def reserve(self, name: str, count: int, interval: float, horizon: float) -> Reservation:
         call = Call("reserve", name=name, count=count, interval=interval, horizon=horizon)
         granted, wait = await self._link.run(call)
-        return Slots(granted, float(wait))
+        return Reservation(granted, float(wait))
 
     async def marks(self, kind: str) -> Marks:
         now, pairs = await self._link.run(Call("marks", kind=kind))
@@ -44,7 +44,7 @@ class RedisStore(Store):
         pages = await self._history.run(Call("find_history", label=label, limit=limit))
         return [page.decode() for page in pages]
 
-    async def tidy(self) -> None:
+    async def prune(self) -> None:
         while await self._link.run(Call("expire")):
             pass
 

@@ -1,8 +1,8 @@
 """The embedded default: queues as leased rows in one SQLite file."""
 
-from postroad.backends.ports import Broker
 from postroad.backends.sqlite.broker import SQLiteBroker
-from postroad.backends.url import BrokerURL
+from postroad.core.urls import BrokerURL
+from postroad.ports.broker import Broker
 
 
 def create(url: BrokerURL) -> Broker:

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from functools import cache
 from itertools import chain
 
-from postroad.backends.ports import Broker, Features, Listener, Source
-from postroad.backends.records import decode_queue, merged, to_json
+from postroad.backends.shared.records import decode_queue, merged, to_json
 from postroad.backends.sqlite.consumer import SQLiteConsumer
 from postroad.backends.sqlite.database import Database
 from postroad.backends.sqlite.file import File
 from postroad.backends.sqlite.inspector import SQLiteInspector
 from postroad.backends.sqlite.sending import SQL, statements_for
 from postroad.backends.sqlite.store import SQLiteStore
-from postroad.specs import QueueSpec
-from postroad.wire import Outgoing
+from postroad.core.envelope import Outgoing
+from postroad.core.specs import QueueSpec
+from postroad.ports.broker import Broker, ConsumerListener, ConsumerSpec, Features
 
 _SPARE_PAGES = 2_500
 """Free pages to keep for reuse, and the most to give back in one transaction."""
@@ -38,11 +38,13 @@ class SQLiteBroker(Broker):
         await self._database.write(_send, messages)
         return {}
 
-    def consumer(self, sources: Sequence[Source], listener: Listener) -> SQLiteConsumer:
+    def consumer(
+        self, sources: Sequence[ConsumerSpec], listener: ConsumerListener
+    ) -> SQLiteConsumer:
         return SQLiteConsumer(self._database, sources, listener)
 
-    async def tidy(self) -> None:
-        while await self._database.run(_tidy):
+    async def prune(self) -> None:
+        while await self._database.run(_prune):
             pass
 
     async def close(self) -> None:
@@ -103,7 +105,7 @@ def _copy_history(db: sqlite3.Connection, queue: QueueSpec, after: int) -> int |
     return None if until in (None, db.execute(SQL["log_end"]).fetchone()[0]) else int(until)
 
 
-def _tidy(file: File) -> bool:
+def _prune(file: File) -> bool:
     """One short step. Say whether there is more to do."""
     with file.writing() as db:
         db.execute(SQL["expire_consumers"], (time.time(),))

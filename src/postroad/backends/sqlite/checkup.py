@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from postroad.backends.sqlite.file import File
-from postroad.findings import Finding
+from postroad.ports.broker import Finding
 
 _LARGE_WAL = 64 * 2**20
 _LITTLE_ROOM = 100 * 2**20

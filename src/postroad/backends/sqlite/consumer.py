@@ -9,15 +9,15 @@ from collections.abc import Iterable, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
-from postroad.backends.ports import Consumer, Demand, Listener, Source
-from postroad.backends.records import to_json
-from postroad.backends.rows import PAGE_BYTES, to_columns, to_envelope, up_to
+from postroad.backends.shared.records import to_json
+from postroad.backends.shared.rows import PAGE_BYTES, to_columns, to_envelope, up_to
+from postroad.backends.shared.statements import load_statements
 from postroad.backends.sqlite.database import Database
 from postroad.backends.sqlite.file import File
-from postroad.backends.statements import load_statements
-from postroad.errors import QueueMissing
-from postroad.outcomes import Ack, Again, Dead, Outcome
-from postroad.wire import Delivery
+from postroad.core.envelope import Delivery
+from postroad.core.errors import QueueMissing
+from postroad.core.outcomes import Ack, Dead, Outcome, RetryLater
+from postroad.ports.broker import Consumer, ConsumerListener, ConsumerSpec, Credit
 
 SQL = load_statements(__package__, "consume.sql")
 
@@ -34,7 +34,9 @@ class Survey(NamedTuple):
 class SQLiteConsumer(Consumer):
     """A receipt is the row's `seq` and the `lease` token of the claim that took it."""
 
-    def __init__(self, database: Database, sources: Sequence[Source], listener: Listener) -> None:
+    def __init__(
+        self, database: Database, sources: Sequence[ConsumerSpec], listener: ConsumerListener
+    ) -> None:
         self._database = database
         self._sources = {source.spec.name: source for source in sources}
         self._queues = to_json(list(self._sources))
@@ -47,10 +49,10 @@ class SQLiteConsumer(Consumer):
         self._alarm: asyncio.TimerHandle | None = None
         database.watchers.add(listener.wake)
 
-    async def exchange(
-        self, outcomes: Sequence[Outcome], demands: Sequence[Demand]
+    async def settle_and_fetch(
+        self, outcomes: Sequence[Outcome], credits: Sequence[Credit]
     ) -> list[Delivery]:
-        deliveries, look_again_at = await self._database.run(self._exchange, outcomes, demands)
+        deliveries, look_again_at = await self._database.run(self._exchange, outcomes, credits)
         if self._alarm is not None:
             self._alarm.cancel()
         nap = min(look_again_at - time.time(), _LONGEST_NAP)
@@ -80,10 +82,10 @@ class SQLiteConsumer(Consumer):
         await self._database.change(SQL["leave"], (self._id,))
 
     def _exchange(
-        self, file: File, outcomes: Sequence[Outcome], demands: Sequence[Demand]
+        self, file: File, outcomes: Sequence[Outcome], credits: Sequence[Credit]
     ) -> tuple[list[Delivery], float]:
         if not outcomes:  # An idle look takes no write lock.
-            next_chore = self._next_chore(self._survey(file.connection()), demands)
+            next_chore = self._next_chore(self._survey(file.connection()), credits)
             if next_chore > time.time():
                 return [], next_chore
         with file.writing() as db:
@@ -95,9 +97,9 @@ class SQLiteConsumer(Consumer):
                 self._doubted_at = math.inf
                 survey = self._survey(db)
             self._announce(db, now)
-            due = [demand for demand in demands if survey.next_due[demand.queue] <= now]
+            due = [demand for demand in credits if survey.next_due[demand.queue] <= now]
             deliveries = [delivery for demand in due for delivery in self._claim(db, demand, now)]
-        return deliveries, self._next_chore(survey, demands)
+        return deliveries, self._next_chore(survey, credits)
 
     def _survey(self, db: sqlite3.Connection) -> Survey:
         next_due, first_lease_end = {}, math.inf
@@ -108,10 +110,10 @@ class SQLiteConsumer(Consumer):
             first_lease_end = min(first_lease_end, lease_end or math.inf)
         return Survey(next_due, first_lease_end)
 
-    def _next_chore(self, survey: Survey, demands: Sequence[Demand]) -> float:
+    def _next_chore(self, survey: Survey, credits: Sequence[Credit]) -> float:
         doubting = self._doubted_at < math.inf
         reclaim_at = self._doubted_at + _BENEFIT_OF_DOUBT if doubting else survey.first_lease_end
-        return min(reclaim_at, self._announce_at, *(survey.next_due[d.queue] for d in demands))
+        return min(reclaim_at, self._announce_at, *(survey.next_due[d.queue] for d in credits))
 
     def _may_reclaim(self, survey: Survey, now: float) -> bool:
         """A lease may have ended only because someone's long transaction kept its holder out."""
@@ -127,7 +129,7 @@ class SQLiteConsumer(Consumer):
             db.execute(SQL["announce"], {"id": self._id, "queues": self._queues, "until": until})
             self._announce_at = now + self._announce_every
 
-    def _claim(self, db: sqlite3.Connection, demand: Demand, now: float) -> list[Delivery]:
+    def _claim(self, db: sqlite3.Connection, demand: Credit, now: float) -> list[Delivery]:
         queue, source = demand.queue, self._sources[demand.queue]
         with closing(db.execute(SQL["due"], (queue, now, demand.count))) as cursor:
             rows = up_to(min(demand.bytes, PAGE_BYTES), cursor)
@@ -169,7 +171,7 @@ def _settle(db: sqlite3.Connection, outcomes: Sequence[Outcome], now: float) -> 
         else:
             seq, lease = delivery.receipt
             row = {"seq": seq, "lease": lease, "now": now, "delay": outcome.delay}
-            db.execute(SQL["again" if isinstance(outcome, Again) else "release"], row)
+            db.execute(SQL["again" if isinstance(outcome, RetryLater) else "release"], row)
     for lease, claim in _by_claim(acked).items():
         db.execute(SQL["ack"], _fence(lease, claim))
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from postroad.backends.sqlite.file import File
-from postroad.errors import PostroadError
+from postroad.core.errors import PostroadError
 
 P = ParamSpec("P")
 T = TypeVar("T")

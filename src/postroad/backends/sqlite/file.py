@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from postroad.backends.sqlite import schema
-from postroad.errors import ConfigError, PostroadError, QueueFull, Unavailable
+from postroad.core.errors import ConfigError, PostroadError, QueueFull, Unavailable
 
 _OLDEST_SQLITE = (3, 35)
 _WAL_LIMIT = 4 * 2**20

@@ -5,16 +5,16 @@ import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import closing
 
-from postroad.backends.ports import Inspector, QueueStats
-from postroad.backends.records import decode_event, decode_queue, to_json
-from postroad.backends.rows import PAGE_BYTES, Row, to_envelope, up_to
+from postroad.backends.shared.records import decode_event, decode_queue, to_json
+from postroad.backends.shared.rows import PAGE_BYTES, to_envelope, up_to
+from postroad.backends.shared.statements import load_statements
 from postroad.backends.sqlite.checkup import check
 from postroad.backends.sqlite.database import Database
 from postroad.backends.sqlite.file import File
-from postroad.backends.statements import load_statements
-from postroad.findings import Finding
-from postroad.specs import Catalog, QueueSpec
-from postroad.wire import DeadLetter, Envelope
+from postroad.core.envelope import DeadLetter, Envelope
+from postroad.core.specs import Catalog, QueueSpec
+from postroad.ports.broker import Finding, Inspector, QueueStats
+from postroad.ports.store import Row
 
 SQL = load_statements(__package__, "inspect.sql")
 
@@ -35,7 +35,7 @@ class SQLiteInspector(Inspector):
         rows = await self._database.read(SQL["stats"], {"queues": names, "now": time.time()})
         return [QueueStats(*row) for row in rows]
 
-    async def checkup(self) -> list[Finding]:
+    async def check_health(self) -> list[Finding]:
         return await self._database.run(lambda file: list(check(file)))
 
     async def dead_letters(self, queue: QueueSpec) -> AsyncGenerator[list[DeadLetter], None]:

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
-from postroad.backends.records import to_json
-from postroad.backends.rows import PAGE_BYTES, up_to
+from postroad.backends.shared.records import to_json
+from postroad.backends.shared.rows import PAGE_BYTES, up_to
+from postroad.backends.shared.statements import load_statements
 from postroad.backends.sqlite import schema
 from postroad.backends.sqlite.database import Database
 from postroad.backends.sqlite.file import File
 from postroad.backends.sqlite.sending import statements_for
-from postroad.backends.statements import load_statements
-from postroad.backends.store import Backlog, Outbox, OutboxEntry, Session
-from postroad.specs import QueueSpec
-from postroad.wire import Outgoing
+from postroad.core.envelope import Outgoing
+from postroad.core.specs import QueueSpec
+from postroad.ports.store import Outbox, OutboxBacklog, OutboxEntry, Session
 
 SQL = load_statements(__package__, "store.sql")
 
@@ -76,5 +76,5 @@ class SQLiteOutbox(Outbox):
     async def has_entries(self, backend: str) -> bool:
         return bool(await self._database.read(SQL["peek_into_outbox"], (backend,)))
 
-    async def backlog(self, backend: str) -> Backlog:
-        return Backlog(*(await self._database.read(SQL["count_outbox"], (backend,)))[0])
+    async def backlog(self, backend: str) -> OutboxBacklog:
+        return OutboxBacklog(*(await self._database.read(SQL["count_outbox"], (backend,)))[0])

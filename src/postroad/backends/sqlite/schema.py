@@ -3,8 +3,8 @@
 import sqlite3
 from collections.abc import Iterator
 
-from postroad.backends.statements import read_sql
-from postroad.backends.versions import check_version
+from postroad.backends.shared.statements import read_sql
+from postroad.backends.shared.versions import check_version
 
 VERSION = 1
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
-from postroad.backends.records import to_json
-from postroad.backends.rows import to_columns
-from postroad.backends.statements import load_statements
-from postroad.specs import EventSpec
-from postroad.wire import Outgoing
+from postroad.backends.shared.records import to_json
+from postroad.backends.shared.rows import to_columns
+from postroad.backends.shared.statements import load_statements
+from postroad.core.envelope import Outgoing
+from postroad.core.specs import EventSpec
 
 SQL = load_statements(__package__, "produce.sql")
 

@@ -4,10 +4,10 @@ import math
 import sqlite3
 import time
 
-from postroad.backends.records import to_json
+from postroad.backends.shared.records import to_json
 from postroad.backends.sqlite.database import Database
 from postroad.backends.sqlite.outbox import SQL, SQLiteOutbox
-from postroad.backends.store import Locked, Marks, Slots, Store
+from postroad.ports.store import LockResult, Marks, Reservation, Store
 
 _BENEFIT_OF_DOUBT = 1.0
 
@@ -17,8 +17,8 @@ class SQLiteStore(Store):
         self._database = database
         self.outbox = SQLiteOutbox(database, path)
 
-    async def lock(self, owner: str, leases: dict[str, float]) -> list[Locked]:
-        def take(db: sqlite3.Connection) -> list[Locked]:
+    async def lock(self, owner: str, leases: dict[str, float]) -> list[LockResult]:
+        def take(db: sqlite3.Connection) -> list[LockResult]:
             now = time.time()
             finding = {"names": to_json(list(leases)), "now": now}
             done = {name for (name,) in db.execute(SQL["find_done"], finding)}
@@ -27,7 +27,7 @@ class SQLiteStore(Store):
             wanted = to_json({name: lease for name, lease in leases.items() if name not in done})
             taking = {"owner": owner, "leases": wanted, "now": now, "ended_by": 0 if doubt else now}
             ours = {name for (name,) in db.execute(SQL["lock"], taking)}
-            return [Locked.of(name, ours, done) for name in leases]
+            return [LockResult.of(name, ours, done) for name in leases]
 
         return await self._database.commit(take)
 
@@ -39,15 +39,15 @@ class SQLiteStore(Store):
 
         await self._database.commit(free)
 
-    async def reserve(self, name: str, count: int, interval: float, horizon: float) -> Slots:
-        def take(db: sqlite3.Connection) -> Slots:
+    async def reserve(self, name: str, count: int, interval: float, horizon: float) -> Reservation:
+        def take(db: sqlite3.Connection) -> Reservation:
             now = time.time()
             (next_at,) = db.execute(SQL["next_turn"], (name,)).fetchone() or (now,)
             # Capped, or a stricter rate of the past would still be felt.
             wait = min(max(next_at - now, 0), horizon + interval)
             granted = max(0, min(count, math.floor((horizon - wait) / interval) + 1))
             db.execute(SQL["take_turns"], (name, now + wait + granted * interval))
-            return Slots(granted, wait if granted else wait - horizon)
+            return Reservation(granted, wait if granted else wait - horizon)
 
         return await self._database.commit(take)
 
@@ -77,7 +77,7 @@ class SQLiteStore(Store):
         rows = await self._database.read(SQL["find_history"], (label, time.time(), limit))
         return [page for (page,) in rows]
 
-    async def tidy(self) -> None:
+    async def prune(self) -> None:
         while await self._database.commit(_expire_history):
             pass
         for table in ("done", "locks", "marks"):

@@ -1,10 +1,10 @@
 """Amazon SQS for queues and SNS for events. See docs/sqs.md."""
 
-from postroad.backends.ports import Broker
 from postroad.backends.sqs.address import Address
 from postroad.backends.sqs.aws import require_boto
 from postroad.backends.sqs.broker import SQSBroker
-from postroad.backends.url import BrokerURL
+from postroad.core.urls import BrokerURL
+from postroad.ports.broker import Broker
 
 
 def create(url: BrokerURL) -> Broker:

@@ -2,8 +2,8 @@
 
 import re
 
-from postroad.backends.url import BrokerURL
-from postroad.errors import ConfigError, did_you_mean
+from postroad.core.errors import ConfigError, did_you_mean
+from postroad.core.urls import BrokerURL
 
 _OPTIONS = ("endpoint_url", "profile")
 

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from postroad.backends.sqs.address import Address
 from postroad.backends.sqs.failures import Busy, from_answer, from_exception
 from postroad.backends.sqs.threads import Threads
-from postroad.chance import dice
-from postroad.errors import ConfigError, Unavailable
+from postroad.core.errors import ConfigError, Unavailable
+from postroad.core.rng import rng
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -218,4 +218,4 @@ def _batches(entries: Sequence[Record]) -> Iterator[dict[int, Record]]:
 
 
 async def _rest(at_most: float) -> None:
-    await asyncio.sleep(at_most * dice.uniform(0.5, 1))
+    await asyncio.sleep(at_most * rng.uniform(0.5, 1))

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from postroad.backends.ports import Broker, Features, Listener, Source
 from postroad.backends.sqs import layout
 from postroad.backends.sqs.address import Address
 from postroad.backends.sqs.aws import Aws, side_by_side
@@ -13,8 +12,9 @@ from postroad.backends.sqs.layout import Layout
 from postroad.backends.sqs.queues import Queues
 from postroad.backends.sqs.topics import Topics
 from postroad.backends.sqs.topology import Topology
-from postroad.specs import QueueSpec
-from postroad.wire import Outgoing
+from postroad.core.envelope import Outgoing
+from postroad.core.specs import QueueSpec
+from postroad.ports.broker import Broker, ConsumerListener, ConsumerSpec, Features
 
 
 class SQSBroker(Broker):
@@ -42,10 +42,10 @@ class SQSBroker(Broker):
     async def send(self, messages: Sequence[Outgoing]) -> dict[int, Exception]:
         return await self._courier.send(messages)
 
-    def consumer(self, sources: Sequence[Source], listener: Listener) -> SQSConsumer:
+    def consumer(self, sources: Sequence[ConsumerSpec], listener: ConsumerListener) -> SQSConsumer:
         return SQSConsumer(self._queues, self._names, sources, listener)
 
-    async def tidy(self) -> None:
+    async def prune(self) -> None:
         """SQS drops what has expired itself."""
 
     async def close(self) -> None:

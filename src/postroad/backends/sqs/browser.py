@@ -10,8 +10,8 @@ from postroad.backends.sqs.aws import BATCH, Record
 from postroad.backends.sqs.codec import Failure
 from postroad.backends.sqs.failures import is_bad_receipt
 from postroad.backends.sqs.queues import Queues
-from postroad.errors import Unavailable
-from postroad.wire import DeadLetter
+from postroad.core.envelope import DeadLetter
+from postroad.core.errors import Unavailable
 
 _PAGE = 1_000
 _PAGE_BYTES = 16 * 2**20

@@ -11,8 +11,8 @@ from postroad.backends.sqs.layout import Layout
 from postroad.backends.sqs.queues import Queues
 from postroad.backends.sqs.topics import Topics
 from postroad.backends.sqs.topology import by_topic
-from postroad.findings import Finding
-from postroad.specs import QueueSpec
+from postroad.core.specs import QueueSpec
+from postroad.ports.broker import Finding
 
 _RESTART = "Start a worker of the queue, which sets it up again."
 _CROWDED = 100_000

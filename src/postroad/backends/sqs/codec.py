@@ -8,11 +8,11 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct
 
+from postroad.backends.shared.versions import Versioned, check_version
 from postroad.backends.sqs import layout
 from postroad.backends.sqs.aws import Record, size_of
-from postroad.backends.versions import Versioned, check_version
-from postroad.errors import InvalidPayload
-from postroad.wire import MAX_BODY_BYTES, Envelope, is_label, tid_in
+from postroad.core.envelope import MAX_BODY_BYTES, Envelope, is_label, tid_in
+from postroad.core.errors import InvalidPayload
 
 NAME = "postroad-name"
 """An attribute of its own, for subscriptions to filter on."""

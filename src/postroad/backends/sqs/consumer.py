@@ -5,14 +5,14 @@ import time
 from collections.abc import Awaitable, Mapping, Sequence
 from typing import TypeVar
 
-from postroad.backends.ports import Consumer, Demand, Listener, Source
 from postroad.backends.sqs.failures import Gone
 from postroad.backends.sqs.layout import Layout
 from postroad.backends.sqs.queues import Queues
 from postroad.backends.sqs.reader import Reader
-from postroad.errors import QueueMissing
-from postroad.outcomes import Outcome
-from postroad.wire import Delivery
+from postroad.core.envelope import Delivery
+from postroad.core.errors import QueueMissing
+from postroad.core.outcomes import Outcome
+from postroad.ports.broker import Consumer, ConsumerListener, ConsumerSpec, Credit
 
 T = TypeVar("T")
 
@@ -22,14 +22,18 @@ _COUNT_EVERY = 0.25
 
 class SQSConsumer(Consumer):
     def __init__(
-        self, queues: Queues, names: Layout, sources: Sequence[Source], listener: Listener
+        self,
+        queues: Queues,
+        names: Layout,
+        sources: Sequence[ConsumerSpec],
+        listener: ConsumerListener,
     ) -> None:
         self._readers = {s.spec.name: Reader(queues, names, s, listener) for s in sources}
         self._deferred: BaseException | None = None
         self._busy_until = 0.0
 
-    async def exchange(
-        self, outcomes: Sequence[Outcome], demands: Sequence[Demand]
+    async def settle_and_fetch(
+        self, outcomes: Sequence[Outcome], credits: Sequence[Credit]
     ) -> list[Delivery]:
         settling: dict[str, list[Outcome]] = {}
         for outcome in outcomes:
@@ -38,7 +42,7 @@ class SQSConsumer(Consumer):
         if error := self._deferred:
             self._deferred = None
             raise error
-        taken, error = await _each({d.queue: self._readers[d.queue].take(d) for d in demands})
+        taken, error = await _each({d.queue: self._readers[d.queue].take(d) for d in credits})
         deliveries = [delivery for each in taken for delivery in each]
         if error and not deliveries:
             raise error

@@ -17,9 +17,9 @@ from postroad.backends.sqs.layout import Layout
 from postroad.backends.sqs.queues import Queues
 from postroad.backends.sqs.topics import Topics
 from postroad.backends.sqs.topology import Topology
-from postroad.errors import ConfigError, InvalidPayload, Unavailable
-from postroad.specs import EventSpec, QueueSpec
-from postroad.wire import Envelope, Outgoing
+from postroad.core.envelope import Envelope, Outgoing
+from postroad.core.errors import ConfigError, InvalidPayload, Unavailable
+from postroad.core.specs import EventSpec, QueueSpec
 
 Target = QueueSpec | str
 """A queue, or a topic's ARN."""

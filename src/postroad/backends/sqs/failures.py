@@ -2,8 +2,8 @@
 
 import re
 
-from postroad.errors import ConfigError, Unavailable
-from postroad.text import one_line
+from postroad.core.errors import ConfigError, Unavailable
+from postroad.core.text import one_line
 
 
 class Busy(Unavailable):

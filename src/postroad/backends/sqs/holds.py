@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from postroad.backends.sqs import codec, layout
 from postroad.backends.sqs.aws import Record
 from postroad.backends.sqs.codec import Anchor
-from postroad.wire import Delivery
+from postroad.core.envelope import Delivery
 
 
 @dataclass(eq=False, slots=True)

@@ -3,7 +3,6 @@
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 
-from postroad.backends.ports import Inspector, QueueStats
 from postroad.backends.sqs.aws import side_by_side
 from postroad.backends.sqs.browser import Browser
 from postroad.backends.sqs.checkup import Checkup
@@ -15,10 +14,10 @@ from postroad.backends.sqs.queues import Queues
 from postroad.backends.sqs.tally import tally
 from postroad.backends.sqs.topics import Topics
 from postroad.backends.sqs.topology import Topology
-from postroad.errors import ConfigError
-from postroad.findings import Finding
-from postroad.specs import Catalog, QueueSpec
-from postroad.wire import DeadLetter, Envelope
+from postroad.core.envelope import DeadLetter, Envelope
+from postroad.core.errors import ConfigError
+from postroad.core.specs import Catalog, QueueSpec
+from postroad.ports.broker import Finding, Inspector, QueueStats
 
 
 class SQSInspector(Inspector):
@@ -37,7 +36,7 @@ class SQSInspector(Inspector):
     async def stats(self, queues: Sequence[QueueSpec]) -> list[QueueStats]:
         return await side_by_side(self._measure, queues)
 
-    async def checkup(self) -> list[Finding]:
+    async def check_health(self) -> list[Finding]:
         checkup = Checkup(self._queues, self._names, self._topics, await self._topics.arns())
         queues = (await self.catalog()).queues.values()
         return [finding for queue in queues async for finding in checkup.examine(queue)]

@@ -8,12 +8,10 @@ waiting, and the copy is a ticket in the retry queue. A ticket carries the origi
 handle, and is good only while that is. Whoever ends the ticket deletes the original.
 """
 
-import logging
 import math
 import time
 from collections.abc import Mapping, Sequence
 
-from postroad.backends.ports import Source
 from postroad.backends.sqs import codec, layout
 from postroad.backends.sqs.aws import Record, size_of
 from postroad.backends.sqs.codec import Anchor, Failure, Progress
@@ -22,11 +20,11 @@ from postroad.backends.sqs.failures import is_bad_receipt
 from postroad.backends.sqs.holds import Hold
 from postroad.backends.sqs.layout import Layout
 from postroad.backends.sqs.queues import Queues
-from postroad.errors import ConfigError
-from postroad.outcomes import Ack, Again, Dead, Outcome
-from postroad.text import span
-
-log = logging.getLogger("postroad")
+from postroad.core.errors import ConfigError
+from postroad.core.log import log
+from postroad.core.outcomes import Ack, Dead, Outcome, RetryLater
+from postroad.core.text import span
+from postroad.ports.broker import ConsumerSpec
 
 _SLACK = 0.5
 """On top of the lease, so that a message just received can be handed over unrenewed."""
@@ -36,7 +34,7 @@ Ending = Outcome | None
 
 
 class Keeper:
-    def __init__(self, queues: Queues, names: Layout, source: Source) -> None:
+    def __init__(self, queues: Queues, names: Layout, source: ConsumerSpec) -> None:
         if source.lease > layout.MAX_LEASE:
             raise ConfigError(
                 f"{source.spec.name} has a lease of {span(source.lease)}, and on SQS the longest is"
@@ -133,7 +131,7 @@ class Keeper:
         if isinstance(ending, Dead):
             failure = Failure(ending.error, ending.traceback, ending.attempts, time.time())
             return self._dead, codec.to_entry(delivery.envelope, Progress(failure=failure))
-        if isinstance(ending, Again):
+        if isinstance(ending, RetryLater):
             state = delivery.attempt + 1, 0, False
         else:
             state = delivery.attempt, delivery.crashes, delivery.redelivered or ending is not None

@@ -3,7 +3,7 @@
 import hashlib
 import re
 
-from postroad.specs import QueueSpec
+from postroad.core.specs import QueueSpec
 
 VERSION = 1
 """Of names, tags and message attributes together."""

@@ -1,21 +1,19 @@
 """Receiving from one SQS queue: on demand while it has messages, else by one long poll."""
 
 import asyncio
-import logging
 import math
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from postroad.backends.ports import Source
 from postroad.backends.sqs import layout
 from postroad.backends.sqs.aws import BATCH, Record
 from postroad.backends.sqs.holds import Hold, to_hold
 from postroad.backends.sqs.queues import Queues
-from postroad.errors import ConfigError
-from postroad.text import summarise
-
-log = logging.getLogger("postroad")
+from postroad.core.errors import ConfigError
+from postroad.core.log import log
+from postroad.core.text import summarise
+from postroad.ports.broker import ConsumerSpec
 
 _LONGEST_POLL = 20
 _MOST_AT_ONCE = 10
@@ -30,7 +28,7 @@ class Poller:
         self,
         queues: Queues,
         name: str,
-        source: Source,
+        source: ConsumerSpec,
         visibility: int,
         wake: Callable[[], None],
         give_back: Callable[[list[Hold]], Awaitable[None]],

@@ -5,22 +5,24 @@ import math
 import time
 from collections.abc import Sequence
 
-from postroad.backends.ports import Demand, Listener, Source
 from postroad.backends.sqs.holds import Hold
 from postroad.backends.sqs.keeper import Keeper
 from postroad.backends.sqs.layout import Layout
 from postroad.backends.sqs.poller import Poller
 from postroad.backends.sqs.queues import Queues
 from postroad.backends.sqs.tally import tally
-from postroad.outcomes import Outcome, Release
-from postroad.wire import Delivery
+from postroad.core.envelope import Delivery
+from postroad.core.outcomes import Outcome, Release
+from postroad.ports.broker import ConsumerListener, ConsumerSpec, Credit
 
 _ECHO = 0.25
 """How long a poll of ours takes, at most, to catch a message that we have just given back."""
 
 
 class Reader:
-    def __init__(self, queues: Queues, names: Layout, source: Source, listener: Listener) -> None:
+    def __init__(
+        self, queues: Queues, names: Layout, source: ConsumerSpec, listener: ConsumerListener
+    ) -> None:
         self._queues = queues
         self._names = names
         self._source = source
@@ -35,7 +37,7 @@ class Reader:
         self._settled_at = time.monotonic()
         self._stopped = False
 
-    async def take(self, demand: Demand) -> list[Delivery]:
+    async def take(self, demand: Credit) -> list[Delivery]:
         # SQS cannot be asked for so many bytes, so sizes are judged by the latest messages.
         most = min(demand.count, math.ceil(demand.bytes / self._typical_size))
         holds = await self._fetch(most)

@@ -12,7 +12,7 @@ from typing import Any
 
 from postroad.backends.sqs.aws import require_boto
 from postroad.backends.sqs.failures import Refused, from_exception
-from postroad.errors import ConfigError
+from postroad.core.errors import ConfigError
 
 _URL = re.compile(r"s3://([\w.-]+)(/[^?#@]*)?", re.ASCII)
 

@@ -11,10 +11,10 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from postroad.backends.shared.versions import check_version
 from postroad.backends.sqs import layout
-from postroad.backends.versions import check_version
-from postroad.errors import ConfigError
-from postroad.specs import EventSpec, QueueSpec
+from postroad.core.errors import ConfigError
+from postroad.core.specs import EventSpec, QueueSpec
 
 Spec = TypeVar("Spec", QueueSpec, EventSpec)
 

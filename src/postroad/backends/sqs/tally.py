@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from postroad.backends.sqs.layout import Layout
 from postroad.backends.sqs.queues import Queues
-from postroad.specs import QueueSpec
+from postroad.core.specs import QueueSpec
 
 
 class Tally(NamedTuple):

@@ -1,7 +1,6 @@
 """SNS topics, and the subscriptions that lead from them to queues."""
 
 import json
-import logging
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
@@ -10,9 +9,8 @@ from postroad.backends.sqs.aws import Aws, Record
 from postroad.backends.sqs.codec import NAME
 from postroad.backends.sqs.failures import Gone, Refused
 from postroad.backends.sqs.layout import Layout
-from postroad.specs import EventSpec
-
-log = logging.getLogger("postroad")
+from postroad.core.log import log
+from postroad.core.specs import EventSpec
 
 # Always FIFO: any subscriber may want order, and such a topic feeds both kinds of queue.
 _FIFO = {"FifoTopic": "true"}
@@ -131,7 +129,7 @@ def admitting(topic_arns: Collection[str], queue: str, policy: str | None) -> st
         {
             "Sid": f"Postroad{layout.digest(arn)[:16]}",
             "Effect": "Allow",
-            "Principal": {"Service": "sns.amazonaws.com"},
+            "Principal": {"Registry": "sns.amazonaws.com"},
             "Action": "sqs:SendMessage",
             "Resource": queue_arn(arn, queue),
             "Condition": {"ArnEquals": {"aws:SourceArn": arn}},

@@ -11,8 +11,8 @@ from postroad.backends.sqs.failures import Gone, Refused
 from postroad.backends.sqs.layout import Layout
 from postroad.backends.sqs.queues import Queues
 from postroad.backends.sqs.topics import Topics, admitting
-from postroad.errors import ConfigError
-from postroad.specs import Catalog, EventSpec, QueueSpec
+from postroad.core.errors import ConfigError
+from postroad.core.specs import Catalog, EventSpec, QueueSpec
 
 _ANY_QUEUE = {
     "MessageRetentionPeriod": str(layout.RETENTION),

@@ -13,26 +13,26 @@ from typing import Any
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.db import DEFAULT_DB_ALIAS, close_old_connections, connections
 
-from postroad.errors import ConfigError
-from postroad.message import Message
-from postroad.sending.transaction import Transaction
-from postroad.service import Service
+from postroad.client.registry import Registry
+from postroad.client.transaction import Transaction
+from postroad.core.errors import ConfigError
+from postroad.core.message import Message
 
 
-def surrounding_atomic(service: Service) -> AbstractContextManager[None] | None:
+def surrounding_atomic(registry: Registry) -> AbstractContextManager[None] | None:
     db = connections[DEFAULT_DB_ALIAS]
     # The blocks in which TestCase wraps a test are not the code's own, as for `durable=True`.
     if db.in_atomic_block and not all(block._from_testcase for block in db.atomic_blocks):
-        return _joined(service, db)
+        return _joined(registry, db)
     return None
 
 
 @contextmanager
-def _joined(service: Service, db: Any) -> Iterator[None]:
+def _joined(registry: Registry, db: Any) -> Iterator[None]:
     with ExitStack() as stack:
         try:
             # A record would mark a `once` handler's message done while it may have more to do.
-            stack.enter_context(Transaction(service.endpoints, db, records_once=False))
+            stack.enter_context(Transaction(registry.connections, db, records_once=False))
         except ConfigError as error:
             raise ConfigError(
                 "A send inside atomic() joins that transaction, so the app's store must be Django's"
@@ -43,10 +43,10 @@ def _joined(service: Service, db: Any) -> Iterator[None]:
 
 
 def tidy_connections(
-    service: Service, message: Message
+    registry: Registry, message: Message
 ) -> AbstractContextManager[None] | AbstractAsyncContextManager[None]:
     """Treat a handler's call as Django treats a request."""
-    return _around_async() if service.handlers[message.queue].is_async else _around_sync()
+    return _around_async() if registry.handlers[message.queue].is_async else _around_sync()
 
 
 @contextmanager

@@ -6,8 +6,8 @@ from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 
 from postroad.app import App
-from postroad.errors import ConfigError
-from postroad.worker.loading import load_service
+from postroad.core.errors import ConfigError
+from postroad.worker.loading import load_registry
 
 
 def project_app() -> App:
@@ -18,7 +18,7 @@ def project_app() -> App:
             ' POSTROAD_APP = "mysite.bus:app".'
         )
     try:
-        load_service(target)  # For its errors, which say what to write instead.
+        load_registry(target)  # For its errors, which say what to write instead.
     except ConfigError as error:
         raise ImproperlyConfigured(f"POSTROAD_APP = {target!r} cannot be used. {error}") from error
     app: App = resolve_name(target)

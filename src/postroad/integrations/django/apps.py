@@ -17,9 +17,9 @@ class _Config(AppConfig):  # type: ignore[misc]
     label = "postroad"
 
     def ready(self) -> None:
-        service = project_app()._service
-        service.tie_sends_to(partial(surrounding_atomic, service))
-        service.middleware.insert(0, partial(tidy_connections, service))
+        registry = project_app()._registry
+        registry.tie_sends_to(partial(surrounding_atomic, registry))
+        registry.middleware.insert(0, partial(tidy_connections, registry))
         # Not only in workers: a process declares its app's subscriptions before it publishes.
         autodiscover_modules("tasks")
         if django.VERSION >= (6,):

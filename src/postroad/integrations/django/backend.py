@@ -12,13 +12,13 @@ from django.tasks.base import TaskError
 from django.utils import timezone
 from django.utils.module_loading import import_string
 
-from postroad.errors import ConfigError, Reject
-from postroad.history import process_name
+from postroad.core.envelope import new_id
+from postroad.core.errors import ConfigError, Reject
+from postroad.core.message import Message, current
+from postroad.core.text import format_traceback
 from postroad.integrations.django._settings import project_app
-from postroad.message import Message, current
 from postroad.task import Task
-from postroad.text import format_traceback
-from postroad.wire import new_id
+from postroad.telemetry.history import process_name
 
 __all__ = ["TaskBackend"]
 

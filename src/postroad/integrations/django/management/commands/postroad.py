@@ -7,7 +7,7 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandError
 
 from postroad.cli import main
-from postroad.errors import ConfigError
+from postroad.core.errors import ConfigError
 from postroad.integrations.django._settings import project_app
 
 __all__: list[str] = []
@@ -42,7 +42,7 @@ class Command(BaseCommand):  # type: ignore[misc]
 
 def _default_to_the_apps_places() -> None:
     try:
-        addresses = project_app()._service.endpoints().addresses
+        addresses = project_app()._registry.connections().addresses
     except ConfigError as error:
         raise CommandError(error, returncode=2) from None
     for place, url in vars(addresses).items():

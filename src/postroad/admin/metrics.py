@@ -1,0 +1,201 @@
+"""`/metrics` and `/healthz` for all the processes of one supervisor."""
+
+import socket
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import accumulate
+
+from prometheus_client import generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+
+from postroad.core.errors import ConfigError
+from postroad.core.text import one_line
+from postroad.telemetry.heartbeats import (
+    BOUNDS,
+    OUTCOMES,
+    Histogram,
+    ProcessMetrics,
+    QueueHeartbeat,
+    Totals,
+)
+
+_SILENT_AFTER = 10.0
+
+_DEPTHS = {
+    "ready": "Messages that wait for a worker, or for an earlier one with their key.",
+    "unacked": "Messages that workers hold.",
+    "delayed": "Messages that wait for a delay or a backoff.",
+    "dead": "Dead letters.",
+}
+_TIMINGS = {
+    "broker_wait": ("broker_wait", "From becoming due to reaching a worker, for first attempts."),
+    "worker_wait": ("worker_wait", "From reaching a worker to the start of the handler."),
+    "handling": ("handler", "How long handlers run."),
+    "to_ack": ("time_to_ack", "From reaching a worker to being settled."),
+}
+
+
+class Monitor:
+    """Keeps each process's latest pulse, and the totals of those that have ended."""
+
+    def __init__(self, processes: int) -> None:
+        self._processes = processes
+        self._lock = threading.Lock()
+        self._pulses: dict[int, tuple[float, ProcessMetrics]] = {}
+        self._past: dict[str, Totals] = defaultdict(Totals)
+
+    def heard(self, slot: int, pulse: ProcessMetrics) -> None:
+        with self._lock:
+            self._pulses[slot] = time.monotonic(), pulse
+
+    def ended(self, slot: int) -> None:
+        with self._lock:
+            if slot in self._pulses:
+                for queue, share in _shares([self._pulses.pop(slot)[1]]):
+                    self._past[queue].add(share.totals)
+
+    def troubles(self) -> list[str]:
+        with self._lock:
+            pulses = dict(self._pulses)
+        found = []
+        for slot in range(self._processes):
+            if slot not in pulses:
+                found.append("A process has not started, or has ended.")
+            elif (silence := time.monotonic() - pulses[slot][0]) > _SILENT_AFTER:
+                found.append(f"A process has been silent for {silence:.0f} s.")
+            else:
+                reports = pulses[slot][1].reports
+                found += (f"{r.app} in {r.process}: {r.trouble}" for r in reports if r.trouble)
+        return found
+
+    def collect(self) -> Iterator[Metric]:
+        totals: dict[str, Totals] = defaultdict(Totals)
+        with self._lock:
+            now = time.monotonic()
+            pulses = [pulse for _, pulse in self._pulses.values()]
+            fresh = [pulse for at, pulse in self._pulses.values() if now - at <= _SILENT_AFTER]
+            for queue, past in self._past.items():
+                totals[queue].add(past)
+        for queue, share in _shares(pulses):
+            totals[queue].add(share.totals)
+        yield from _broker_gauges(fresh)
+        yield from _counters(totals)
+        yield _breakers(fresh)
+        healthy = not self.troubles()
+        yield GaugeMetricFamily("postroad_healthy", "1 while every process consumes.", healthy)
+
+
+def serve(monitor: Monitor, host: str, port: int) -> None:
+    """On a thread of its own, for as long as the process lives."""
+
+    class Handler(BaseHTTPRequestHandler):
+        timeout = 10
+
+        def do_GET(self) -> None:
+            path = self.path.partition("?")[0]
+            if path == "/metrics":
+                self._answer(200, generate_latest(monitor), "; version=0.0.4")
+            elif path == "/healthz":
+                lines = [f"{one_line(trouble)}\n" for trouble in monitor.troubles()]
+                self._answer(503 if lines else 200, "".join(lines or "ok\n").encode())
+            else:
+                self._answer(404, b"There are /metrics and /healthz.\n")
+
+        def _answer(self, status: int, body: bytes, version: str = "") -> None:
+            self.send_response(status)
+            self.send_header("Content-Type", f"text/plain{version}; charset=utf-8")
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+        def log_message(self, *_: object) -> None:
+            """A line for each scrape would drown the worker's own."""
+
+    class Server(ThreadingHTTPServer):
+        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+
+    try:
+        server = Server((host, port), Handler)
+    except OSError as error:
+        raise ConfigError(
+            f"--metrics cannot listen on {host}:{port}: {error.strerror}. Give another address."
+        ) from None
+    threading.Thread(target=server.serve_forever, name="postroad-metrics", daemon=True).start()
+
+
+def _shares(pulses: list[ProcessMetrics]) -> Iterator[tuple[str, QueueHeartbeat]]:
+    for pulse in pulses:
+        for report in pulse.reports:
+            yield from report.queues.items()
+
+
+def _broker_gauges(pulses: list[ProcessMetrics]) -> Iterator[Metric]:
+    """What the broker cannot tell has no sample, rather than a false zero."""
+    stats = [each for pulse in pulses for each in pulse.stats]
+    for field, meaning in _DEPTHS.items():
+        yield _gauge(f"{field}_messages", meaning, {s.name: getattr(s, field) for s in stats})
+    yield _gauge(
+        "oldest_age_seconds",
+        "How long the oldest ready message has waited.",
+        {s.name: 0 if s.ready == 0 else s.oldest_age for s in stats},
+    )
+    yield _gauge(
+        "lag_messages",
+        "Messages that are due and not yet settled.",
+        {s.name: None if s.ready is None else s.ready + (s.unacked or 0) for s in stats},
+    )
+    for pulse in pulses:
+        if pulse.outbox is not None:
+            meaning = "Committed messages that have yet to reach the broker."
+            yield GaugeMetricFamily("postroad_outbox_messages", meaning, pulse.outbox)
+
+
+def _gauge(name: str, meaning: str, values: dict[str, float | None]) -> Metric:
+    family = GaugeMetricFamily(f"postroad_{name}", meaning, labels=["queue"])
+    for queue, value in values.items():
+        if value is not None:
+            family.add_metric([queue], value)
+    return family
+
+
+def _counters(totals: dict[str, Totals]) -> Iterator[Metric]:
+    outcomes = CounterMetricFamily(
+        "postroad_messages",
+        "Settled messages. A redelivered one is also counted by how it ended.",
+        labels=["queue", "outcome"],
+    )
+    for queue, total in totals.items():
+        for outcome in OUTCOMES:
+            outcomes.add_metric([queue, outcome], total.count(outcome))
+    yield outcomes
+    for field, (name, meaning) in _TIMINGS.items():
+        family = HistogramMetricFamily(f"postroad_{name}_seconds", meaning, labels=["queue"])
+        for queue, total in totals.items():
+            histogram: Histogram = getattr(total, field)
+            counts = accumulate(histogram.buckets.get(at, 0) for at in range(len(BOUNDS) + 1))
+            buckets = list(zip([*map(str, BOUNDS), "+Inf"], counts, strict=True))
+            family.add_metric([queue], buckets, histogram.total)
+        yield family
+
+
+def _breakers(pulses: list[ProcessMetrics]) -> Metric:
+    family = GaugeMetricFamily(
+        "postroad_breaker_processes",
+        "Processes whose breaker is in this state, which is open or probing.",
+        labels=["queue", "state"],
+    )
+    states = defaultdict(list)
+    for queue, share in _shares(pulses):
+        states[queue].append(share.breaker)
+    for queue, found in states.items():
+        for state in ("open", "probing"):
+            family.add_metric([queue, state], found.count(state))
+    return family

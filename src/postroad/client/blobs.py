@@ -1,0 +1,151 @@
+"""Large bodies, kept on S3 or any file system that fsspec knows. All of it blocks.
+
+Each has a folder, `postroad-1/<queue or event>/<name>/<stored at>-<keep until>-<id>/`, with the
+file `body` and an empty `<handled at>-<queue>` for each queue that has handled it.
+"""
+
+import hashlib
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from postroad.core.blob_refs import Reference, decode_fields, digest, read_reference
+from postroad.core.envelope import Outgoing, new_id
+from postroad.core.errors import ConfigError, InvalidMessage, Unavailable
+from postroad.core.specs import EventSpec
+from postroad.core.text import brief, summarise
+
+OFFLOAD_OVER = 256 * 2**10
+MAX_BLOB_BYTES = 2**30
+
+_FOLDER = "postroad-1"
+_ADDRESS = re.compile(r"(queue|event)/([\w-]+(?:\.[\w-]+)*)/([0-9]+)-([0-9]+)-[0-9a-f]{32}")
+
+
+@dataclass
+class Blob:
+    address: str
+    is_event: bool
+    destination: str
+    stored_at: float
+    keep_until: float
+    handled_at: dict[str, float] = field(default_factory=dict)
+
+
+class Blobs:
+    def __init__(self, url: str) -> None:
+        self._url = url
+
+    def check(self) -> None:
+        _ = self._place
+
+    def offload(self, message: Outgoing) -> None:
+        """Store the message's body durably, and put a reference in its place."""
+        destination, body, now = message.destination, message.envelope.body, time.time()
+        kind, keep = (
+            ("event", destination.retention) if isinstance(destination, EventSpec) else ("queue", 0)
+        )
+        address = f"{kind}/{destination.name}/{now:.0f}-{now + keep:.0f}-{new_id()}"
+        self.check()
+        try:
+            self._write(f"{address}/body", body)
+        except Exception as error:
+            raise Unavailable(f"A large body could not be stored: {summarise(error)}") from error
+        fields = {name: digest(value) for name, value in decode_fields(body).items()}
+        reference = Reference(address, hashlib.sha256(body).hexdigest(), len(body), fields)
+        message.envelope.body = msgspec.json.encode(reference)
+
+    def fetch(self, stand_in: bytes) -> bytes:
+        reference = read_reference(stand_in)
+        files, root = self._place
+        with files.open(f"{root}/{_checked(reference.address)}/body", "rb") as file:
+            body: bytes = file.read(MAX_BLOB_BYTES)
+        if hashlib.sha256(body).hexdigest() != reference.sha256:
+            raise InvalidMessage(f"The blob {reference.address} does not match its SHA-256.")
+        return body
+
+    def note_handled(self, stand_in: bytes, queue: str) -> None:
+        self._write(f"{_checked(read_reference(stand_in).address)}/{time.time():.0f}-{queue}", b"")
+
+    def forget_handled(self, stand_in: bytes, queue: str) -> None:
+        """The queue is about to get this message again."""
+        files, root = self._place
+        with suppress(InvalidMessage, FileNotFoundError):
+            folder = f"{root}/{_checked(read_reference(stand_in).address)}"
+            for path in files.ls(folder, detail=False):
+                if path.rpartition("/")[2].partition("-")[2] == queue:
+                    files.rm_file(path)
+
+    def list(self) -> Iterator[Blob]:
+        files, root = self._place
+        files.invalidate_cache()
+        found: dict[str, Blob] = {}
+        for path in files.find(root):
+            address, _, filename = path.removeprefix(f"{root}/").rpartition("/")
+            if parts := _ADDRESS.fullmatch(address):
+                new = Blob(address, parts[1] == "event", parts[2], int(parts[3]), int(parts[4]))
+                blob = found.setdefault(address, new)
+                at, _, queue = filename.partition("-")
+                if at.isdecimal():
+                    blob.handled_at[queue] = max(int(at), blob.handled_at.get(queue, 0))
+        yield from found.values()
+
+    def delete(self, blob: Blob) -> None:
+        files, root = self._place
+        with suppress(FileNotFoundError):  # Another worker was first.
+            files.rm(f"{root}/{blob.address}", recursive=True)
+
+    def _write(self, name: str, data: bytes) -> None:
+        files, root = self._place
+        path = f"{root}/{name}"
+        if "file" not in files.protocol:
+            files.pipe_file(path, data)
+            return
+        # An object store has it durably when it answers. A disk has to be told.
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).write_bytes(data)
+        if data:
+            _sync(Path(path), up_to=Path(root).parent)
+
+    @cached_property
+    def _place(self) -> tuple[Any, str]:
+        if self._url.startswith("s3://"):
+            from postroad.backends.sqs.s3 import S3Files
+
+            bucket = S3Files(self._url)
+            return bucket, f"{bucket.root.rstrip('/')}/{_FOLDER}"
+
+        from fsspec import url_to_fs
+
+        try:
+            files, root = url_to_fs(self._url)
+        except (ImportError, ValueError) as error:
+            raise ConfigError(
+                f"The blobs URL cannot be used: {error}. Give a folder, or a URL that fsspec knows."
+            ) from None
+        return files, f"{root.rstrip('/')}/{_FOLDER}"
+
+
+def _checked(address: str) -> str:
+    """A sender chooses the address, so it must not be able to lead out of our root."""
+    if not _ADDRESS.fullmatch(address):
+        raise InvalidMessage(f"{brief(address)} is not the address of a blob under the blob root.")
+    return address
+
+
+def _sync(file: Path, up_to: Path) -> None:
+    folders = [folder for folder in file.parents if folder.is_relative_to(up_to)]
+    for path in [file, *(folders if os.name == "posix" else [])]:
+        descriptor = os.open(path, os.O_RDWR if path == file else os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

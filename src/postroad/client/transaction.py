@@ -1,0 +1,164 @@
+"""`app.transaction(db)`: sends and a dedup record that commit with the user's own writes."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from contextvars import ContextVar
+from types import TracebackType
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from postroad.client.connections import Connections
+from postroad.client.sessions import drive, session_for
+from postroad.core.envelope import Envelope, Outgoing
+from postroad.core.errors import ConfigError
+from postroad.core.message import handled_message
+from postroad.core.specs import EventSpec, QueueSpec
+from postroad.ports.store import Outbox
+from postroad.telemetry.history import HistoryRecorder, Sent
+
+open_transaction: ContextVar["Transaction | None"] = ContextVar(
+    "postroad.transaction", default=None
+)
+
+
+class Duplicate(BaseException):
+    """Unwinds a handler whose work is already done. No `except Exception` should stop it."""
+
+
+class OutboxMessage(Struct):
+    """A message as the outbox stores it, in JSON. Fields are only ever added."""
+
+    queue: QueueSpec | None
+    event: EventSpec | None
+    envelope: Envelope
+    due: float | None
+    subscriptions: Sequence[QueueSpec]
+    """The sending app's own, which the relay declares for it."""
+
+    def message(self) -> Outgoing:
+        destination = self.queue or self.event
+        assert destination is not None
+        return Outgoing(destination, self.envelope, self.due)
+
+
+class Transaction:
+    """Use with `with` or `async with`."""
+
+    def __init__(
+        self, get_endpoints: Callable[[], Connections], db: Any, *, records_once: bool = True
+    ) -> None:
+        self._records_once = records_once
+        self._get_endpoints = get_endpoints
+        self._session = session_for(db)
+        self._is_open = False
+        self._sent: dict[HistoryRecorder, list[Sent]] = {}
+        # Tasks inside the block may send at once, but a connection runs one statement at a time.
+        self._turn = asyncio.Lock() if self._session.is_async else nullcontext()
+
+    def __enter__(self) -> None:
+        self._refuse_async("Use `async with app.transaction(db)`.")
+        drive(self._enter())
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        drive(self._exit(error))
+
+    async def __aenter__(self) -> None:
+        await self._enter()
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        await self._exit(error)
+
+    def send(self, by: Connections, subscriptions: Sequence[QueueSpec], message: Outgoing) -> None:
+        self._refuse_async("Send with `await task.aenqueue()` or `await app.apublish()`.")
+        drive(self.asend(by, subscriptions, message))
+
+    async def asend(
+        self, by: Connections, subscriptions: Sequence[QueueSpec], message: Outgoing
+    ) -> None:
+        # Written now and not at the exit, which may come after the user's commit.
+        destination = message.destination
+        if by.outbox is not self._outbox:
+            raise ConfigError(
+                f"{destination.name} belongs to an app with another store, so it cannot join this"
+                " transaction. Give both apps the same store, or send it outside the block."
+            )
+        event = destination if isinstance(destination, EventSpec) else None
+        queue = destination if isinstance(destination, QueueSpec) else None
+        own = [s for s in subscriptions if event and any(e.name == event.name for e in s.events)]
+        for each in own:
+            if each.start is not None:  # Or the relay could never get past this entry.
+                by.require_log(f"{each.name} has start=, which")
+        async with self._turn:
+            if not self._is_open:
+                raise ConfigError(
+                    f"{destination.name} was sent by a task or thread that outlived the"
+                    " app.transaction() block it began in. Wait for it inside the block."
+                )
+            if by.broker_is_store:
+                await self._outbox.send(self._session, own, message)
+            else:
+                posting = OutboxMessage(queue, event, message.envelope, message.due, own)
+                await self._outbox.add(self._session, by.backend, msgspec.json.encode(posting))
+
+    def remember(self, history: HistoryRecorder | None, message: Outgoing) -> None:
+        """For history, which hears of it only if the block does not raise."""
+        if history is not None:
+            record = history.describe(message, in_transaction=True)
+            self._sent.setdefault(history, []).append(record)
+
+    async def _enter(self) -> None:
+        connections, session = self._get_endpoints(), self._session
+        self._outbox = outbox = _outbox_of(connections)
+        await session.begin()
+        if outbox.dialect not in (None, session.dialect) or not await outbox.join(session):
+            raise ConfigError(
+                "The connection given to app.transaction() is not on the store's database,"
+                f" {connections.store_connection.url}. Set POSTROAD_STORE or App(store=...) to the"
+                " database that it is on."
+            )
+        await session.save()
+        try:
+            await self._record_once()
+        except BaseException as error:
+            await session.end(error)
+            raise
+        self._is_open = True
+        self._token = open_transaction.set(self)
+
+    async def _record_once(self) -> None:
+        message = handled_message.get()
+        once = message._once if message and self._records_once else None
+        if once and not await self._outbox.record(self._session, once.name, once.keep, once.token):
+            once.is_duplicate = True
+            raise Duplicate(f"{once.name} has been handled already")
+
+    async def _exit(self, error: BaseException | None) -> None:
+        open_transaction.reset(self._token)
+        async with self._turn:
+            self._is_open = False
+            await self._session.end(error)
+        sent, self._sent = self._sent, {}
+        if error is None:
+            for history, records in sent.items():
+                history.add(records)
+
+    def _refuse_async(self, remedy: str) -> None:
+        if self._session.is_async:
+            raise ConfigError(f"The connection given to app.transaction() is async. {remedy}")
+
+
+def _outbox_of(connections: Connections) -> Outbox:
+    connections.require_store("app.transaction()")
+    if connections.outbox is None:
+        raise ConfigError(
+            f"The store {connections.store_connection.url} cannot join a transaction. Set"
+            " POSTROAD_STORE or App(store=...) to the SQLite or PostgreSQL database of your data."
+        )
+    return connections.outbox

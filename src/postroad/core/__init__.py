@@ -1,0 +1,1 @@
+"""Plain values and pure decisions. Nothing here does I/O or imports asyncio."""

@@ -1,0 +1,54 @@
+"""The small body that travels in place of one that is stored as a blob."""
+
+import hashlib
+
+import msgspec
+from msgspec import Struct
+
+from postroad.core.envelope import MAX_LABEL_BYTES
+from postroad.core.errors import InvalidMessage
+
+PREFIX = b'{"$postroad_blob":'
+
+decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+class Reference(Struct):
+    address: str = msgspec.field(name="$postroad_blob")
+    sha256: str
+    size: int
+    fields: dict[str, str | None]
+    """The `digest` of each field, so that `once` can tell duplicates without the blob."""
+
+
+def read_reference(body: bytes) -> Reference:
+    try:
+        return msgspec.json.decode(body, type=Reference)
+    except (ValueError, RecursionError) as error:
+        raise InvalidMessage(f"The body is not a valid blob reference: {error}") from None
+
+
+def digest(field: msgspec.Raw) -> str | None:
+    """A short text that is the same for equal values, however they were written. None for null."""
+    try:
+        value = msgspec.json.decode(field)
+    except (ValueError, RecursionError):
+        return hashlib.sha256(field).hexdigest()
+    if value is None:
+        return None
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    text = value if isinstance(value, str) else msgspec.json.encode(value, order="sorted").decode()
+    if len(text) <= MAX_LABEL_BYTES and text.isprintable():
+        return text
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def digest_of(body: bytes, field: str) -> str | None:
+    """None if the body has no such value, or is no JSON object at all."""
+    try:
+        if body.startswith(PREFIX):
+            return read_reference(body).fields.get(field)
+        return digest(decode_fields(body)[field])
+    except (KeyError, ValueError, RecursionError):
+        return None

@@ -1,0 +1,5 @@
+"""The logger that all of Postroad writes to."""
+
+import logging
+
+log = logging.getLogger("postroad")

@@ -1,0 +1,29 @@
+"""The rules for names. Backends use other characters for their own names, so none collide."""
+
+import re
+
+from postroad.core.errors import ConfigError
+
+_WORD = r"[\w-]+"
+_LONGEST = 200
+
+
+def check_app_name(name: object) -> str:
+    if not isinstance(name, str) or not re.fullmatch(_WORD, name):
+        raise ConfigError(
+            f"{name!r} cannot name an app. Use letters, digits, '_' and '-', such as 'billing'."
+        )
+    return name
+
+
+def check_name(kind: str, name: object) -> str:
+    if (
+        not isinstance(name, str)
+        or not re.fullmatch(rf"{_WORD}(\.{_WORD})*", name)
+        or len(name.encode()) > _LONGEST
+    ):
+        raise ConfigError(
+            f"{name!r} cannot name {kind}. Use letters, digits, '_' and '-', with dots between"
+            f' words, in at most {_LONGEST} bytes, as in "order.created".'
+        )
+    return name

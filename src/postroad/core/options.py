@@ -1,0 +1,214 @@
+"""The options of `@app.task` and `@app.on`: their types, defaults and rules."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime, tzinfo
+from typing import Any, Literal, TypedDict
+
+from postroad.core.breaker import Breaker
+from postroad.core.durations import Duration, to_seconds, to_timestamp
+from postroad.core.errors import ConfigError, did_you_mean
+from postroad.core.schedule import Schedule
+from postroad.core.specs import DEFAULT_PARTITIONS
+
+Recover = Callable[[Any, Any], object]
+
+
+class _CommonOptions(TypedDict, total=False):
+    attempts: int | None
+    min_backoff: Duration
+    max_backoff: Duration
+    recover: Recover | None
+    timeout: Duration | None
+    ack: Literal["after", "before"]
+    lease: Duration
+    concurrency: int
+    prefetch: int | None
+    prefetch_bytes: int
+    partitions: int
+    once: bool | str
+    once_for: Duration
+    rate: str | None
+    breaker: Breaker | None
+
+
+class TaskOptions(_CommonOptions, total=False):
+    key: str | None
+    max_depth: int | None
+    when_full: Literal["reject", "block"]
+    cron: str | None
+    timezone: str | tzinfo
+
+
+class SubscriptionOptions(_CommonOptions, total=False):
+    ordered: bool
+    start: Literal["now", "earliest"] | datetime
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """Checked options, with durations in seconds."""
+
+    attempts: int | None = 15
+    min_backoff: float = 1
+    max_backoff: float = 3_600
+    recover: Recover | None = None
+    timeout: float | None = 1_800
+    ack: Literal["after", "before"] = "after"
+    lease: float = 30
+    concurrency: int = 10
+    prefetch: int | None = None
+    prefetch_bytes: int = 64 * 2**20
+    partitions: int = DEFAULT_PARTITIONS
+    key: str | None = None
+    ordered: bool | None = None
+    start: float | None = None
+    once: bool | str = False
+    once_for: float = 7 * 86_400
+    rate: float | None = None
+    """Starts a second."""
+    breaker: Breaker | None = None
+    max_depth: int | None = None
+    when_full: Literal["reject", "block"] = "reject"
+    schedule: Schedule | None = None
+
+
+_GOES_WITH = {"once_for": "once", "when_full": "max_depth", "timezone": "cron"}
+
+
+def read_options(
+    given: Mapping[str, Any], kind: type[TaskOptions] | type[SubscriptionOptions]
+) -> Options:
+    for name in given.keys() - kind.__annotations__.keys():
+        raise _unknown(name, kind)
+    values = {name: _READERS[name](name, value) for name, value in given.items()}
+    for name, main in _GOES_WITH.items():
+        if name in values and not values.get(main):
+            raise ConfigError(f"{name}={given[name]!r} means nothing without {main}=. Add that.")
+    if values.get("ack") == "before":
+        if clash := "attempts" if "attempts" in values else values.get("once") and "once":
+            raise ConfigError(
+                f'{clash}={given[clash]!r} cannot go with ack="before", which runs a message'
+                " at most once. Remove one of them."
+            )
+        values["attempts"] = 1
+    timezone = values.pop("timezone", UTC)
+    if (cron := values.pop("cron", None)) is not None:
+        values["schedule"] = Schedule(cron, timezone)
+    defaults = Options()
+    shortest = values.setdefault(
+        "min_backoff", min(defaults.min_backoff, values.get("max_backoff", defaults.max_backoff))
+    )
+    if values.setdefault("max_backoff", max(defaults.max_backoff, shortest)) < shortest:
+        raise ConfigError(
+            f"min_backoff={given['min_backoff']!r} is longer than"
+            f" max_backoff={given['max_backoff']!r}. Swap them, or raise the maximum."
+        )
+    return Options(**values)
+
+
+def to_count(name: str, value: object, most: int | None = None) -> int:
+    if type(value) is not int or not 1 <= value <= (most or value):
+        limits = f"from 1 to {most:,}" if most else "of 1 or more"
+        raise ConfigError(f"{name}={value!r} is not allowed. Give a whole number {limits}.")
+    return value
+
+
+def to_partitions(name: str, value: object) -> int:
+    return to_count(name, value, most=256)
+
+
+def _unknown(name: str, kind: type) -> ConfigError:
+    known = kind.__annotations__
+    if name == "key":
+        remedy = " A subscription takes its key from @event(..., key=...)."
+    elif "retr" in name:
+        remedy = " Every exception is retried. Give attempts=, which counts the first one too."
+    else:
+        remedy = did_you_mean(name, known) or f" The options are {', '.join(known)}."
+    subject = "a task" if kind is TaskOptions else "a subscription"
+    return ConfigError(f"{name!r} is not an option of {subject}.{remedy}")
+
+
+def _to_recover(name: str, value: Any) -> Any:
+    try:
+        inspect.signature(value).bind("message", "error")
+    except (TypeError, ValueError):
+        raise ConfigError(
+            f"{name}={value!r} is not allowed. Give a function that takes (message, error)."
+        ) from None
+    return value
+
+
+def _to_start(name: str, value: object) -> float | None:
+    if isinstance(value, datetime):
+        return to_timestamp(name, value)
+    if value not in ("now", "earliest"):
+        raise ConfigError(f'{name}={value!r} is not allowed. Give "now", "earliest" or a datetime.')
+    return 0.0 if value == "earliest" else None
+
+
+def _to_rate(name: str, value: object) -> float:
+    parts = re.fullmatch(
+        r"\s*([0-9]+(?:\.[0-9]+)?)\s*/\s*([0-9.]*)\s*(ms|s|m|min|h|d)\s*", str(value)
+    )
+    if parts is None or not float(parts[1]):
+        raise ConfigError(
+            f'{name}={value!r} is not a rate. Give a count per time, such as "100/s", "30/m" or'
+            ' "5/10s".'
+        )
+    return float(parts[1]) / to_seconds(name, (parts[2] or "1") + parts[3], least=0.001)
+
+
+_Reader = Callable[[str, Any], Any]
+
+
+def _one_of(*choices: object) -> _Reader:
+    def read(name: str, value: object) -> object:
+        if value not in choices:
+            allowed = " or ".join(map(repr, choices))
+            raise ConfigError(f"{name}={value!r} is not allowed. Give {allowed}.")
+        return value
+
+    return read
+
+
+def _instance_of(kind: Any, remedy: str) -> _Reader:
+    def read(name: str, value: object) -> object:
+        if not isinstance(value, kind):
+            raise ConfigError(f"{name}={value!r} is not allowed. Give {remedy}.")
+        return value
+
+    return read
+
+
+def _optional(read: _Reader) -> _Reader:
+    return lambda name, value: None if value is None else read(name, value)
+
+
+_READERS: dict[str, _Reader] = {
+    "attempts": _optional(to_count),
+    "min_backoff": to_seconds,
+    "max_backoff": to_seconds,
+    "recover": _optional(_to_recover),
+    "timeout": _optional(lambda name, value: to_seconds(name, value, least=0.001)),
+    "ack": _one_of("after", "before"),
+    "lease": lambda name, value: to_seconds(name, value, least=0.5),
+    "concurrency": to_count,
+    "prefetch": _optional(lambda name, value: to_count(name, value, most=65_535)),
+    "prefetch_bytes": to_count,
+    "partitions": to_partitions,
+    "key": _optional(_instance_of(str, "the name of a parameter")),
+    "ordered": _one_of(True, False),
+    "start": _to_start,
+    "once": _instance_of(bool | str, "True, or the name of a field"),
+    "once_for": lambda name, value: to_seconds(name, value, least=0.001),
+    "rate": _optional(_to_rate),
+    "breaker": _optional(_instance_of(Breaker, "a Breaker(failures=..., cooldown=...)")),
+    "max_depth": _optional(to_count),
+    "when_full": _one_of("reject", "block"),
+    "cron": _optional(_instance_of(str, 'text such as "30 9 * * MON-FRI"')),
+    "timezone": _instance_of(str | tzinfo, 'a name such as "Europe/Paris"'),
+}

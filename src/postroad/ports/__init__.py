@@ -1,0 +1,1 @@
+"""The interfaces that a backend implements: a broker, and optionally a store."""

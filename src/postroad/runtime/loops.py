@@ -1,0 +1,105 @@
+"""Background work on the I/O thread. None of it can fail without a line in the log."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
+from contextvars import Context
+from typing import Any
+
+from postroad.core.log import log
+from postroad.core.text import summarise
+from postroad.runtime import io_thread
+from postroad.runtime.backoff import Backoff
+
+_spawned: set[asyncio.Task[None]] = set()
+"""An event loop keeps only weak references to its tasks, so these are kept here."""
+
+
+class SupervisedLoop:
+    """Calls `step` again and again, one call at a time, whatever the calls raise.
+
+    The first call follows the first `wake()`. A step returns the seconds until its next call, or
+    None to wait for `wake()`. A step that raises is logged, and is called again after a backoff.
+    A loop that waits has no task, so an object that owns one can still be garbage collected.
+    """
+
+    def __init__(self, activity: str, step: Callable[[], Awaitable[float | None]]) -> None:
+        self.backoff = Backoff(activity)
+        self._step = step
+        self._task: asyncio.Task[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._is_due = False
+        self._wake_is_posted = False
+        self._is_stopped = False
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no step is running or waiting out a backoff."""
+        return self._task is None
+
+    def wake(self) -> None:
+        """Run the step as soon as possible. If it is running now, run it once more afterwards."""
+        self._is_due, self._wake_is_posted = True, False
+        if self._task is None and not self._is_stopped:
+            # The empty context keeps the waker's message and transaction out of the step.
+            self._task = asyncio.create_task(self._run(), context=Context())
+
+    def wake_threadsafe(self) -> None:
+        """`wake` from any thread. Many calls in a row cost one switch to the I/O thread."""
+        if not self._wake_is_posted:
+            self._wake_is_posted = True
+            io_thread.loop().call_soon_threadsafe(self.wake, context=Context())
+
+    def cancel(self) -> None:
+        """End the loop for good, without waiting for a running step to unwind."""
+        self._is_stopped = True
+        self._cancel_timer()
+        if self._task is not None:
+            self._task.cancel()
+            self._task.add_done_callback(self._forget_task)
+
+    async def stop(self) -> None:
+        """End the loop for good, and wait for a running step to unwind."""
+        self.cancel()
+        if self._task is not None:
+            await asyncio.wait([self._task])
+
+    async def _run(self) -> None:
+        while self._is_due and not self._is_stopped:
+            self._is_due = False
+            self._cancel_timer()
+            try:
+                delay = await self._step()
+            except GeneratorExit:
+                raise
+            except BaseException as error:
+                # Unless we were stopped, even a CancelledError is just the step's failure.
+                if not self._is_stopped:
+                    self._is_due = True
+                    await self.backoff.wait(error)
+            else:
+                self.backoff.reset()
+                if delay is not None and not self._is_stopped:
+                    self._timer = asyncio.get_running_loop().call_later(delay, self.wake)
+        self._task = None
+
+    def _cancel_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+    def _forget_task(self, _: object) -> None:
+        self._task = None
+
+
+def spawn(activity: str, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """Start a job that runs once, in the background, and log it if it fails."""
+
+    def report(task: asyncio.Task[None]) -> None:
+        _spawned.discard(task)
+        if not task.cancelled() and (error := task.exception()) is not None:
+            log.error("%s failed: %s", activity, summarise(error), exc_info=error)
+
+    task = asyncio.create_task(work)
+    _spawned.add(task)
+    task.add_done_callback(report)
+    return task

@@ -1,0 +1,1 @@
+"""What a process records about itself: history, heartbeats, traces and logs."""

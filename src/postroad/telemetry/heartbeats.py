@@ -1,0 +1,129 @@
+"""What workers tell about themselves. The store holds these as JSON, which only gains fields."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable
+from functools import partial
+
+import msgspec
+from msgspec import Struct, field
+
+from postroad.ports.broker import QueueStats
+from postroad.ports.store import WORKERS, Store
+
+BOUNDS = (
+    *(0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5),
+    *(1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, 1_800.0, 7_200.0),
+)
+"""The upper ends of a histogram's buckets, in seconds. One more bucket takes the rest."""
+
+OUTCOMES = "ok", "retried", "dead", "duplicate", "redelivered"
+
+_bucket_of = partial(bisect_left, BOUNDS)
+
+
+class Histogram(Struct, omit_defaults=True):
+    buckets: dict[int, int] = {}
+    total: float = 0
+
+    @property
+    def count(self) -> int:
+        return sum(self.buckets.values())
+
+    @property
+    def mean(self) -> float | None:
+        return self.total / count if (count := self.count) else None
+
+    def observe(self, seconds: list[float]) -> None:
+        self.add(Histogram(Counter(map(_bucket_of, seconds)), sum(seconds)))
+
+    def add(self, other: "Histogram", sign: int = 1) -> None:
+        self.total += sign * other.total
+        for bucket, count in other.buckets.items():
+            self.buckets[bucket] = self.buckets.get(bucket, 0) + sign * count
+
+
+class Totals(Struct, omit_defaults=True):
+    """What has been settled of one queue."""
+
+    outcomes: dict[str, int] = {}
+    broker_wait: Histogram = field(default_factory=Histogram)
+    worker_wait: Histogram = field(default_factory=Histogram)
+    handling: Histogram = field(default_factory=Histogram)
+    to_ack: Histogram = field(default_factory=Histogram)
+
+    @classmethod
+    def of(cls, parts: Iterable["Totals"]) -> "Totals":
+        totals = cls()
+        for part in parts:
+            totals.add(part)
+        return totals
+
+    def count(self, *outcomes: str) -> int:
+        return sum(self.outcomes.get(outcome, 0) for outcome in outcomes)
+
+    def add(self, other: "Totals", sign: int = 1) -> None:
+        for outcome, count in other.outcomes.items():
+            self.outcomes[outcome] = self.count(outcome) + sign * count
+        self.broker_wait.add(other.broker_wait, sign)
+        self.worker_wait.add(other.worker_wait, sign)
+        self.handling.add(other.handling, sign)
+        self.to_ack.add(other.to_ack, sign)
+
+
+class Call(Struct):
+    id: str
+    tid: str
+    seconds: float
+
+
+class Failure(Struct):
+    tid: str
+    error: str
+    at: float
+
+
+class QueueHeartbeat(Struct, omit_defaults=True):
+    concurrency: int
+    totals: Totals
+    """Since the process started."""
+    rate: float | None = None
+    held: int = 0
+    running: int = 0
+    slowest: list[Call] = []
+    """Some of the calls that are running, the longest first."""
+    breaker: str | None = None
+    """Its state while it is not closed."""
+    last_failure: Failure | None = None
+
+
+class Heartbeat(Struct):
+    """Of one app in one process. Its times are by that machine's clock."""
+
+    app: str
+    process: str
+    started_at: float
+    at: float
+    trouble: str | None
+    """Why it is not consuming, if it is not."""
+    queues: dict[str, QueueHeartbeat]
+    left_out: list[str]
+    """The app's other queues, which `--only` keeps from this process."""
+
+    @property
+    def identity(self) -> str:
+        return f"{self.app} {self.process} {self.started_at}"
+
+
+class ProcessMetrics(Struct):
+    """What a process tells its supervisor."""
+
+    reports: list[Heartbeat]
+    stats: list[QueueStats]
+    outbox: int | None
+
+
+async def read_heartbeats(store: Store) -> list[Heartbeat]:
+    marks = await store.marks(WORKERS)
+    reports = [msgspec.json.decode(text, type=Heartbeat) for text in marks.values.values()]
+    return sorted(reports, key=lambda report: (report.app, report.process))

@@ -1,0 +1,77 @@
+"""Log lines. Those about a message carry its queue, id, TID and attempt."""
+
+import json
+import logging
+from datetime import UTC, datetime
+
+from postroad.core.envelope import Delivery
+from postroad.core.log import log
+from postroad.core.message import handled_message
+from postroad.core.text import one_line, printable
+
+_STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
+
+
+def note(level: int, delivery: Delivery, text: str, error: BaseException | None = None) -> None:
+    fields = _fields(delivery)
+    log.log(level, "%s %s", one_line(text), _label(fields), exc_info=error, extra=fields)
+
+
+def log_to_stderr(*, as_json: bool) -> None:
+    """Set up logging for a process of ours. Only JSON overrides what the user's code has set."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(
+        _Formatter("%(asctime)s %(levelname)s [%(process)d] %(name)s: %(message)s")
+    )
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
+    for each in logging.root.handlers:
+        if as_json and type(each) is logging.StreamHandler:
+            each.setFormatter(_JsonFormatter())
+
+
+class _Formatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        line = one_line(super().formatMessage(record))
+        message = handled_message.get()
+        if message is None or hasattr(record, "message_id"):
+            return line
+        return f"{line} {_label(_fields(message._delivery))}"
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        extras = {name: value for name, value in vars(record).items() if name not in _STANDARD}
+        text = record.getMessage()
+        if record.name == log.name and "message_id" in extras:
+            text = text.removesuffix(f" {_label(extras)}")
+        line: dict[str, object] = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname,
+            "logger": record.name,
+            "pid": record.process,
+            "message": text,
+        }
+        if message := handled_message.get():
+            line |= _fields(message._delivery)
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        # Not msgspec, which refuses lone surrogates and leaves some terminal escapes raw.
+        return json.dumps(line | extras | line, default=str, skipkeys=True)
+
+
+def _fields(delivery: Delivery) -> dict[str, object]:
+    return {
+        "queue": delivery.queue,
+        "message_id": delivery.envelope.id,
+        "tid": delivery.envelope.tid,
+        "attempt": delivery.attempt,
+    }
+
+
+def _label(fields: dict[str, object]) -> str:
+    return one_line(
+        "[queue={queue} id={message_id} tid={tid} attempt={attempt}]".format_map(fields)
+    )

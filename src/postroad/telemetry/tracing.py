@@ -1,0 +1,86 @@
+"""OpenTelemetry spans. It is the user who imports and sets it up; until then this does nothing."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from postroad.core.envelope import Envelope, Outgoing
+from postroad.core.message import Message
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
+
+_SYSTEMS = {"sqs": "aws_sqs", "postgres": "postgresql"}
+
+
+def is_set_up() -> bool:
+    trace = sys.modules.get("opentelemetry.trace")
+    return trace is not None and not isinstance(
+        trace.get_tracer_provider(), trace.ProxyTracerProvider | trace.NoOpTracerProvider
+    )
+
+
+@contextmanager
+def sending(backend: str, message: Outgoing) -> Iterator[None]:
+    from opentelemetry import propagate, trace
+
+    destination, envelope = message.destination.name, message.envelope
+    attributes = _attributes(backend, "send", destination, envelope)
+    with (
+        trace.get_tracer("postroad").start_as_current_span(
+            f"send {destination}", kind=trace.SpanKind.PRODUCER, attributes=attributes
+        ) as span,
+        _typing_errors(span),
+    ):
+        envelope.headers = envelope.headers or {}
+        propagate.inject(envelope.headers)
+        yield
+
+
+@contextmanager
+def processing(backend: str, message: Message) -> Iterator[None]:
+    from opentelemetry import context, propagate, trace
+
+    envelope = message._delivery.envelope
+    attributes = _attributes(backend, "process", message.queue, envelope)
+    attributes["postroad.attempt"] = message.attempt
+    # Attached, so that baggage reaches the handler and what it sends.
+    token = context.attach(propagate.extract(envelope.headers or {}, context.Context()))
+    sender = trace.get_current_span().get_span_context()
+    try:
+        with (
+            trace.get_tracer("postroad").start_as_current_span(
+                f"process {message.queue}",
+                kind=trace.SpanKind.CONSUMER,
+                attributes=attributes,
+                links=[trace.Link(sender)] if sender.is_valid else [],
+            ) as span,
+            _typing_errors(span),
+        ):
+            yield
+    finally:
+        context.detach(token)
+
+
+def _attributes(
+    backend: str, operation: str, destination: str, envelope: Envelope
+) -> dict[str, str | int]:
+    return {
+        "messaging.system": _SYSTEMS.get(backend, backend),
+        "messaging.operation.name": operation,
+        "messaging.operation.type": operation,
+        "messaging.destination.name": destination,
+        "messaging.message.id": envelope.id,
+        "messaging.message.conversation_id": envelope.tid,
+        "messaging.message.body.size": len(envelope.body),
+    }
+
+
+@contextmanager
+def _typing_errors(span: "Span") -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        span.set_attribute("error.type", type(error).__qualname__)
+        raise

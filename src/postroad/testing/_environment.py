@@ -1,0 +1,98 @@
+"""The places that an open kit puts before every app's own."""
+
+import asyncio
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from postroad.backends import create_broker
+from postroad.client.blobs import MAX_BLOB_BYTES
+from postroad.client.connections import BrokerConnection, Connections
+from postroad.client.producer import Producer
+from postroad.client.registry import Registry
+from postroad.client.send_buffer import SendBuffer
+from postroad.core.envelope import Outgoing
+from postroad.core.errors import ConfigError
+from postroad.core.urls import BrokerURL, ConnectionURLs
+from postroad.ports.broker import Broker
+from postroad.testing._broker import KitBroker
+from postroad.testing._store import KitStore
+from postroad.worker.maintenance.outbox_relay import OutboxRelay
+
+
+class KitEnvironment:
+    def __init__(self, folder: Path, store_url: BrokerURL | None) -> None:
+        url = BrokerURL(f"sqlite:///{folder / 'kit.db'}")
+        self.broker = KitBroker(url.path)
+        self.connection = _Connection(url, self.broker)
+        database = create_broker(store_url) if store_url else self.broker
+        self.store_connection = _Connection(store_url or url, database)
+        own, shared = self.broker.store, database.store
+        if own is None or shared is None or shared.outbox is None:
+            raise ConfigError(
+                f"Kit(store=...) is for app.transaction(db), which {store_url} cannot join. Give"
+                " the test's SQLite file or PostgreSQL database, or leave it out."
+            )
+        self.store = KitStore(self.broker, own, shared)
+        self._relay = OutboxRelay(
+            _KitConnections(self, has_blobs=False), self.store, self.store.outbox
+        )
+        self._relaying = asyncio.Lock()
+        self.producers: dict[Registry, Producer] = {}
+
+    def producer_of(self, registry: Registry) -> Producer:
+        if known := self.producers.get(registry):
+            return known
+        producer = registry.producer_to(_KitConnections(self, registry.has_blobs()), history=None)
+        producer.sender = _KitSendBuffer(self, producer.sender.timeout)
+        return self.producers.setdefault(registry, producer)
+
+    async def open(self) -> None:
+        await self.broker.open()
+        await self.relay()  # Makes the store's tables, before a test's transaction can lock us out.
+
+    async def relay(self) -> None:
+        """Bring all that has been committed to the broker."""
+        async with self._relaying:  # Its election keeps out other relays, but not itself.
+            while not await self._relay.is_done():
+                await self._relay.step()
+                await asyncio.sleep(0.001)  # The worker of an `app.running()` may have the turn.
+
+    async def close(self) -> None:
+        with suppress(Exception):  # The test may have dropped its database, or still lock it.
+            await asyncio.wait_for(self.store.outbox.sweep(), 1)
+        await self.broker.close()
+        await self.store_connection.broker.close()
+
+
+class _KitSendBuffer(SendBuffer):
+    """Lets no send overtake a transaction that committed before it."""
+
+    def __init__(self, rig: KitEnvironment, timeout: float) -> None:
+        super().__init__(rig.connection, timeout, subscriptions=tuple, history=None)
+        self._rig = rig
+
+    async def _send(self, messages: list[Outgoing]) -> dict[int, Exception]:
+        await self._rig.relay()
+        return await super()._send(messages)
+
+
+class _Connection(BrokerConnection):
+    """Not shared, and closed by its rig."""
+
+    def __init__(self, url: BrokerURL, broker: Broker) -> None:
+        self.url, self.broker, self.pid = url, broker, os.getpid()
+
+    def start_pruning(self) -> None:
+        """Nothing expires within a test."""
+
+
+class _KitConnections(Connections):
+    """They take nothing from the environment. A large body stays in its message."""
+
+    def __init__(self, rig: KitEnvironment, has_blobs: bool) -> None:
+        self.connection, self.store_connection = rig.connection, rig.store_connection
+        self.store, self.outbox, self.blobs = rig.store, rig.store.outbox, None
+        self.features, self.backend = rig.broker.features, "sqlite"
+        self.body_limit = MAX_BLOB_BYTES if has_blobs else self.features.max_body_bytes
+        self.addresses = ConnectionURLs(rig.connection.url.secret, rig.connection.url.secret)

@@ -1,0 +1,1 @@
+"""What a fetched message must pass before its handler runs."""

@@ -1,0 +1,1 @@
+"""Background work that a worker does beside handling messages."""

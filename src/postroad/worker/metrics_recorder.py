@@ -1,0 +1,135 @@
+"""Counts and times what a worker has settled, a batch at a time, and passes it on to history."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable
+from heapq import nsmallest
+
+from postroad.core.envelope import ready_at
+from postroad.core.outcomes import Ack, Dead, RetryLater
+from postroad.core.text import summarise
+from postroad.runtime import io_thread
+from postroad.telemetry.heartbeats import Call, Failure, QueueHeartbeat, Totals
+from postroad.telemetry.history import Attempt, Ending, HistoryRecorder
+from postroad.worker.job import Job
+from postroad.worker.local_queue import LocalQueue
+
+_LONGEST_ERROR = 300
+_MOST_CALLS = 10
+_SLOW = 1.0
+
+
+class MetricsRecorder:
+    def __init__(self, queues: Iterable[str], history: HistoryRecorder | None) -> None:
+        self._totals = {queue: Totals() for queue in queues}
+        self._failures: dict[str, Failure] = {}
+        self._history = history
+        self._uncounted: list[tuple[str, list[Job], float]] = []
+
+    def add(self, queue: str, jobs: list[Job]) -> None:
+        if not self._uncounted:
+            io_thread.after_next_request(self.catch_up)
+        self._uncounted.append((queue, jobs, time.monotonic()))
+
+    def catch_up(self) -> None:
+        batches, self._uncounted = self._uncounted, []
+        for batch in batches:
+            self._count(*batch)
+
+    def _count(self, queue: str, jobs: list[Job], now: float) -> None:
+        epoch = time.time() - time.monotonic()
+        totals, endings = self._totals[queue], list(map(_ending, jobs))
+        counts = Counter[str](filter(None, endings))
+        counts["redelivered"] = sum([job.delivery.redelivered for job in jobs])
+        for outcome, count in counts.items():
+            totals.outcomes[outcome] = totals.count(outcome) + count
+        _time(totals, jobs, now, epoch)
+        if counts["retried"] or counts["dead"]:
+            failed = next(
+                job for job in reversed(jobs) if isinstance(job.outcome, RetryLater | Dead)
+            )
+            tid = failed.delivery.envelope.tid
+            self._failures[queue] = Failure(tid, _error(failed) or "", now + epoch)
+        if self._history is not None:
+            ended = zip(jobs, endings, strict=True)
+            self._history.add([_attempt(job, how, now, epoch) for job, how in ended if how])
+
+    def report(self, intake: LocalQueue) -> QueueHeartbeat:
+        self.catch_up()
+        now, queue = time.monotonic(), intake.source.spec.name
+        running = [job for job in intake.held.values() if job.started_at <= now and not job.outcome]
+        slowest = [
+            Call(job.delivery.envelope.id, job.delivery.envelope.tid, now - job.started_at)
+            for job in nsmallest(_MOST_CALLS, running, key=lambda job: job.started_at)
+            if now - job.started_at > _SLOW
+        ]
+        breaker = intake.circuit.state if intake.circuit else "closed"
+        return QueueHeartbeat(
+            intake.options.concurrency,
+            self._totals[queue],
+            rate=intake.options.rate,
+            held=len(intake.held),
+            running=len(running),
+            slowest=slowest,
+            breaker=None if breaker == "closed" else breaker,
+            last_failure=self._failures.get(queue),
+        )
+
+
+def _time(totals: Totals, jobs: list[Job], now: float, epoch: float) -> None:
+    ran = [(job, job.duration) for job in jobs if job.duration is not None]
+    totals.handling.observe([duration for _, duration in ran])
+    totals.worker_wait.observe([job.ended_at - took - job.received_at for job, took in ran])
+    totals.to_ack.observe([now - job.received_at for job, _ in ran])
+    # A retry's wait is its backoff. Below zero, the sender's clock is ahead of ours.
+    waits = [
+        job.received_at + epoch - ready_at(job.delivery.envelope)
+        for job, _ in ran
+        if job.delivery.attempt == 1
+    ]
+    totals.broker_wait.observe([wait if wait > 0 else 0 for wait in waits])
+
+
+def _ending(job: Job) -> Ending | None:
+    """None for a job that went back untouched."""
+    kind = type(job.outcome)
+    if kind is Ack:
+        return "duplicate" if job.is_duplicate else "ok"
+    if kind is RetryLater:
+        return "retried"
+    if kind is Dead:
+        return "dead"
+    return "returned" if job.started_at <= time.monotonic() else None
+
+
+def _error(job: Job) -> str | None:
+    if isinstance(job.outcome, Dead):
+        return job.outcome.error[:_LONGEST_ERROR]
+    if isinstance(job.outcome, RetryLater) and job.error is not None:
+        return summarise(job.error)[:_LONGEST_ERROR]
+    return job.interruption and f"Cut short, since {job.interruption.value}"
+
+
+def _attempt(job: Job, ending: Ending, now: float, epoch: float) -> Attempt:
+    delivery, e = job.delivery, job.delivery.envelope
+    if job.duration is None:  # It never started, or it still runs.
+        started_at = min(job.started_at, now)
+        duration = now - started_at
+    else:
+        started_at, duration = job.ended_at - job.duration, job.duration
+    return Attempt(
+        e.tid,
+        e.id,
+        e.parent_id,
+        e.key,
+        e.name,
+        e.published_at,
+        delivery.queue,
+        delivery.attempt,
+        delivery.redelivered,
+        started_at + epoch,
+        duration,
+        ending,
+        None if ending == "ok" else _error(job),
+        job.outcome.delay if type(job.outcome) is RetryLater else None,
+    )

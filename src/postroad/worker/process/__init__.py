@@ -1,0 +1,1 @@
+"""Worker processes: the supervisor, its workers, and their child processes."""

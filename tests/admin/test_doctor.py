@@ -1,0 +1,227 @@
+"""Each finding, from the situation itself."""
+
+import json
+import re
+import time
+from collections import deque
+
+import pytest
+
+from postroad.admin.doctor import check_settings, examine
+from postroad.admin.observe import look
+from postroad.runtime import io_thread
+from tests.support import ledger
+from tests.support.scenario import Changed
+from tests.support.waiting import until
+
+on_sqlite = pytest.mark.on("sqlite")
+
+
+def finding(site, check, meanwhile=lambda: None, window=2.5):
+    """Watch over a sliding window until the check has something to say."""
+    connections, looks = site.app._registry.connections(), deque()
+
+    def found():
+        meanwhile()
+        looks.append(io_thread.run(look(connections)))
+        while looks[-1].at - looks[min(1, len(looks) - 1)].at > window:
+            looks.popleft()
+        if looks[-1].at - looks[0].at < window:
+            return None
+        findings = examine(connections, looks[0], looks[-1], [])
+        return next((each for each in findings if each.check == check), None)
+
+    return until(found)
+
+
+def settings(site):
+    return io_thread.run(check_settings(site.app._registry.connections()))
+
+
+def doctor(site, *args):
+    done = site.cli("doctor", "--json", "--window=0.2s", *args)
+    return done.returncode, {each["check"]: each for each in json.loads(done.stdout)}
+
+
+def wait_reported(site, count):
+    """So that these count as what went before."""
+
+    def settled():
+        reports = io_thread.run(look(site.app._registry.connections())).reports
+        return sum(report.queues["shop.work"].totals.count("ok") for report in reports)
+
+    until(lambda: settled() >= count)
+
+
+def steadily(site, per_second, **payload):
+    start, sent = time.monotonic(), [0]
+
+    def send():
+        with site.app.batch():
+            while sent[0] < (time.monotonic() - start) * per_second:
+                sent[0] += 1
+                site.work.enqueue(sent[0], **payload)
+
+    return send
+
+
+def test_no_consumers_then_dead_letters_then_health(site, backend):
+    if backend in ("kafka", "sqs"):  # Neither tells of its consumers, so workers' reports must.
+        site.use_store()
+    site.work.enqueue(1, script=["reject:no such card"])
+    finding(site, "no-consumers", window=0.1)
+    code, found = doctor(site)
+    assert (code, found["no-consumers"]["queue"]) == (1, "shop.work")
+    assert "1 ready" in found["no-consumers"]["evidence"]
+    site.burst()
+    assert "postroad dead list shop.work" in finding(site, "dead-letters", window=0.1).remedy
+    site.json("dead", "purge", "shop.work", "--all", "--yes")
+    until(lambda: site.stats().dead == 0)
+    code, found = doctor(site)
+    assert (code, found["naming"]["evidence"]) == (0, "shop.work.")
+
+
+@on_sqlite
+def test_it_prints_the_finding_its_evidence_and_its_remedy(site):
+    site.work.enqueue(1)
+    done = site.cli("doctor", "--window=0.1s")
+    assert re.search(r"Problem +shop.work: .*\nEvidence +1 ready.*\n +Remedy +Start", done.stdout)
+    assert "1 problem in 1 queue" in done.stdout
+
+
+@on_sqlite
+def test_stuck_handlers(site):
+    site.worker()
+    site.work.enqueue(1)
+    site.wait_done([1])
+    receipt = site.work.enqueue(2, script=["wait:never"])
+    found = until(lambda: (f := finding(site, "stuck-handlers")).severity == "problem" and f)
+    assert f"postroad trace {receipt.tid}" in found.remedy
+
+
+@on_sqlite
+def test_prefetch_that_is_too_high(site):
+    with site.app.batch():
+        for n in range(300):
+            site.work.enqueue(n, script=["sleep:0.3"])
+    site.worker(prefetch=200, concurrency=1)
+    assert "runs 1 at a time" in finding(site, "prefetch-too-high").evidence
+
+
+@on_sqlite
+def test_falling_behind_says_how_many_workers_to_add(site):
+    site.worker(concurrency=1)
+    send = steadily(site, 30, script=["sleep:0.1"])
+    found = until(
+        lambda: (f := finding(site, "falling-behind", send)) and "in all" in f.remedy and f
+    )
+    added, total = re.match(
+        r"Add (\d+) workers?, for (\d+) in all.*drains in", found.remedy
+    ).groups()
+    assert int(total) == int(added) + 1 >= 3  # Each handles ten a second at most.
+
+
+@on_sqlite
+def test_a_slow_dependency(site):
+    site.worker()
+    for n in range(50):
+        site.work.enqueue(n)
+    wait_reported(site, 50)
+    found = finding(site, "slow-dependency", steadily(site, 10, script=["sleep:0.5"]))
+    assert "More workers would only add" in found.remedy
+
+
+@on_sqlite
+def test_poison_is_errors_at_a_flat_depth(site):
+    site.worker(attempts=None)
+    receipt = site.work.enqueue(1, script=["fail_until:never"])
+    assert f"{receipt.tid}: ValueError: 1 fails for now" in finding(site, "poison").evidence
+
+
+@on_sqlite
+def test_errors_at_a_rising_depth_are_not_poison(site):
+    site.worker(concurrency=1)
+    send = steadily(site, 30, script=["sleep:0.1", "fail_until:never"])
+    assert "postroad pause shop.work" in finding(site, "failing", send).remedy
+
+
+@on_sqlite
+def test_an_open_breaker_and_a_pause(site):
+    site.worker(breaker=[1, 600])
+    site.work.enqueue(1, script=["fail:1"])
+    assert "attempt 1 of 1 fails" in finding(site, "breaker-open", window=0.1).evidence
+    site.cli("pause", "shop.work")
+    assert finding(site, "paused", window=0.1).severity == "warning"
+
+
+@pytest.mark.on("rabbitmq")
+def test_more_workers_than_partitions(site):
+    site.use_store()
+    for _ in range(2):
+        site.worker(key="key", partitions=1)
+    found = finding(site, "more-workers-than-partitions", window=0.1)
+    assert "2 workers share 1 partition" in found.evidence
+
+
+@on_sqlite
+def test_an_abandoned_subscription(site):
+    site.deploy(groups={"old": {}})
+    site.app.publish(Changed(1))
+    site.deploy()
+    site.worker()
+    found = finding(site, "abandoned-subscription", window=0.1)
+    assert (found.queue, found.severity) == ("shop.old", "problem")
+
+
+@on_sqlite
+def test_an_outbox_that_nobody_relays(site):
+    site.store = f"sqlite:///{site.folder}/store.db"
+    site.use_store(transactional=True)
+    with ledger.connect(site.store) as db, site.app.transaction(db):
+        site.work.enqueue(1)
+    assert "1 wait in the outbox" in finding(site, "outbox-backlog", window=0.1).evidence
+
+
+@pytest.mark.on("redis")
+def test_unsafe_redis_settings(site, rig):
+    assert settings(site) == []
+    rig.ask("CONFIG", "SET", "maxmemory-policy", "allkeys-lru")
+    try:
+        code, found = doctor(site)
+    finally:
+        rig.ask("CONFIG", "SET", "maxmemory-policy", "noeviction")
+    assert (code, found["unsafe-setting"]["remedy"]) == (1, "Set maxmemory-policy noeviction.")
+    with rig.refusing_writes():
+        assert [each.check for each in settings(site)] == ["broker-full"]
+
+
+@pytest.mark.on("postgres")
+def test_unsafe_postgres_settings_and_a_long_transaction(site, rig, monkeypatch):
+    assert settings(site) == []
+    rig.query("ALTER SYSTEM SET autovacuum = off")
+    try:
+        rig.query("SELECT pg_reload_conf()")
+        assert until(lambda: settings(site))[0].remedy == "Set autovacuum = on."
+    finally:
+        rig.query("ALTER SYSTEM RESET autovacuum")
+        rig.query("SELECT pg_reload_conf()")
+    until(lambda: not settings(site))
+
+    monkeypatch.setattr("postroad.backends.postgres.checkup._LONG_SECONDS", 0)
+    with rig.connect() as db:
+        db.execute("SELECT pg_current_xact_id()")
+        rig.query(
+            "DO $$ BEGIN FOR i IN 0..1100 LOOP PERFORM txid_current(); COMMIT; END LOOP; END $$"
+        )
+        assert any(f"({db.info.backend_pid})" in each.remedy for each in settings(site))
+
+
+@pytest.mark.on("rabbitmq")
+def test_a_rabbitmq_policy_that_deletes_queues(site, rig, monkeypatch):
+    site.work.enqueue(1)
+    policy = {"pattern": "^shop", "definition": {"expires": 3_600_000}, "apply-to": "queues"}
+    rig.node.api("PUT", f"policies/{rig.vhost}/tidy", policy)
+    monkeypatch.setenv("POSTROAD_RABBITMQ_API", f"http://127.0.0.1:{rig.node.api_port}")
+    code, found = doctor(site)
+    assert code == 1
+    assert "'tidy' sets expires" in found["unsafe-setting"]["evidence"]

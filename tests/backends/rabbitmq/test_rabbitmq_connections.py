@@ -1,0 +1,88 @@
+"""TLS, logins, failover, and a broker that pushes back."""
+
+import logging
+from urllib.parse import quote
+
+import pytest
+
+from postroad import QueueFull
+from postroad.core.envelope import Envelope, Outgoing
+from postroad.core.errors import ConfigError, InvalidPayload
+from postroad.runtime import io_thread
+from tests.support.ports import free_port
+from tests.support.proxy import Proxy
+from tests.support.rabbitmq_node import PASSWORD, USER
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.on("rabbitmq")
+
+
+def test_tls_works_with_a_trusted_certificate_only(site, rig):
+    url = rig.url_for(rig.node.tls_port, scheme="amqps")
+    site.deploy(url=url)
+    with pytest.raises(ConfigError, match=r"is not trusted: .*cacertfile"):
+        site.work.enqueue(0)
+    site.deploy(url=f"{url}?cacertfile={rig.node.certificate}")
+    site.work.enqueue(1, script=["fail:1"], pad="x" * 1_000_000)
+    site.burst()
+    assert site.done() == [1]
+
+
+def test_an_encoded_password_connects_and_no_password_is_ever_shown(site, rig, caplog):
+    caplog.set_level(logging.DEBUG)
+    password, everything = "s/e@c#ret", dict.fromkeys(["configure", "write", "read"], ".*")
+    rig.node.api("PUT", "users/odd", {"password": password, "tags": ""})
+    rig.node.api("PUT", f"permissions/{rig.vhost}/odd", everything)
+    site.deploy(url=rig.url.replace(f"{USER}:{PASSWORD}", f"odd:{quote(password, safe='')}"))
+    site.work.enqueue(1)
+    for url in (rig.url.replace(PASSWORD, "wrong-secret"), f"{rig.url}-missing"):
+        worker = site.worker(url=url, wait=False)
+        assert worker.wait() != 0
+        assert "user, password and virtual host" in worker.log
+        assert not any(word in worker.log for word in ("wrong-secret", PASSWORD, "Traceback"))
+    assert not [record for record in caplog.records if record.name.startswith("pika")]
+
+
+def test_a_missing_permission_is_named(site, rig):
+    nothing = dict.fromkeys(["configure", "write", "read"], "^$")
+    rig.node.api("PUT", f"permissions/{rig.vhost}/{USER}", nothing)
+    with pytest.raises(ConfigError, match="Give the user configure, write and read"):
+        site.work.enqueue(1)
+
+
+def test_the_next_host_is_used_when_one_is_down_or_goes_away(site, rig):
+    with Proxy(rig.node.port) as second:
+        site.deploy(url=rig.url_for(free_port(), second.port, rig.node.port))
+        worker = site.worker()
+        site.work.enqueue(1)
+        site.wait_done([1])
+    site.work.enqueue(2)
+    site.wait_done([2])
+    assert "pika" not in worker.log
+
+
+def test_a_memory_alarm_refuses_sends_and_stalls_no_consumer(site, rig):
+    site.deploy(concurrency=2, prefetch=2, send_timeout=3)
+    for n in range(40):
+        site.work.enqueue(n, script=[["fail:1"], ["reject:no"], [], []][n % 4])
+    with rig.refusing_writes():
+        with pytest.raises(QueueFull, match="low on memory"):
+            site.work.enqueue(40)
+        site.worker()
+        site.wait_done([n for n in range(40) if n % 4 > 1])
+        assert site.json("queues")[0]["dead"] == 0
+    site.wait_done(range(0, 40, 4))
+    until(lambda: site.stats().dead == 10)
+    assert len([run for run in site.runs() if run.n < 40]) == 50
+
+
+def test_a_message_over_the_brokers_limit_is_refused_alone(site):
+    service = site.app._registry
+    queue, broker = service.handlers["shop.work"].spec, service.connection().broker
+    bodies = [b'{"n": 1}', b" " * (16 * 2**20 + 1), b'{"n": 2}']
+    envelopes = [Envelope(f"m{n}", "work", None, "t", None, 0, b) for n, b in enumerate(bodies)]
+    refused = io_thread.run(broker.send([Outgoing(queue, envelope) for envelope in envelopes]))
+    assert (list(refused), type(refused[1])) == ([1], InvalidPayload)
+    assert "max_message_size" in str(refused[1])
+    site.burst()
+    assert set(site.done()) == {1, 2}

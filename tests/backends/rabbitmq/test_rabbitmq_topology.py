@@ -1,0 +1,235 @@
+"""What is stored in the broker, and what happens when others change it."""
+
+import json
+import time
+
+import pytest
+
+from postroad import QueueFull
+from postroad.admin import dead_letters as dead
+from postroad.backends.rabbitmq import layout
+from postroad.core.envelope import Envelope, Outgoing
+from postroad.core.errors import ConfigError
+from postroad.core.specs import EventSpec, QueueSpec
+from postroad.runtime import io_thread
+from tests.support.rabbitmq_node import PASSWORD
+from tests.support.scenario import Changed
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.on("rabbitmq")
+
+
+def broker_of(site):
+    return site.app._registry.connection().broker
+
+
+def catalog_entries(site):
+    async def read():
+        stream = broker_of(site)._catalog._stream
+        return [entry.body async for page in stream.read("first", exact=True) for entry in page]
+
+    return io_thread.run(read())
+
+
+def test_other_partitions_or_no_key_are_refused_with_the_way_to_migrate(site):
+    site.deploy(key="key")
+    site.work.enqueue(1, key="k")
+    worker = site.worker(partitions=8, wait=False)
+    assert worker.wait() != 0
+    assert "declared with partitions=8, but exists with partitions=4" in worker.log
+    site.deploy()
+    with pytest.raises(ConfigError, match=r"without key order, but .* under a new name"):
+        site.work.enqueue(2)
+
+
+def test_a_wrongly_declared_queue_fails_no_other_send_of_its_batch(site):
+    site.work.enqueue(1)
+    envelope = Envelope("id", "work", "k", "tid", None, 0, b'{"n": 2}')
+    wrong, right = QueueSpec("shop.work", ordered=True), QueueSpec("shop.work")
+    refused = io_thread.run(broker_of(site).send([Outgoing(q, envelope) for q in (wrong, right)]))
+    assert (list(refused), site.stats().ready) == ([0], 2)
+
+
+def test_a_newer_topology_is_refused(site, rig):
+    site.work.enqueue(1)
+    with rig.plain_pika() as channel:
+        channel.basic_publish("", layout.CATALOG, b"not an entry")
+        channel.basic_publish("", layout.CATALOG, json.dumps({"version": 2, "built": "new"}))
+    refused = site.cli("queues")
+    assert refused.returncode != 0
+    assert "has format version 2" in refused.stderr
+
+
+def test_the_catalog_does_not_grow_with_starts(site):
+    site.deploy(key="key", groups={"a": {}})
+    site.burst()
+    entries = catalog_entries(site)
+    site.burst()
+    site.work.enqueue(1)
+    site.app.publish(Changed(1))
+    assert catalog_entries(site) == entries
+
+
+def test_a_catalog_of_many_pages_is_read_to_its_end(site, rig):
+    site.work.enqueue(1)
+    with rig.plain_pika() as channel:
+        for n in range(700):
+            entry = {"version": 1, "event": {"name": f"e{n}", "topic": "t"}, "unknown": n}
+            channel.basic_publish("", layout.CATALOG, json.dumps(entry))
+    for _ in range(20):
+        assert len(io_thread.run(broker_of(site).inspector.catalog()).events) == 700
+
+
+def test_a_subscription_gains_events_and_a_changed_retention_is_explained(site, caplog):
+    broker = broker_of(site)
+    first, second = EventSpec("one", "topic"), EventSpec("two", "topic", retention=60)
+    for event in (first, second):
+        io_thread.run(broker.declare([QueueSpec("a.b", (event,))]))
+    assert io_thread.run(broker.inspector.catalog()).queues["a.b"].events == (first, second)
+    assert "give it a policy with max-age" in caplog.text
+
+
+def test_a_send_declares_again_what_was_deleted_behind_its_back(site, rig):
+    site.work.enqueue(1)
+    site.app.publish(Changed(1))
+    with rig.plain_pika() as channel:
+        channel.queue_delete("shop.work")
+        site.work.enqueue(2)
+        channel.exchange_delete("thing.changed")
+        site.app.publish(Changed(3))
+    site.deploy(groups={"a": {"start": "earliest", "ordered": False}})
+    site.burst()
+    assert sorted(site.done()) == [1, 2, 3]
+
+
+def test_a_deleted_partition_or_dead_letter_queue_is_declared_again(site, rig):
+    site.deploy(key="key", partitions=1)
+    worker = site.worker()
+    with rig.plain_pika() as channel:
+        channel.queue_delete("shop.work:0")
+        until(lambda: "The queue shop.work was deleted" in worker.log)
+        site.work.enqueue(1, script=["wait:go", "reject:no"])
+        site.wait_started()
+        channel.queue_delete("shop.work:dead")
+    site.open("go")
+    assert [letter["payload"]["n"] for letter in until(site.dead)] == [1]
+
+
+def test_a_history_copy_that_is_killed_midway_is_done_again(site, rig):
+    with site.app.batch():
+        for n in range(3_000):
+            site.app.publish(Changed(n, f"k{n % 10}"))
+    late = {"kind": "async", "groups": {"late": {"start": "earliest"}}}
+    doomed = site.worker(wait=False, **late)
+    line = broker_of(site)._line
+    until(lambda: io_thread.run(line.ready_in(layout.history("shop.late", 0))))
+    doomed.kill()
+    assert not doomed.consumers
+    site.app.publish(Changed(3_000, "k0"))
+    site.worker(**late)
+    site.wait_done(range(3_001))
+    for k in range(10):
+        assert list(dict.fromkeys(site.done(key=f"k{k}"))) == list(range(k, 3_001, 10))
+    until(lambda: site.stats("shop.late") and not broker_of(site)._catalog.contents.histories)
+
+
+def test_delays_for_a_deleted_queue_are_kept_and_hold_up_no_others(site, rig):
+    site.deploy(groups={"a": {"ordered": False}})
+    site.work.using(delay="1h").enqueue(0)
+    with rig.plain_pika() as channel:
+        for _ in range(40):
+            channel.basic_publish(layout.tier(0), layout.delay_key(1, "gone.queue"), b"{}")
+        site.work.using(delay=0.1).enqueue(1)
+        site.burst()
+        assert site.done() == [1]
+        assert channel.queue_declare(layout.UNROUTED, passive=True).method.message_count == 40
+    findings = io_thread.run(broker_of(site).inspector.check_health())
+    assert "40 delayed messages found no queue." in [finding.finding for finding in findings]
+
+
+def test_a_delay_that_ends_before_its_queue_is_up_is_kept(site, rig):
+    """As in a restart, where the tiers can be at work before the other queues are."""
+
+    def evaluate(queue, expression):
+        resource = f'rabbit_misc:r(<<"{rig.vhost}">>, queue, <<"{queue}">>)'
+        found = f"{{ok, Queue}} = rabbit_amqqueue:lookup({resource})"
+        return rig.node.control("eval", f"{found}, {expression}.").strip()
+
+    site.deploy()
+    site.work.using(delay="1h").enqueue(0)
+    evaluate("shop.work", "ok = ra:stop_server(quorum_queues, amqqueue:get_pid(Queue))")
+    site.work.using(delay=0.1).enqueue(1)
+    on_their_way = "rabbit_quorum_queue:info(Queue, [messages_dlx])"
+    until(lambda: evaluate(layout.tier(0), on_their_way) == "[{messages_dlx,1}]")
+    evaluate("shop.work", "ok = ra:restart_server(quorum_queues, amqqueue:get_pid(Queue))")
+    site.worker()
+    site.wait_done([1])
+
+
+def test_a_delay_longer_than_the_tiers_goes_round_again(site, monkeypatch):
+    monkeypatch.setattr(layout, "LONGEST_DELAY", layout.TICK)
+    site.worker()
+    due = time.time() + 4
+    site.work.using(delay=4).enqueue(1)
+    assert site.wait_started()[0].at >= due
+
+
+def test_purge_takes_this_queues_delays_and_leaves_the_others(site, rig):
+    for delay in ("1h", "1h", "30d"):
+        site.work.using(delay=delay).enqueue(1)
+    site.work.enqueue(2)
+    with rig.plain_pika() as channel:
+        channel.basic_publish(layout.tier(14), layout.delay_key(2**14, "other.shop.work"), b"{}")
+        assert site.json("purge", "shop.work", "--yes")["count"] == 4
+        assert channel.queue_declare(layout.tier(14), passive=True).method.message_count == 1
+
+
+def test_a_delay_that_a_purge_has_looked_at_still_ends(site):
+    async def purge_another_queue():
+        return sum([n async for n in broker_of(site).inspector.purge(QueueSpec("shop.other"))])
+
+    site.work.using(delay="1h").enqueue(0)
+    site.work.using(delay=2).enqueue(1)
+    assert io_thread.run(purge_another_queue()) == 0
+    site.burst()
+    assert [(run.n, run.redelivered) for run in site.runs()] == [(1, False)]
+
+
+def test_dead_letters_that_are_discarded_in_bulk_stay_gone(site, rig):
+    site.work.enqueue(1)
+    connection, queue = site.app._registry.connection(), QueueSpec("shop.work")
+    with rig.plain_pika() as channel:
+        for _ in range(5):
+            for _ in range(200):
+                channel.basic_publish("", "shop.work:dead", b"{}")
+            assert io_thread.run(dead.discard(connection, queue, dead.Selection(), int)) == 200
+    assert site.dead() == []
+
+
+def test_a_queue_at_the_limit_of_a_policy_is_full(site, rig):
+    policy = {"pattern": r"^shop\.work$", "definition": {"max-length": 2}, "apply-to": "queues"}
+    rig.node.api("PUT", f"policies/{rig.vhost}/bound", policy)
+    accepted = []
+    with pytest.raises(QueueFull, match="length limit of a policy"):
+        accepted.extend(site.work.enqueue(n) for n in range(50))
+    site.burst()
+    assert len(site.done()) == len(accepted) >= 2
+
+
+def test_unacked_messages_are_counted_only_through_the_management_api(site, rig, monkeypatch):
+    site.deploy(concurrency=2, prefetch=2)
+    for n in range(5):
+        site.work.enqueue(n, script=["wait:never"])
+    site.worker()
+    site.wait_started(2)
+    assert "unknown" in site.cli("queues").stdout
+    monkeypatch.setenv("POSTROAD_RABBITMQ_API", f"http://127.0.0.1:{rig.node.api_port}")
+    until(lambda: site.stats().unacked == 2)
+    assert [(queue["ready"], queue["unacked"]) for queue in site.json("queues")] == [(3, 2)]
+
+    for login in (f"nobody:{PASSWORD}", f"nobody:{PASSWORD}/x"):
+        monkeypatch.setenv("POSTROAD_RABBITMQ_API", f"http://{login}@127.0.0.1:{rig.node.api_port}")
+        done = site.cli("queues", "--json")
+        assert json.loads(done.stdout)[0]["unacked"] is None
+        assert "POSTROAD_RABBITMQ_API" in done.stderr
+        assert PASSWORD not in done.stderr

@@ -1,0 +1,205 @@
+import html
+import re
+import socket
+import threading
+
+import pytest
+import uvicorn
+from starlette.applications import Starlette
+from starlette.routing import Mount
+
+from postroad.core.errors import ConfigError
+from postroad.dashboard import create_app
+from tests.support.scenario import Changed
+from tests.support.waiting import until
+from tests.support.web import Client, start_dashboard
+
+on_sqlite = pytest.mark.on("sqlite")
+PAGES = ["/", "/doctor", "/dead", "/workers", "/trace", "/trace?q=x", "/map"]
+TOKEN = "0123456789abcdef"
+
+
+def forms(page, action):
+    """The hidden fields of each form that posts there."""
+    return [
+        {
+            name: html.unescape(value)
+            for name, value in re.findall(r'name="(\w+)" value="(.*?)"', form)
+        }
+        for form in re.findall(rf'<form [^>]*action="{action}".*?</form>', page.text, re.S)
+    ]
+
+
+def failed_site(site, *scripts):
+    for n, script in enumerate(scripts):
+        site.work.enqueue(n, script=[script])
+    site.deploy(attempts=1)
+    site.burst()
+
+
+@pytest.fixture
+def mount():
+    servers = []
+
+    def mount(dashboard):
+        api = Starlette(routes=[Mount("/admin/queues", dashboard)])
+        server = uvicorn.Server(uvicorn.Config(api, log_level="warning"))
+        listener = socket.create_server(("127.0.0.1", 0))
+        thread = threading.Thread(target=server.run, args=[[listener]])
+        thread.start()
+        servers.append((server, thread))
+        return Client(listener.getsockname()[1])
+
+    yield mount
+    for server, thread in servers:
+        server.should_exit = True
+        thread.join()
+
+
+def test_every_page_and_groups_of_dead_letters_on_every_backend(site):
+    site.deploy(attempts=1, groups={"audit": {}})
+    site.worker()
+    for n in range(3):
+        site.work.enqueue(n, script=["fail_until:mended"])
+    site.work.enqueue(9, script=["reject:no such card"])
+    until(lambda: site.stats().dead == 4)
+    client = start_dashboard(site)
+    for path in [*PAGES, "/queues/shop.work", "/queues/shop.audit"]:
+        page = client.get(path)
+        assert (page.status, "s3cret" in page.text) == (200, False), path
+    page = until(lambda: "2 kinds" in (page := client.get("/dead/shop.work")).text and page)
+    assert "ValueError: # fails for now" in page.text
+
+    site.open("mended")
+    assert client.post("/dead/shop.work/redrive", forms(page, ".*?redrive")[0]).status == 303
+    site.wait_done([0, 1, 2])
+    assert client.post("/dead/shop.work/delete", forms(page, ".*?delete")[1]).status == 303
+    until(lambda: site.stats().dead == 0)
+
+
+@on_sqlite
+def test_pages_of_an_empty_broker_say_what_to_do(site):
+    client = start_dashboard(site)
+    assert all('class="card empty"' in client.get(path).text for path in PAGES)
+    assert client.get("/queues/shop.nothing").status == 404
+
+
+@pytest.mark.on("redis")
+def test_pages_say_when_the_broker_is_down(site, rig):
+    client = start_dashboard(site)
+    with rig.crashed():
+        assert "The broker cannot be read" in client.get("/").text
+        assert all(client.get(path).status in (200, 503) for path in PAGES)
+    until(lambda: "The broker cannot be read" not in client.get("/").text)
+
+
+@on_sqlite
+def test_deleting_a_group_spares_letters_that_failed_after_the_page_was_drawn(site):
+    failed_site(site, "fail:1")
+    client = start_dashboard(site)
+    [form] = forms(client.get("/dead/shop.work"), ".*?delete")
+    late = site.work.enqueue(5, script=["fail:1"])
+    site.burst()
+    client.post("/dead/shop.work/delete", form)
+    assert [letter["id"] for letter in site.dead()] == [late.id]
+
+
+@on_sqlite
+def test_an_edited_payload_keeps_its_ids_and_a_broken_edit_loses_nothing(site):
+    message_id = site.send_raw(b'{"n": "seven"}')
+    site.burst()
+    client = start_dashboard(site)
+    [form] = forms(client.get(f"/dead/shop.work/letter?id={message_id}"), ".*?edit")
+    refused = client.post("/dead/shop.work/edit", form | {"payload": '{"n": 7,,}'})
+    assert (refused.status, ",,}" in refused.text, site.stats().dead) == (400, True, 1)
+    assert client.post("/dead/shop.work/edit", form | {"payload": '{\r\n"n": 7}\r\n'}).status == 303
+    site.burst()
+    assert [(run.n, run.id, run.tid) for run in site.runs()] == [(7, message_id, form["tid"])]
+    assert site.stats().dead == 0
+
+
+@on_sqlite
+def test_pause_resume_and_replay(site):
+    site.deploy(groups={"audit": {}})
+    site.app.publish(Changed(1))
+    client = start_dashboard(site)
+    client.get("/")
+    for action, paused in (("pause", True), ("resume", False)):
+        client.post(f"/queues/shop.audit/{action}")
+        assert site.json("queues")[0]["paused"] is paused
+    assert "is not a moment" in client.post("/queues/shop.audit/replay", {"since": "soon"}).text
+    client.post("/queues/shop.audit/replay", {"since": "1h"})
+    assert "Replayed 1 event." in client.get("/queues/shop.audit").text
+    assert site.stats("shop.audit").ready == 2
+
+
+@on_sqlite
+def test_only_its_own_forms_act_and_only_under_a_loopback_name(site):
+    site.work.enqueue(1)
+    client, pause = start_dashboard(site), "/queues/shop.work/pause"
+    assert client.get("/", Host=f"localhost:{client.port}").status == 200
+    for host in ("shop.example", "localhost.shop.example", "127.0.0.1.shop.example:80"):
+        refused = client.get("/", Host=host)
+        assert (refused.status, "shop.work" in refused.text) == (403, False)
+    assert client.get(pause).status == 405
+    assert client.post(pause, {"csrf": ""}).status == 403
+    assert client.post(pause, {"csrf": "guess"}).status == 403
+    assert client.post(pause, Origin="http://127.0.0.1:1").status == 403
+    assert client.post(pause, Sec_Fetch_Site="same-site").status == 403
+    assert site.json("queues")[0]["paused"] is False
+    assert client.post(pause, Origin=client.url).status == 303
+
+
+@on_sqlite
+def test_read_only(site):
+    failed_site(site, "fail:1")
+    client = start_dashboard(site, "--read-only")
+    for path in ("/dead/shop.work", "/queues/shop.work"):
+        assert 'method="post"' not in client.get(path).text
+    refused = client.post("/dead/shop.work/delete", {"id": site.dead()[0]["id"]})
+    assert (refused.status, site.stats().dead) == (403, 1)
+
+
+@on_sqlite
+def test_another_address_needs_a_token(site):
+    done = site.cli("dashboard", "--host=192.0.2.1")  # Refused before it would listen.
+    assert (done.returncode, "POSTROAD_DASHBOARD_TOKEN" in done.stderr) == (2, True)
+
+    site.work.enqueue(1)
+    client = start_dashboard(site, env={"POSTROAD_DASHBOARD_TOKEN": TOKEN})
+    for page in (
+        client.get("/"),
+        client.post("/queues/shop.work/pause"),
+        client.post("/login", {"token": "no"}),
+    ):
+        assert (page.status, "shop.work" in page.text) == (401, False)
+    assert client.get("/", Authorization=f"Bearer {TOKEN}").status == 200
+    assert client.post("/login", {"token": f" {TOKEN}\n"}).status == 303
+    assert "shop.work" in client.get("/", Host="queues.example").text
+    assert TOKEN not in client.cookies.output()
+
+
+def test_mounting_needs_a_choice_of_authentication():
+    for given in ({}, {"token": TOKEN, "authorize": bool}):
+        with pytest.raises(ConfigError, match="say who may use it"):
+            create_app(**given)
+    with pytest.raises(ConfigError, match="at least 16"):
+        create_app(token="")
+
+
+@on_sqlite
+def test_mounted_under_a_path_with_the_hosts_own_authentication(site, rig, mount, kind):
+    def is_staff(request):
+        return "x-staff" in request.headers
+
+    async def is_staff_async(request):
+        return is_staff(request)
+
+    site.work.enqueue(1)
+    authorize = is_staff if kind == "sync" else is_staff_async
+    client = mount(create_app(authorize=authorize, broker=rig.url))
+    assert client.get("/admin/queues/").status == 403
+    links = re.findall(r'(?:href|src)="(.*?)"', client.get("/admin/queues/", X_Staff="1").text)
+    assert "/admin/queues/queues/shop.work" in links
+    assert {client.get(link, X_Staff="1").status for link in links} == {200}
+    assert client.post("/admin/queues/queues/shop.work/pause", X_Staff="1").status == 303
