@@ -55,7 +55,7 @@ def test_a_queue_admits_its_topic_alone_from_its_creation(aws, rig):
     assert re.fullmatch("[A-Za-z0-9]+", statement.pop("Sid"))
     assert statement == {
         "Effect": "Allow",
-        "Principal": {"Registry": "sns.amazonaws.com"},
+        "Principal": {"Service": "sns.amazonaws.com"},
         "Action": "sqs:SendMessage",
         "Resource": settings_of(rig, "shop-watch.fifo")["QueueArn"],
         "Condition": {"ArnEquals": {"aws:SourceArn": rig.topic_arn("thing.fifo")}},
@@ -73,7 +73,7 @@ def test_a_queue_made_by_its_owner_keeps_its_settings_and_statements(aws, rig):
     settings = settings_of(rig, "shop-watch.fifo")
     theirs, ours = json.loads(settings["Policy"])["Statement"]
     assert (theirs, settings["MessageRetentionPeriod"]) == (own, "600")
-    assert ours["Principal"] == {"Registry": "sns.amazonaws.com"}
+    assert ours["Principal"] == {"Service": "sns.amazonaws.com"}
     assert io_thread.run(aws.broker.inspector.catalog()).queues == {WATCHER.name: WATCHER}
 
 

@@ -129,7 +129,7 @@ def admitting(topic_arns: Collection[str], queue: str, policy: str | None) -> st
         {
             "Sid": f"Postroad{layout.digest(arn)[:16]}",
             "Effect": "Allow",
-            "Principal": {"Registry": "sns.amazonaws.com"},
+            "Principal": {"Service": "sns.amazonaws.com"},
             "Action": "sqs:SendMessage",
             "Resource": queue_arn(arn, queue),
             "Condition": {"ArnEquals": {"aws:SourceArn": arn}},
