@@ -12,8 +12,7 @@ from postroad.backends.kafka.fetcher import Fetcher
 from postroad.backends.kafka.layout import VERSION, Slot
 from postroad.backends.kafka.producer import Producer, Record
 from postroad.backends.kafka.ranges import Ranges
-from postroad.backends.shared.records import merged
-from postroad.backends.shared.versions import Versioned, check_version
+from postroad.backends.shared.records import Versioned, check_version, merged
 from postroad.core.specs import EventSpec, QueueSpec
 
 Offsets = dict[str, list[int]]

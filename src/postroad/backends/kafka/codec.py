@@ -12,7 +12,7 @@ from confluent_kafka import Message
 from postroad.backends.kafka.layout import VERSION
 from postroad.backends.kafka.producer import ANY_PARTITION, Record
 from postroad.backends.shared.foreign import carried, key_in
-from postroad.backends.shared.versions import check_version
+from postroad.backends.shared.records import check_version
 from postroad.core.envelope import DeadLetter, Delivery, Envelope, is_label, tid_in, to_key
 from postroad.core.outcomes import Dead
 from postroad.core.specs import EventSpec, QueueSpec

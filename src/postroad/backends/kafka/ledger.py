@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Struct
 
 from postroad.backends.kafka.layout import VERSION
-from postroad.backends.shared.versions import check_version
+from postroad.backends.shared.records import check_version
 
 WINDOW = 256
 """The most unfinished records in a ledger: so many always fit, however far apart they are."""

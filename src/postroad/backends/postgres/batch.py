@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from postroad.backends.shared.records import to_json
-from postroad.backends.shared.rows import to_columns
+from postroad.backends.shared.sql import to_columns
 from postroad.core.envelope import Envelope, Outgoing
 from postroad.core.specs import EventSpec
 

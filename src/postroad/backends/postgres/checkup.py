@@ -1,7 +1,7 @@
 """What `doctor` says of a server's settings, and of what holds its vacuum back."""
 
 from postroad.backends.postgres.link import Link
-from postroad.backends.shared.statements import load_statements
+from postroad.backends.shared.sql import load_statements
 from postroad.core.text import span
 from postroad.ports.broker import Finding
 

@@ -14,7 +14,7 @@ from postroad.backends.postgres.batch import pack
 from postroad.backends.postgres.link import PATIENCE, Link
 from postroad.backends.postgres.wakeups import listen
 from postroad.backends.shared.records import decode_headers, to_json
-from postroad.backends.shared.rows import PAGE_BYTES
+from postroad.backends.shared.sql import PAGE_BYTES
 from postroad.core.envelope import Delivery, Envelope
 from postroad.core.errors import QueueMissing
 from postroad.core.outcomes import Ack, Dead, Outcome, Release, RetryLater

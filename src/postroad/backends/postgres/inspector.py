@@ -5,8 +5,7 @@ from collections.abc import AsyncGenerator, Sequence
 from postroad.backends.postgres.checkup import check
 from postroad.backends.postgres.link import Link
 from postroad.backends.shared.records import decode_event, decode_queue
-from postroad.backends.shared.rows import PAGE_BYTES, to_envelope
-from postroad.backends.shared.statements import load_statements
+from postroad.backends.shared.sql import PAGE_BYTES, load_statements, to_envelope
 from postroad.core.envelope import DeadLetter, Envelope
 from postroad.core.specs import Catalog, QueueSpec
 from postroad.ports.broker import Finding, Inspector, QueueStats

@@ -12,9 +12,8 @@ import psycopg
 
 from postroad.backends.postgres import libpq, schema
 from postroad.backends.postgres.failures import explain, spares_connection
-from postroad.backends.shared.records import to_json
-from postroad.backends.shared.statements import load_statements
-from postroad.backends.shared.versions import check_version
+from postroad.backends.shared.records import check_version, to_json
+from postroad.backends.shared.sql import load_statements
 from postroad.core.errors import ConfigError, Unavailable
 from postroad.core.urls import BrokerURL
 from postroad.ports.store import Row

@@ -6,8 +6,7 @@ from typing import Any
 from postroad.backends.postgres.batch import to_batch
 from postroad.backends.postgres.link import Link
 from postroad.backends.shared.records import to_json
-from postroad.backends.shared.rows import PAGE_BYTES
-from postroad.backends.shared.statements import load_statements
+from postroad.backends.shared.sql import PAGE_BYTES, load_statements
 from postroad.core.envelope import Outgoing
 from postroad.core.specs import QueueSpec
 from postroad.ports.store import Outbox, OutboxBacklog, OutboxEntry, Session

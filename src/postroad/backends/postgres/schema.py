@@ -2,7 +2,7 @@
 
 from importlib.resources import files
 
-from postroad.backends.shared.statements import load_statements
+from postroad.backends.shared.sql import load_statements
 
 SQL = load_statements(__package__, "migrate.sql")
 

@@ -12,8 +12,7 @@ from postroad.backends.rabbitmq.channel import NOT_FOUND, Refused
 from postroad.backends.rabbitmq.link import Line
 from postroad.backends.rabbitmq.publisher import Publisher
 from postroad.backends.rabbitmq.streams import Stream
-from postroad.backends.shared.records import merged
-from postroad.backends.shared.versions import Versioned, check_version
+from postroad.backends.shared.records import Versioned, check_version, merged
 from postroad.core.errors import QueueFull
 from postroad.core.specs import EventSpec, QueueSpec
 

@@ -1,7 +1,8 @@
-"""Specs and headers as backends store them."""
+"""The JSON records that backends store: queue specs, event specs, headers and format versions."""
 
 import msgspec
 
+from postroad.core.errors import ConfigError
 from postroad.core.specs import EventSpec, QueueSpec
 
 decode_queue = msgspec.json.Decoder(QueueSpec).decode
@@ -14,6 +15,25 @@ def to_json(value: object) -> str:
 
 
 def merged(known: QueueSpec, declared: QueueSpec) -> QueueSpec:
-    """A redeclared queue keeps its events, or an old process could unsubscribe a new one."""
+    """The spec to store when a known queue is declared again.
+
+    The queue keeps all its events. Otherwise a process that runs old code would unsubscribe the
+    queue from an event that newer code has added.
+    """
     events = {event.name: event for event in (*known.events, *declared.events)}
     return msgspec.structs.replace(declared, events=tuple(events.values()), start=known.start)
+
+
+class Versioned(msgspec.Struct):
+    """The only field of a JSON record that is safe to read before its version has been checked."""
+
+    version: int
+
+
+def check_version(what: object, found: int, known: int) -> None:
+    """Refuse data that a later release has stored, before it can be misread or changed."""
+    if found > known:
+        raise ConfigError(
+            f"{what} has format version {found}, and this Postroad reads up to {known}."
+            " Upgrade Postroad."
+        )

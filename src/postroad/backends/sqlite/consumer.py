@@ -10,8 +10,13 @@ from contextlib import closing
 from typing import NamedTuple
 
 from postroad.backends.shared.records import to_json
-from postroad.backends.shared.rows import PAGE_BYTES, to_columns, to_envelope, up_to
-from postroad.backends.shared.statements import load_statements
+from postroad.backends.shared.sql import (
+    PAGE_BYTES,
+    load_statements,
+    take_page,
+    to_columns,
+    to_envelope,
+)
 from postroad.backends.sqlite.database import Database
 from postroad.backends.sqlite.file import File
 from postroad.core.envelope import Delivery
@@ -132,7 +137,7 @@ class SQLiteConsumer(Consumer):
     def _claim(self, db: sqlite3.Connection, demand: Credit, now: float) -> list[Delivery]:
         queue, source = demand.queue, self._sources[demand.queue]
         with closing(db.execute(SQL["due"], (queue, now, demand.count))) as cursor:
-            rows = up_to(min(demand.bytes, PAGE_BYTES), cursor)
+            rows = take_page(cursor, min(demand.bytes, PAGE_BYTES))
         seqs = to_json([row[0] for row in rows])
         lease = self._lease = self._lease + 1
         if source.ack_first:

@@ -6,8 +6,7 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import closing
 
 from postroad.backends.shared.records import decode_event, decode_queue, to_json
-from postroad.backends.shared.rows import PAGE_BYTES, to_envelope, up_to
-from postroad.backends.shared.statements import load_statements
+from postroad.backends.shared.sql import load_statements, take_page, to_envelope
 from postroad.backends.sqlite.checkup import check
 from postroad.backends.sqlite.database import Database
 from postroad.backends.sqlite.file import File
@@ -84,7 +83,7 @@ class SQLiteInspector(Inspector):
             with closing(
                 file.connection().execute(SQL[f"{table}_page"], parameters | bounds)
             ) as rows:
-                return up_to(PAGE_BYTES, rows)
+                return take_page(rows)
 
         ((end,),) = await self._database.read(SQL[f"{table}_end"])
         after = 0

@@ -6,8 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 from postroad.backends.shared.records import to_json
-from postroad.backends.shared.rows import PAGE_BYTES, up_to
-from postroad.backends.shared.statements import load_statements
+from postroad.backends.shared.sql import load_statements, take_page
 from postroad.backends.sqlite import schema
 from postroad.backends.sqlite.database import Database
 from postroad.backends.sqlite.file import File
@@ -65,7 +64,7 @@ class SQLiteOutbox(Outbox):
     async def read(self, backend: str) -> list[OutboxEntry]:
         def read_page(file: File) -> list[OutboxEntry]:
             with closing(file.connection().execute(SQL["read_outbox"], (backend,))) as rows:
-                return [OutboxEntry(*row) for row in up_to(PAGE_BYTES, rows)]
+                return [OutboxEntry(*row) for row in take_page(rows)]
 
         return await self._database.run(read_page)
 

@@ -3,8 +3,8 @@
 import sqlite3
 from collections.abc import Iterator
 
-from postroad.backends.shared.statements import read_sql
-from postroad.backends.shared.versions import check_version
+from postroad.backends.shared.records import check_version
+from postroad.backends.shared.sql import read_sql
 
 VERSION = 1
 

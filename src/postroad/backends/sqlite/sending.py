@@ -6,8 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from postroad.backends.shared.records import to_json
-from postroad.backends.shared.rows import to_columns
-from postroad.backends.shared.statements import load_statements
+from postroad.backends.shared.sql import load_statements, to_columns
 from postroad.core.envelope import Outgoing
 from postroad.core.specs import EventSpec
 

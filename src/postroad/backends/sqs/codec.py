@@ -8,7 +8,7 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct
 
-from postroad.backends.shared.versions import Versioned, check_version
+from postroad.backends.shared.records import Versioned, check_version
 from postroad.backends.sqs import layout
 from postroad.backends.sqs.aws import Record, size_of
 from postroad.core.envelope import MAX_BODY_BYTES, Envelope, is_label, tid_in

@@ -11,7 +11,7 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from postroad.backends.shared.versions import check_version
+from postroad.backends.shared.records import check_version
 from postroad.backends.sqs import layout
 from postroad.core.errors import ConfigError
 from postroad.core.specs import EventSpec, QueueSpec
