@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
 from postroad.admin import dead_letters as dead
-from postroad.client.connections import Connection
+from postroad.client.connections import BrokerConnection
 from postroad.core.envelope import Envelope, Outgoing
 from postroad.core.outcomes import Ack, Dead, Release, RetryLater
 from postroad.core.specs import QueueSpec
@@ -178,7 +178,7 @@ class Machine(RuleBasedStateMachine):
 
 @pytest.mark.parametrize("ordered", [False, True], ids=["plain", "ordered"])
 def test_the_backend_behaves_like_the_model(rig, ordered):
-    connection, numbers = Connection.to(BrokerURL(rig.url)), count()
+    connection, numbers = BrokerConnection.to(BrokerURL(rig.url)), count()
     run_state_machine_as_test(
         lambda: Machine(
             connection, QueueSpec(f"a.q{next(numbers)}", ordered=ordered, partitions=2)
