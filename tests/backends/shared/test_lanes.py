@@ -1,3 +1,5 @@
+"""Key order within the partitions that one worker owns."""
+
 import math
 
 from hypothesis import given
@@ -15,8 +17,8 @@ def fill(lanes, keys, partition=0, first=0):
     return lanes
 
 
-def take(lanes, now=1, most=99, room=999):
-    return lanes.take(most, room, now)
+def take(lanes, now=1, max_count=99, max_bytes=999):
+    return lanes.take(max_count, max_bytes, now)
 
 
 def numbers(deliveries):
@@ -24,7 +26,7 @@ def numbers(deliveries):
 
 
 def ack(lanes, delivery):
-    lanes.vacate(lanes.settle(Ack(delivery), 1))
+    lanes.remove(lanes.settle(Ack(delivery), 1))
 
 
 def test_only_the_head_of_each_key_is_delivered_and_keyless_messages_wait_for_nothing():
@@ -36,11 +38,11 @@ def test_only_the_head_of_each_key_is_delivered_and_keyless_messages_wait_for_no
     assert numbers(take(lanes)) == [1]
 
 
-def test_taking_stops_at_the_count_or_once_the_room_is_used_up():
+def test_taking_stops_at_the_count_or_at_the_byte_limit():
     lanes = fill(Lanes(), "abcdef")
-    assert numbers(take(lanes, most=2)) == [0, 1]
-    assert numbers(take(lanes, room=6)) == [2, 3]
-    assert numbers(take(lanes, room=1)) == [4]
+    assert numbers(take(lanes, max_count=2)) == [0, 1]
+    assert numbers(take(lanes, max_bytes=6)) == [2, 3]
+    assert numbers(take(lanes, max_bytes=1)) == [4]
 
 
 def test_a_retry_keeps_its_key_waiting_and_is_never_early():
@@ -64,9 +66,9 @@ def test_a_released_message_stays_at_the_head_at_no_cost():
 
 def test_a_dead_letter_holds_its_key_until_it_is_stored():
     lanes = fill(Lanes(), "aa")
-    place = lanes.settle(Dead(take(lanes)[0], "error", "", 1), 1)
+    entry = lanes.settle(Dead(take(lanes)[0], "error", "", 1), 1)
     assert (take(lanes), lanes.is_busy(0)) == ([], True)
-    lanes.vacate(place)
+    lanes.remove(entry)
     assert numbers(take(lanes)) == [1]
 
 
@@ -83,10 +85,10 @@ def test_a_repeated_outcome_changes_nothing():
 
 def test_a_revoked_partition_is_forgotten_and_others_are_not():
     lanes = fill(fill(Lanes(), "aab"), "c", partition=1, first=3)
-    running, waiting = take(lanes, most=2)
+    running, waiting = take(lanes, max_count=2)
     lanes.settle(RetryLater(waiting, 10), 1)
     assert lanes.revoke(0) == [running]
-    assert (lanes.next_due, list(lanes.places(0))) == (math.inf, [])
+    assert (lanes.next_due, list(lanes.entries(0))) == (math.inf, [])
     assert numbers(take(lanes, now=99)) == [3]
 
 
@@ -103,15 +105,15 @@ def test_a_partition_that_comes_back_waits_for_the_call_that_still_runs():
 @given(st.text("abc", max_size=12), st.data())
 def test_each_key_finishes_in_order_whatever_happens(keys, data):
     lanes, out, done = fill(Lanes(), keys), [], []
-    for mishap in data.draw(st.lists(st.sampled_from([RetryLater, Release, None]))) + [None] * len(
+    for setback in data.draw(st.lists(st.sampled_from([RetryLater, Release, None]))) + [None] * len(
         keys
     ):
         out += take(lanes)
         assert len({delivery.envelope.key for delivery in out}) == len(out)
         if out:
             delivery = out.pop(data.draw(st.integers(0, len(out) - 1)))
-            if mishap:
-                lanes.settle(mishap(delivery, 0), 1)
+            if setback:
+                lanes.settle(setback(delivery, 0), 1)
             else:
                 ack(lanes, delivery)
                 done += numbers([delivery])

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from postroad.backends.kafka.codec import Arrival
 from postroad.backends.kafka.layout import Slot
 from postroad.backends.kafka.ledger import WINDOW, Lease, Ledger, Mark
-from postroad.backends.shared.lanes import Lanes, Place, State
+from postroad.backends.shared.lanes import EntryState, LaneEntry, Lanes
 
 _MOST_BYTES = 4 * 2**20
 _MOST_UNADMITTED = 1_000
@@ -22,7 +22,7 @@ class Claim:
 
     __slots__ = ("arrival", "expires", "mark", "place")
 
-    def __init__(self, place: Place["Partition"], mark: Mark, expires: float) -> None:
+    def __init__(self, place: LaneEntry["Partition"], mark: Mark, expires: float) -> None:
         assert isinstance(place.delivery, Arrival)
         self.place = place
         self.arrival = place.delivery
@@ -133,7 +133,7 @@ class Partition:
         self.revision += is_throttled != self.is_throttled
         self.is_throttled = is_throttled
 
-    def claim(self, place: Place["Partition"], expires: float) -> Claim:
+    def claim(self, place: LaneEntry["Partition"], expires: float) -> Claim:
         """It counts once the ledger has been committed."""
         mark = self.ledger.marks[place.position]
         claim = self.claims[place.position] = Claim(place, mark, expires)
@@ -153,18 +153,18 @@ class Partition:
             self.lanes.put_back(place, mark.due)
         else:
             self._bytes -= 0 if place.revoked else _size(claim.arrival)
-            self.lanes.vacate(place)
+            self.lanes.remove(place)
 
     def has_waiting(self, now: float) -> bool:
-        places = self.lanes.places(self)
-        return any(place.state is State.WAITING and place.due <= now for place in places)
+        places = self.lanes.entries(self)
+        return any(place.state is EntryState.WAITING and place.due <= now for place in places)
 
     def snapshot(self, lease: Lease) -> Ledger:
         """The ledger, ready to be written."""
         ledger = self.ledger
         ledger.leases = {holder: ledger.leases.get(holder, lease) for holder in ledger.holders()}
         ledger.leases[self._holder] = lease
-        is_all_known = len(self.lanes.places(self)) == len(ledger.marks)
+        is_all_known = len(self.lanes.entries(self)) == len(ledger.marks)
         if is_all_known or self.is_throttled:
             ledger.idle_until = self.lanes.next_move(self)
         else:

@@ -66,7 +66,7 @@ class OrderedQueue:
     def tend(self) -> None:
         """Called now and then: notice what no event announces."""
         now = time.monotonic()
-        holders = [each for each in self._partitions if self.lanes.places(each)]
+        holders = [each for each in self._partitions if self.lanes.entries(each)]
         undemanded = now - self._demanded_at > PATIENCE
         if (
             undemanded

@@ -11,7 +11,7 @@ from postroad.backends.rabbitmq.codec import is_mark, times_returned, to_deliver
 from postroad.backends.rabbitmq.courier import consign_dead
 from postroad.backends.rabbitmq.handovers import Note
 from postroad.backends.rabbitmq.reader import Reader, Session
-from postroad.backends.shared.lanes import Place, State
+from postroad.backends.shared.lanes import EntryState, LaneEntry
 from postroad.core.outcomes import Dead
 
 if TYPE_CHECKING:
@@ -50,20 +50,20 @@ class Partition(Reader):
 
     def queues_that_flow(self, by: float) -> list[str]:
         """None while far retries and their keys' later messages hold the partition up."""
-        held = len(self._lanes.places(self))
+        held = len(self._lanes.entries(self))
         if held and not self.has_work(by) and (held >= PREFETCH or self._in_history):
             return []
         return [self._history, self._live] if self._reads_history() else [self._live]
 
-    def ack(self, place: Place["Partition"]) -> None:
+    def ack(self, place: LaneEntry["Partition"]) -> None:
         if self._channel is not None and not place.revoked:
             self._channel.ack(place.position)
             self._returns.pop(place.position, None)
-        self._lanes.vacate(place)
+        self._lanes.remove(place)
         if self._history_ended or not self._owner.wanted:
             self.poke()
 
-    def bury(self, place: Place["Partition"], dead: Dead) -> None:
+    def bury(self, place: LaneEntry["Partition"], dead: Dead) -> None:
         def free_key() -> None:
             self.ack(place)
             self._session.listener.wake()
@@ -85,7 +85,7 @@ class Partition(Reader):
         elif channel is None or not self._is_subscribed:
             self._in_history = self._reads_history()
             await self._subscribe(await self._open_channel())
-        elif self._history_ended and not self._lanes.places(self):
+        elif self._history_ended and not self._lanes.entries(self):
             # Which cancels every worker's consumer, ours too, and so moves them all on.
             await self._owner.line.ask("queue_delete", self._history)
         elif await self._is_outranked():
@@ -138,7 +138,7 @@ class Partition(Reader):
 
     async def _is_outranked(self) -> bool:
         """Whether a newcomer waits for our acks, which a key's retries could put off for hours."""
-        places = self._lanes.places(self)
+        places = self._lanes.entries(self)
         if (
             time.monotonic() - self._heard_at < _QUIET
             or len(places) >= PREFETCH
@@ -180,8 +180,8 @@ class Partition(Reader):
                 place.delivery.redelivered,
                 place.due and place.due + clock_offset,
             )
-            for place in self._lanes.places(self)
-            if place.state is State.WAITING
+            for place in self._lanes.entries(self)
+            if place.state is EntryState.WAITING
         ]
 
     def _note_deleted(self) -> None:

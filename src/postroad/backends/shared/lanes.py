@@ -1,7 +1,10 @@
-"""Key order on owned partitions: a lane per key, of which only the head is ever delivered.
+"""Key order for brokers that give each partition to one worker at a time (RabbitMQ and Kafka).
 
-The broker gives each partition to one worker, in order. Everything here is in that worker's memory
-and still unacknowledged, so whoever owns the partition next resumes each key where it stood.
+A lane is the line of messages that share a key. Only the first message of a lane, its head, is ever
+delivered, so different keys run side by side while each key runs in order.
+
+Lanes live in the worker's memory, and every message in them is still unacknowledged. So the next
+owner of a partition resumes each key where it stood.
 """
 
 import heapq
@@ -20,18 +23,20 @@ from postroad.core.outcomes import Outcome, Release, RetryLater
 P = TypeVar("P", bound=Hashable)
 
 
-class State(Enum):
+class EntryState(Enum):
+    """How far a message has come since it was added to its lane."""
+
     WAITING = auto()
-    """For its turn, its time, or a demand."""
-    OUT = auto()
-    """With the worker, whose outcome is still to come."""
-    LEAVING = auto()
-    """Acked or given up, but keeps its key waiting until the backend vacates it."""
-    GONE = auto()
+    """It waits for its turn, for its due time, or for the worker to fetch it."""
+    DELIVERED = auto()
+    """The worker has it, and has not reported an outcome yet."""
+    SETTLING = auto()
+    """It is being acked or dead-lettered. Its key waits until the backend removes it."""
+    REMOVED = auto()
 
 
-class Place(Generic[P]):
-    """A message's place in its lane, and the receipt of its deliveries."""
+class LaneEntry(Generic[P]):
+    """One message in a lane. The entry is also the receipt of that message's deliveries."""
 
     __slots__ = ("delivery", "due", "lane", "partition", "position", "revoked", "state")
 
@@ -43,128 +48,131 @@ class Place(Generic[P]):
         self.delivery = delivery
         self.due = due
         self.lane: Hashable = (partition, position) if key is None else key
-        self.state = State.WAITING
+        self.state = EntryState.WAITING
         self.revoked = False
 
 
 class Lanes(Generic[P]):
-    """One queue's lanes. Times are the caller's, on any one clock."""
+    """The lanes of one queue. The caller passes in all times, and may use any one clock."""
 
     def __init__(self, *, keyed: bool = True) -> None:
-        """Unless they are `keyed`, each message has a lane to itself."""
+        """With `keyed=False`, keys are ignored and each message has a lane to itself."""
         self._keyed = keyed
-        self._lanes: dict[Hashable, deque[Place[P]]] = {}
-        self._partitions: dict[P, dict[int, Place[P]]] = {}
-        self._ready: deque[Place[P]] = deque()
-        self._sleeping: list[tuple[float, int, Place[P]]] = []
+        self._lanes: dict[Hashable, deque[LaneEntry[P]]] = {}
+        self._partitions: dict[P, dict[int, LaneEntry[P]]] = {}
+        self._ready: deque[LaneEntry[P]] = deque()
+        self._delayed: list[tuple[float, int, LaneEntry[P]]] = []
         self._tiebreak = count()
 
     @property
     def next_due(self) -> float:
-        """When a head that waits for its time may be taken."""
-        return self._sleeping[0][0] if self._sleeping else math.inf
+        """When the earliest delayed head may be taken."""
+        return self._delayed[0][0] if self._delayed else math.inf
 
     def add(self, partition: P, position: int, delivery: Delivery, due: float = 0) -> None:
-        """Call in each partition's order. `position` is the broker's tag or offset."""
+        """Append a message, in its partition's order. `position` is the broker's tag or offset."""
         key = delivery.envelope.key if self._keyed else None
-        place = delivery.receipt = Place(partition, position, delivery, due, key)
-        self._partitions.setdefault(partition, {})[position] = place
-        lane = self._lanes.setdefault(place.lane, deque())
-        lane.append(place)
+        entry = delivery.receipt = LaneEntry(partition, position, delivery, due, key)
+        self._partitions.setdefault(partition, {})[position] = entry
+        lane = self._lanes.setdefault(entry.lane, deque())
+        lane.append(entry)
         if len(lane) == 1:
-            self._schedule(place)
+            self._schedule(entry)
 
-    def take(self, most: int, room: int, now: float) -> list[Delivery]:
-        """Heads that are due, until there are `most` or their bodies have used up the room."""
+    def take(self, max_count: int, max_bytes: int, now: float) -> list[Delivery]:
+        """Deliver heads that are due, and stop as soon as either limit is reached."""
         while self.next_due <= now:
-            self._ready.append(heapq.heappop(self._sleeping)[2])
+            self._ready.append(heapq.heappop(self._delayed)[2])
         taken: list[Delivery] = []
-        while self._ready and len(taken) < most and room > 0:
-            place = self._ready.popleft()
-            if place.state is State.WAITING:
-                place.state = State.OUT
-                taken.append(place.delivery)
-                room -= len(place.delivery.envelope.body)
+        while self._ready and len(taken) < max_count and max_bytes > 0:
+            entry = self._ready.popleft()
+            if entry.state is EntryState.WAITING:
+                entry.state = EntryState.DELIVERED
+                taken.append(entry.delivery)
+                max_bytes -= len(entry.delivery.envelope.body)
         return taken
 
-    def settle(self, outcome: Outcome, now: float) -> Place[P] | None:
-        """Return the place if the backend must now ack or bury its message, and `vacate` it."""
+    def settle(self, outcome: Outcome, now: float) -> LaneEntry[P] | None:
+        """Apply an outcome. A retried or released message stays at the head of its lane.
+
+        If an entry is returned, the backend must ack or dead-letter it, and then `remove` it.
+        """
         delivery = outcome.delivery
-        place: Place[P] = delivery.receipt
-        if place.state is not State.OUT or place.delivery is not delivery:
+        entry: LaneEntry[P] = delivery.receipt
+        if entry.state is not EntryState.DELIVERED or entry.delivery is not delivery:
             return None
-        if place.revoked:
-            self.vacate(place)
+        if entry.revoked:
+            self.remove(entry)
             return None
         if isinstance(outcome, RetryLater):
             attempt = delivery.attempt + 1
-            place.delivery = replace(delivery, attempt=attempt, crashes=0, redelivered=False)
+            entry.delivery = replace(delivery, attempt=attempt, crashes=0, redelivered=False)
         elif isinstance(outcome, Release):
-            place.delivery = replace(delivery, redelivered=True)
+            entry.delivery = replace(delivery, redelivered=True)
         else:
-            place.state = State.LEAVING
-            return place
-        self.put_back(place, now + outcome.delay)
+            entry.state = EntryState.SETTLING
+            return entry
+        self.put_back(entry, now + outcome.delay)
         return None
 
-    def put_back(self, place: Place[P], due: float) -> None:
-        """Have a head that was taken wait again."""
-        place.state, place.due = State.WAITING, due
-        self._schedule(place)
+    def put_back(self, entry: LaneEntry[P], due: float) -> None:
+        """Make a head that was taken wait again, until `due`."""
+        entry.state, entry.due = EntryState.WAITING, due
+        self._schedule(entry)
 
-    def vacate(self, place: Place[P]) -> None:
-        """Let the key go on to its next message."""
-        if place.state is State.GONE:
+    def remove(self, entry: LaneEntry[P]) -> None:
+        """Take a message out of its lane, so that its key can go on to the next one."""
+        if entry.state is EntryState.REMOVED:
             return
-        place.state = State.GONE
+        entry.state = EntryState.REMOVED
         # Deliveries are not tracked by the garbage collector, so this cycle would never be freed.
-        del place.delivery
-        if not place.revoked:
-            del self._partitions[place.partition][place.position]
-        lane = self._lanes[place.lane]
-        was_head = lane[0] is place
-        lane.remove(place)
+        del entry.delivery
+        if not entry.revoked:
+            del self._partitions[entry.partition][entry.position]
+        lane = self._lanes[entry.lane]
+        was_head = lane[0] is entry
+        lane.remove(entry)
         if not lane:
-            del self._lanes[place.lane]
+            del self._lanes[entry.lane]
         elif was_head:
             self._schedule(lane[0])
 
     def revoke(self, partition: P) -> list[Delivery]:
-        """Forget a partition, and return its deliveries that are out.
+        """Forget a partition, and return those of its deliveries that the worker still has.
 
-        Each of those holds its key until its outcome, in case the partition comes back before then.
+        Each of them blocks its key until its outcome arrives, in case the partition comes back.
         """
-        out = []
-        for place in self._partitions.pop(partition, {}).values():
-            place.revoked = True
-            if place.state is State.OUT:
-                out.append(place.delivery)
+        delivered = []
+        for entry in self._partitions.pop(partition, {}).values():
+            entry.revoked = True
+            if entry.state is EntryState.DELIVERED:
+                delivered.append(entry.delivery)
             else:
-                self.vacate(place)
-        self._sleeping = [entry for entry in self._sleeping if not entry[2].revoked]
-        heapq.heapify(self._sleeping)
-        self._ready = deque(place for place in self._ready if not place.revoked)
-        return out
+                self.remove(entry)
+        self._delayed = [item for item in self._delayed if not item[2].revoked]
+        heapq.heapify(self._delayed)
+        self._ready = deque(entry for entry in self._ready if not entry.revoked)
+        return delivered
 
-    def places(self, partition: P) -> Collection[Place[P]]:
-        """All that is held of a partition, in its order."""
+    def entries(self, partition: P) -> Collection[LaneEntry[P]]:
+        """Every message that is held from a partition, in the partition's order."""
         return self._partitions.get(partition, {}).values()
 
     def is_busy(self, partition: P) -> bool:
-        """Whether giving the partition up now could have a message of it run twice."""
-        return any(place.state is not State.WAITING for place in self.places(partition))
+        """Whether giving up the partition now could make one of its messages run twice."""
+        return any(entry.state is not EntryState.WAITING for entry in self.entries(partition))
 
     def has_work(self, partition: P, by: float) -> bool:
-        """Whether any of its lanes moves by then."""
+        """Whether the head of any of the partition's lanes is due by that time."""
         return self.next_move(partition) <= by
 
     def next_move(self, partition: P) -> float:
-        """When the first of its lanes is due."""
-        dues = (self._lanes[place.lane][0].due for place in self.places(partition))
+        """When the earliest head among the partition's lanes is due."""
+        dues = (self._lanes[entry.lane][0].due for entry in self.entries(partition))
         return min(dues, default=math.inf)
 
-    def _schedule(self, place: Place[P]) -> None:
-        if place.due:
-            heapq.heappush(self._sleeping, (place.due, next(self._tiebreak), place))
+    def _schedule(self, entry: LaneEntry[P]) -> None:
+        if entry.due:
+            heapq.heappush(self._delayed, (entry.due, next(self._tiebreak), entry))
         else:
-            self._ready.append(place)
+            self._ready.append(entry)
