@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from postroad.cli import documents
+from postroad.cli import json_input
 
 A, B = '{"n": 1, "name": "Zoë"}', '{"n": 2, "price": 1.10}'
 PRETTY = json.dumps(json.loads(A), indent=2, ensure_ascii=False)
@@ -22,7 +22,7 @@ PRETTY = json.dumps(json.loads(A), indent=2, ensure_ascii=False)
     ids=["lines", "bom-crlf-blank", "cr", "utf-16", "array", "jq", "concatenated"],
 )
 def test_files_as_people_save_them_read_alike(data):
-    found = [text for _, text in documents.split(documents.decode(data))]
+    found = [text for _, text in json_input.split(json_input.decode(data))]
     assert [json.loads(text) for text in found] == [json.loads(A), json.loads(B)]
     assert "1.10" in found[1]
 

@@ -43,7 +43,7 @@ _TIMINGS = {
 }
 
 
-class Monitor:
+class MetricsCollector:
     """Keeps each process's latest pulse, and the totals of those that have ended."""
 
     def __init__(self, processes: int) -> None:
@@ -93,7 +93,7 @@ class Monitor:
         yield GaugeMetricFamily("postroad_healthy", "1 while every process consumes.", healthy)
 
 
-def serve(monitor: Monitor, host: str, port: int) -> None:
+def serve(collector: MetricsCollector, host: str, port: int) -> None:
     """On a thread of its own, for as long as the process lives."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -102,9 +102,9 @@ def serve(monitor: Monitor, host: str, port: int) -> None:
         def do_GET(self) -> None:
             path = self.path.partition("?")[0]
             if path == "/metrics":
-                self._answer(200, generate_latest(monitor), "; version=0.0.4")
+                self._answer(200, generate_latest(collector), "; version=0.0.4")
             elif path == "/healthz":
-                lines = [f"{one_line(trouble)}\n" for trouble in monitor.troubles()]
+                lines = [f"{one_line(trouble)}\n" for trouble in collector.troubles()]
                 self._answer(503 if lines else 200, "".join(lines or "ok\n").encode())
             else:
                 self._answer(404, b"There are /metrics and /healthz.\n")

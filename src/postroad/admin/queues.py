@@ -48,14 +48,14 @@ async def set_paused(connections: Connections, queue: QueueSpec, paused: bool) -
     await store.mark(PAUSES, queue.name, "paused" if paused else None)
 
 
-async def remove(connections: Connections, queue: QueueSpec) -> None:
+async def remove_queue(connections: Connections, queue: QueueSpec) -> None:
     await connections.connection.broker.inspector.remove(queue)
     if connections.store is not None:
         for kind in (PAUSES, TICKS):
             await connections.store.mark(kind, queue.name, None)
 
 
-async def purge(connection: BrokerConnection, queue: QueueSpec, progress: Progress) -> int:
+async def purge_queue(connection: BrokerConnection, queue: QueueSpec, progress: Progress) -> int:
     total = 0
     async for count in connection.broker.inspector.purge(queue):
         total += count

@@ -11,7 +11,7 @@ from postroad.core.errors import ConfigError
 from postroad.core.specs import QueueSpec
 
 
-async def replay(
+async def replay_events(
     connections: Connections, queue: QueueSpec, since: float, until: float, progress: Progress
 ) -> int:
     if not queue.events:

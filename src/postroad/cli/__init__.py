@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from postroad.cli.options import expand_groups
 from postroad.core.errors import PostroadError, Unavailable
 
 _MODULE_OF = {
@@ -16,7 +17,7 @@ _MODULE_OF = {
     "enqueue": "send",
     "publish": "send",
     "queues": "queues",
-    "dead": "dead",
+    "dead": "dead_letters",
     "replay": "queues",
     "pause": "queues",
     "resume": "queues",
@@ -25,12 +26,14 @@ _MODULE_OF = {
     "trace": "trace",
     "doctor": "doctor",
     "dashboard": "dashboard",
-    "asyncapi": "asyncapi",
+    "asyncapi": "apps",
     "migrate": "migrate",
 }
+"""The module that defines each command, in the order that `--help` lists them."""
 
 
 def build(commands: Iterable[str] = _MODULE_OF) -> typer.Typer:
+    """Make the Typer app, importing only the modules of these commands."""
     # Typer's own tracebacks would show local variables, and with them passwords.
     cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     cli.callback()(_postroad)
@@ -39,13 +42,13 @@ def build(commands: Iterable[str] = _MODULE_OF) -> typer.Typer:
         if isinstance(command, typer.Typer):
             cli.add_typer(command, name=name)
         else:
-            cli.command()(command)
+            cli.command()(expand_groups(command))
     return cli
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version  # Too slow to load for every command.
+def _show_version(requested: bool) -> None:
+    if requested:
+        from importlib.metadata import version  # This is too slow to import for every command.
 
         print(f"postroad {version('postroad')}")
         raise typer.Exit
@@ -58,17 +61,19 @@ def _postroad(
     ] = False,
 ) -> None:
     """Tasks and events between services."""
-    gc.freeze()  # Walking all that was imported, at exit, would be a fifth of a short command.
+    # At exit, the garbage collector would spend a fifth of a short command on imported objects.
+    gc.freeze()
 
 
 def main(arguments: list[str] | None = None, name: str = "postroad") -> None:
-    # Only the command asked for is loaded, which keeps a worker's supervisor small.
-    asked = _MODULE_OF.keys() & (sys.argv[1:] if arguments is None else arguments)[:1]
+    """Run the command line. `arguments` defaults to the process's own."""
+    # Only the requested command is loaded, which keeps a worker's supervisor small.
+    requested = _MODULE_OF.keys() & (sys.argv[1:] if arguments is None else arguments)[:1]
     try:
-        build(asked or _MODULE_OF)(arguments, prog_name=name)
+        build(requested or _MODULE_OF)(arguments, prog_name=name)
     except PostroadError as error:
-        from postroad.cli.output import complain  # It brings rich, which a supervisor can spare.
+        from postroad.cli.output import print_stderr  # Late, to keep rich out of supervisors.
 
         remedy = " Check the URL, and that its server is up." * isinstance(error, Unavailable)
-        complain(f"Error: {error}{remedy}")
+        print_stderr(f"Error: {error}{remedy}")
         sys.exit(2 if isinstance(error, ValueError) else 1)

@@ -1,11 +1,15 @@
-"""`dashboard`."""
+"""`postroad dashboard`: serves the dashboard on a port of its own."""
 
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from postroad.cli.options import Broker, Store
-from postroad.cli.output import complain
+from postroad.cli.options import (
+    URLs,
+    flag,
+    option,
+)
+from postroad.cli.output import print_stderr
 from postroad.core.urls import ConnectionURLs
 from postroad.dashboard import _require_extra
 
@@ -20,24 +24,23 @@ Port = Annotated[
 
 
 def dashboard(
-    host: Annotated[
-        str, typer.Option("--host", help="Any but loopback needs POSTROAD_DASHBOARD_TOKEN.")
-    ] = "127.0.0.1",
+    host: str = option("--host", "Any but loopback needs POSTROAD_DASHBOARD_TOKEN.", "127.0.0.1"),
     port: Port = DEFAULT_PORT,
-    read_only: Annotated[bool, typer.Option("--read-only", help="Allow no action.")] = False,
-    broker: Broker = None,
-    store: Store = None,
+    read_only: bool = flag("--read-only", "Allow no action."),
+    *,
+    urls: URLs,
 ) -> None:
     """Serve the dashboard: queues, findings, dead letters, workers and traces."""
-    open_dashboard(ConnectionURLs(broker, store), port, host, read_only).run()
+    open_dashboard(urls, port, host, read_only).run()
 
 
 def open_dashboard(
-    addresses: ConnectionURLs, port: int, host: str = "127.0.0.1", read_only: bool = False
+    urls: ConnectionURLs, port: int, host: str = "127.0.0.1", read_only: bool = False
 ) -> "Server":
+    """Start listening and print the URL. Requests are answered once the caller calls `run`."""
     _require_extra()
     from postroad.dashboard.server import Server
 
-    server = Server(addresses, host, port, read_only)
-    complain(f"The dashboard is at {server.url}")
+    server = Server(urls, host, port, read_only)
+    print_stderr(f"The dashboard is at {server.url}")
     return server

@@ -1,4 +1,4 @@
-"""`demo`."""
+"""`postroad demo`: runs the scenario of `postroad.demo`, and prints its progress and checks."""
 
 import signal
 import sys
@@ -6,7 +6,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
 from rich.console import Group
@@ -15,8 +15,11 @@ from rich.table import Column
 from rich.text import Text
 
 from postroad.cli.dashboard import DEFAULT_PORT, Port, open_dashboard
-from postroad.cli.options import Broker, Store
-from postroad.cli.output import complain, console, say, table
+from postroad.cli.options import (
+    URLs,
+    flag,
+)
+from postroad.cli.output import console, print_stderr, print_stdout, table
 from postroad.cli.queues import stats_table
 from postroad.core.urls import ConnectionURLs
 
@@ -25,50 +28,49 @@ if TYPE_CHECKING:
 
 
 def demo(
-    dashboard: Annotated[
-        bool, typer.Option("--dashboard", help="Show it in the dashboard, and go on until Ctrl-C.")
-    ] = False,
+    dashboard: bool = flag("--dashboard", "Show it in the dashboard, and go on until Ctrl-C."),
     port: Port = DEFAULT_PORT,
-    broker: Broker = None,
-    store: Store = None,
+    *,
+    urls: URLs,
 ) -> None:
     """Watch an order checkout get through failures, on a temporary file or your broker."""
     from postroad.demo.story import Story
 
-    if store:
-        complain("Note: the demo does not use --store. Its shop has a temporary database.")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that its workers are stopped.
+    if urls.store:
+        print_stderr("Note: the demo does not use --store. Its shop has a temporary database.")
+    # SIGTERM raises KeyboardInterrupt, so that leaving the block below stops the workers.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
         TemporaryDirectory(prefix="postroad-demo-") as folder,
-        Story(broker, Path(folder)) as story,
+        Story(urls.broker, Path(folder)) as story,
     ):
         if dashboard:
             server = open_dashboard(ConnectionURLs(), port)
             threading.Thread(target=server.run, daemon=True).start()
-        _tell(story)
-        _tally(story)
+        _narrate(story)
+        _show_checks(story)
         if dashboard:
             with suppress(KeyboardInterrupt):
-                say(f"Orders keep coming at {server.url} until you press Ctrl-C.")
+                print_stdout(f"Orders keep coming at {server.url} until you press Ctrl-C.")
                 story.carry_on()
 
 
-def _tell(story: "Story") -> None:
+def _narrate(story: "Story") -> None:
     from postroad.demo import shop
 
     screen = console()
     screen.print(Text(f"An order checkout on {story.url}\nIts code is {shop.__file__}\n", "dim"))
     with Live(console=screen, auto_refresh=False) as live:
-        for news in story.play():
-            if news is not None:
-                screen.print(Text.assemble((f"{story.elapsed:4.1f}s  ", "dim"), news))
+        for line in story.play():
+            if line is not None:
+                screen.print(Text.assemble((f"{story.elapsed:4.1f}s  ", "dim"), line))
             elif sys.stdout.isatty():
                 live.update(Group("", stats_table(story.stats)), refresh=True)
         live.update("")
     screen.print(stats_table(story.stats))
 
 
-def _tally(story: "Story") -> None:
+def _show_checks(story: "Story") -> None:
     screen, checks = console(), story.checks()
     rows = [
         (Text("ok", "green") if check.passed else Text("FAILED", "red"), check.name, check.result)
@@ -77,6 +79,6 @@ def _tally(story: "Story") -> None:
     screen.print()
     screen.print(table([Column(""), Column("Tally"), Column("What the handlers did")], rows))
     if not all(check.passed for check in checks):
-        complain(f"\nThe demo failed. The end of the workers' log:\n{story.log_tail()}")
+        print_stderr(f"\nThe demo failed. The end of the workers' log:\n{story.log_tail()}")
         raise typer.Exit(1)
     screen.print(Text(f"\nNothing was lost, in {story.elapsed:.1f} s.", "bold green"))

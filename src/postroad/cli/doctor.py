@@ -1,7 +1,6 @@
-"""`doctor`."""
+"""`postroad doctor`: takes two snapshots and prints what `admin.doctor` finds in them."""
 
 import time
-from typing import Annotated
 
 import typer
 from rich.table import Table
@@ -9,8 +8,13 @@ from rich.text import Text
 
 from postroad.admin.doctor import check_settings, examine
 from postroad.admin.observe import look
-from postroad.cli.connecting import connect_with_apps
-from postroad.cli.options import AsJson, Broker, Store
+from postroad.cli.apps import connect_with_apps
+from postroad.cli.options import (
+    AsJson,
+    URLs,
+    argument,
+    option,
+)
 from postroad.cli.output import console, print_json, progress
 from postroad.core.durations import to_seconds
 from postroad.core.text import counted, one_line, to_json
@@ -21,18 +25,17 @@ _STYLES = {"problem": "bold red", "warning": "bold yellow", "note": "bold blue"}
 
 
 def doctor(
-    apps: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[MODULE:APP]...", help="Use this app's broker and queues too."),
-    ] = None,
-    window: Annotated[str, typer.Option("--window", hidden=True)] = "5s",  # Private, for tests.
-    broker: Broker = None,
-    store: Store = None,
+    apps: list[str] | None = argument(
+        "[MODULE:APP]...", "Use this app's broker and queues too.", None
+    ),
+    window: str = option("--window", "Private: lets tests shorten the wait.", "5s", hidden=True),
+    *,
+    urls: URLs,
     as_json: AsJson = False,
 ) -> None:
     """Say what is wrong, why, and what to do. Exits 1 if there is a real problem."""
     seconds = to_seconds("--window", window)
-    connections, declared = connect_with_apps(apps or [], broker, store)
+    connections, declared = connect_with_apps(apps or [], urls)
     earlier = io_thread.run(look(connections, declared))
     settings = io_thread.run(check_settings(connections))
     with progress("Watching", 100) as advance:
@@ -46,7 +49,7 @@ def doctor(
         print_json(to_json(findings))
     else:
         for finding in findings:
-            _show(finding)
+            _print_finding(finding)
         where = f"{counted(len(later.queues), 'queue')} on {connections.connection.url}"
         verdict = counted(problems, "problem") if problems else "No problem"
         console().print(Text(one_line(f"{verdict} in {where}."), "red" if problems else "green"))
@@ -54,7 +57,7 @@ def doctor(
         raise typer.Exit(1)
 
 
-def _show(finding: Finding) -> None:
+def _print_finding(finding: Finding) -> None:
     grid = Table.grid(padding=(0, 2))
     grid.add_column(justify="right", style="dim", no_wrap=True, min_width=8)
     grid.add_column(overflow="fold")

@@ -1,30 +1,25 @@
-"""Installing PostgreSQL's schema ahead of time, for apps whose role may not."""
-
-from typing import Annotated
-
-import typer
+"""`postroad migrate`: installs PostgreSQL's schema for apps whose role may not create it."""
 
 from postroad.backends import backend_of
 from postroad.backends.postgres.schema import VERSION, migration_script
-from postroad.cli.connecting import connect
-from postroad.cli.options import Broker, Store
-from postroad.cli.output import say
+from postroad.cli.options import (
+    URLs,
+    flag,
+)
+from postroad.cli.output import print_stdout
+from postroad.client.connections import Connections
 from postroad.core.errors import ConfigError
 from postroad.runtime import io_thread
 
 
-def migrate(
-    sql: Annotated[bool, typer.Option("--sql", help="Print the SQL, and do not connect.")] = False,
-    broker: Broker = None,
-    store: Store = None,
-) -> None:
+def migrate(sql: bool = flag("--sql", "Print the SQL, and do not connect."), *, urls: URLs) -> None:
     """Create or upgrade Postroad's schema in a PostgreSQL database."""
     if sql:
         print(migration_script())
         return
-    connections = connect(broker, store)
-    places = dict.fromkeys((connections.connection, connections.store_connection))
-    databases = [place for place in places if backend_of(place.url) == "postgres"]
+    connections = Connections(urls)
+    both = dict.fromkeys((connections.connection, connections.store_connection))
+    databases = [each for each in both if backend_of(each.url) == "postgres"]
     if not databases:
         raise ConfigError(
             f"{connections.store_connection.url} is not PostgreSQL, and nothing else needs a"
@@ -32,4 +27,4 @@ def migrate(
         )
     for database in databases:
         io_thread.run(database.broker.inspector.catalog())  # A connection migrates at first use.
-        say(f"{database.url} is at schema version {VERSION}.")
+        print_stdout(f"{database.url} is at schema version {VERSION}.")

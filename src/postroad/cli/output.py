@@ -1,4 +1,7 @@
-"""Printing. Results go to stdout and all else to stderr, and users' text is never markup."""
+"""Printing. Results go to stdout, and notes, errors and progress go to stderr.
+
+Text that came from users is never read as markup, and its control characters are escaped.
+"""
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,25 +24,26 @@ def console() -> Console:
     return Console(width=None if sys.stdout.isatty() else 1_000, highlight=False)
 
 
-def say(text: str) -> None:
+def print_stdout(text: str) -> None:
     print(printable(text))
 
 
-def complain(text: str) -> None:
+def print_stderr(text: str) -> None:
     print(printable(text), file=sys.stderr)
 
 
 def print_json(text: str, end: str = "\n") -> None:
-    """JSON is UTF-8 whatever the terminal's encoding."""
+    """Write JSON as UTF-8, whatever the terminal's encoding is."""
     sys.stdout.buffer.write(f"{text}{end}".encode())
     sys.stdout.buffer.flush()
 
 
-def report(as_json: bool, queue: str, count: int, sentence: str) -> None:
+def print_count(as_json: bool, queue: str, count: int, sentence: str) -> None:
+    """Print how many messages a command acted on, as JSON or as the sentence."""
     if as_json:
         print_json(to_json({"queue": queue, "count": count}))
     else:
-        say(sentence)
+        print_stdout(sentence)
 
 
 def table(columns: Sequence[Column], rows: Iterable[Sequence[str | Text]]) -> Table:
@@ -51,6 +55,7 @@ def table(columns: Sequence[Column], rows: Iterable[Sequence[str | Text]]) -> Ta
 
 @contextmanager
 def progress(label: str, total: int | None = None) -> Iterator[Progress]:
+    """Show a progress bar if stderr is a terminal. Yields the function that advances it."""
     columns = TextColumn(label), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     shown = sys.stderr.isatty()
     with ProgressBar(
@@ -61,11 +66,12 @@ def progress(label: str, total: int | None = None) -> Iterator[Progress]:
 
 
 def confirm(question: str, yes: bool) -> None:
+    """Ask before deleting, unless `yes` is set. Exits with 1 if the user declines."""
     try:
         agreed = yes or typer.confirm(one_line(question), err=True)
     except typer.Abort:
         agreed = False
-        complain("")
+        print_stderr("")
     if not agreed:
-        complain("Nothing was deleted. Pass --yes to go ahead without being asked.")
+        print_stderr("Nothing was deleted. Pass --yes to go ahead without being asked.")
         raise typer.Exit(1)

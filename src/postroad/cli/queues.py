@@ -1,54 +1,55 @@
-"""`queues`, `pause`, `resume`, `replay`, `purge` and `remove`."""
+"""The commands on whole queues: `queues`, `pause`, `resume`, `replay`, `purge` and `remove`."""
 
 import sys
 import time
 from collections.abc import Sequence
-from typing import Annotated
 
-import typer
 from rich.console import RenderableType
 from rich.live import Live
 from rich.table import Column
 from rich.text import Text
 
-from postroad.admin import queues as ops
 from postroad.admin.observe import look
-from postroad.admin.queues import QueueStatus
-from postroad.admin.replay import replay as replay_log
-from postroad.cli.connecting import connect, connect_with_apps
-from postroad.cli.options import AsJson, Broker, Queue, Store, Yes
+from postroad.admin.queues import QueueStatus, find_queue, purge_queue, remove_queue, set_paused
+from postroad.admin.replay import replay_events
+from postroad.cli.apps import connect_with_apps
+from postroad.cli.options import (
+    AsJson,
+    Queue,
+    URLs,
+    Yes,
+    flag,
+    option,
+)
 from postroad.cli.output import (
-    complain,
     confirm,
     console,
+    print_count,
     print_json,
+    print_stderr,
+    print_stdout,
     progress,
-    report,
-    say,
     table,
 )
-from postroad.client.connections import BrokerConnection
+from postroad.client.connections import BrokerConnection, Connections
 from postroad.core.durations import to_period
 from postroad.core.specs import QueueSpec
 from postroad.core.text import counted, one_line, span, to_json
 from postroad.ports.broker import QueueStats
 from postroad.runtime import io_thread
 
-_WHEN = "A date, a time such as 2026-03-01T09:30, an age such as 30d, or earliest."
+_WHEN_HELP = "A date, a time such as 2026-03-01T09:30, an age such as 30d, or earliest."
 
 
 def queues(
-    watch: Annotated[bool, typer.Option("--watch", help="Refresh every second.")] = False,
-    app: Annotated[
-        list[str] | None,
-        typer.Option("--app", metavar="MODULE:APP", help="Use this app's broker and queues too."),
-    ] = None,
-    broker: Broker = None,
-    store: Store = None,
+    watch: bool = flag("--watch", "Refresh every second."),
+    app: list[str] | None = option("--app MODULE:APP", "Use this app's broker and queues too."),
+    *,
+    urls: URLs,
     as_json: AsJson = False,
 ) -> None:
     """Show how many messages each queue holds."""
-    connections, declared = connect_with_apps(app or [], broker, store)
+    connections, declared = connect_with_apps(app or [], urls)
     connection = connections.connection
 
     def measure() -> list[QueueStatus]:
@@ -79,7 +80,7 @@ def queues(
 
 
 def stats_table(stats: Sequence[QueueStatus]) -> RenderableType:
-    def figure(count: int | None, style: str = "") -> Text:
+    def count_cell(count: int | None, style: str = "") -> Text:
         return Text("unknown" if count is None else f"{count:,}", style if count else "dim")
 
     headings = "Ready", "Unacked", "Delayed", "Dead", "Workers", "Oldest"
@@ -90,12 +91,12 @@ def stats_table(stats: Sequence[QueueStatus]) -> RenderableType:
         ],
         [
             (
-                Text.assemble(one_line(each.name), (_state(each), "yellow")),
-                figure(each.ready),
-                figure(each.unacked),
-                figure(each.delayed, "yellow"),
-                figure(each.dead, "red"),
-                figure(each.consumers),
+                Text.assemble(one_line(each.name), (_state_suffix(each), "yellow")),
+                count_cell(each.ready),
+                count_cell(each.unacked),
+                count_cell(each.delayed, "yellow"),
+                count_cell(each.dead, "red"),
+                count_cell(each.consumers),
                 "" if each.oldest_age is None else span(each.oldest_age),
             )
             for each in stats
@@ -103,86 +104,74 @@ def stats_table(stats: Sequence[QueueStatus]) -> RenderableType:
     )
 
 
-def _state(status: QueueStatus) -> str:
+def _state_suffix(status: QueueStatus) -> str:
     return (
         " (paused)" if status.paused else f" (breaker {status.breaker})" if status.breaker else ""
     )
 
 
-def pause(queue: Queue, broker: Broker = None, store: Store = None) -> None:
+def pause(queue: Queue, urls: URLs) -> None:
     """Have every worker stop taking from a queue. Running handlers finish, and sends go on."""
-    _set_paused(queue, broker, store, paused=True)
-    say(f"Paused {queue}. Workers stop taking from it within a second.")
+    _set_paused(queue, urls, paused=True)
+    print_stdout(f"Paused {queue}. Workers stop taking from it within a second.")
 
 
-def resume(queue: Queue, broker: Broker = None, store: Store = None) -> None:
+def resume(queue: Queue, urls: URLs) -> None:
     """Let workers take from a paused queue again."""
-    _set_paused(queue, broker, store, paused=False)
-    say(f"Resumed {queue}.")
+    _set_paused(queue, urls, paused=False)
+    print_stdout(f"Resumed {queue}.")
 
 
-def _set_paused(queue: str, broker: str | None, store: str | None, *, paused: bool) -> None:
-    connections = connect(broker, store)
-    spec = io_thread.run(ops.find_queue(connections.connection, queue))
-    io_thread.run(ops.set_paused(connections, spec, paused))
+def _set_paused(queue: str, urls: URLs, *, paused: bool) -> None:
+    connections = Connections(urls)
+    spec = io_thread.run(find_queue(connections.connection, queue))
+    io_thread.run(set_paused(connections, spec, paused))
 
 
 def replay(
     queue: Queue,
-    since: Annotated[str, typer.Option("--since", metavar="WHEN", help=_WHEN)],
-    until: Annotated[str | None, typer.Option("--until", metavar="WHEN", help=_WHEN)] = None,
-    broker: Broker = None,
-    store: Store = None,
+    since: str = option("--since WHEN", _WHEN_HELP, ...),
+    until: str | None = option("--until WHEN", _WHEN_HELP),
+    *,
+    urls: URLs,
     as_json: AsJson = False,
 ) -> None:
     """Append logged events to a subscription's queue."""
     start, end = to_period(("--since", "--until"), since, until)
-    connections = connect(broker, store)
-    spec = io_thread.run(ops.find_queue(connections.connection, queue))
+    connections = Connections(urls)
+    spec = io_thread.run(find_queue(connections.connection, queue))
     with progress("Replaying") as advance:
-        count = io_thread.run(replay_log(connections, spec, start, end, advance))
-    report(as_json, queue, count, f"Replayed {counted(count, 'event')} into {queue}.")
+        count = io_thread.run(replay_events(connections, spec, start, end, advance))
+    print_count(as_json, queue, count, f"Replayed {counted(count, 'event')} into {queue}.")
 
 
-def purge(
-    queue: Queue,
-    yes: Yes = False,
-    broker: Broker = None,
-    store: Store = None,
-    as_json: AsJson = False,
-) -> None:
+def purge(queue: Queue, yes: Yes = False, *, urls: URLs, as_json: AsJson = False) -> None:
     """Delete the messages that wait in a queue."""
-    connection = connect(broker, store).connection
-    spec, stats = look_up(connection, queue)
+    connection = Connections(urls).connection
+    spec, stats = find_with_stats(connection, queue)
     waiting = (stats.ready or 0) + (stats.delayed or 0)
     confirm(f"Delete the {counted(waiting, 'message')} waiting in {queue}?", yes)
     with progress("Deleting", waiting) as advance:
-        count = io_thread.run(ops.purge(connection, spec, advance))
-    report(as_json, queue, count, f"Deleted {counted(count, 'message')} from {queue}.")
+        count = io_thread.run(purge_queue(connection, spec, advance))
+    print_count(as_json, queue, count, f"Deleted {counted(count, 'message')} from {queue}.")
 
 
-def remove(
-    queue: Queue,
-    yes: Yes = False,
-    broker: Broker = None,
-    store: Store = None,
-    as_json: AsJson = False,
-) -> None:
+def remove(queue: Queue, yes: Yes = False, *, urls: URLs, as_json: AsJson = False) -> None:
     """Delete a queue, with its messages, dead letters and subscription."""
-    connections = connect(broker, store)
+    connections = Connections(urls)
     connection = connections.connection
-    spec, stats = look_up(connection, queue)
+    spec, stats = find_with_stats(connection, queue)
     held = sum(filter(None, (stats.ready, stats.unacked, stats.delayed)))
     contents = f"{counted(held, 'message')} and {counted(stats.dead or 0, 'dead letter')}"
     confirm(f"Remove {queue}, with {contents}?", yes)
     with progress("Removing", held) as advance:
-        io_thread.run(ops.purge(connection, spec, advance))
-        io_thread.run(ops.remove(connections, spec))
+        io_thread.run(purge_queue(connection, spec, advance))
+        io_thread.run(remove_queue(connections, spec))
     if stats.consumers:
-        complain(f"Note: a worker still consumes {queue}, and will declare it again.")
-    report(as_json, queue, held + (stats.dead or 0), f"Removed {queue}, with {contents}.")
+        print_stderr(f"Note: a worker still consumes {queue}, and will declare it again.")
+    print_count(as_json, queue, held + (stats.dead or 0), f"Removed {queue}, with {contents}.")
 
 
-def look_up(connection: BrokerConnection, queue: str) -> tuple[QueueSpec, QueueStats]:
-    spec = io_thread.run(ops.find_queue(connection, queue))
+def find_with_stats(connection: BrokerConnection, queue: str) -> tuple[QueueSpec, QueueStats]:
+    spec = io_thread.run(find_queue(connection, queue))
     return spec, io_thread.run(connection.broker.inspector.stats([spec]))[0]

@@ -1,89 +1,72 @@
-"""`enqueue` and `publish`."""
+"""`postroad enqueue` and `postroad publish`: send JSON from an argument or a file."""
 
 import os
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from postroad.admin.inject import Injector, send_all
-from postroad.cli import documents
-from postroad.cli.connecting import connect
-from postroad.cli.options import AsJson, Broker, Queue, Store
-from postroad.cli.output import complain, print_json, progress, say
+from postroad.cli import json_input
+from postroad.cli.options import (
+    AsJson,
+    OptionGroup,
+    Queue,
+    URLs,
+    argument,
+    option,
+)
+from postroad.cli.output import print_json, print_stderr, print_stdout, progress
 from postroad.client.connections import Connections
 from postroad.core.envelope import Outgoing
 from postroad.core.errors import ConfigError, InvalidPayload
 from postroad.core.text import counted, to_json
 from postroad.runtime import io_thread
 
-Payload = Annotated[
-    str | None, typer.Argument(metavar="[JSON]", help="The payload, as a JSON object.")
-]
-File = Annotated[
-    str | None,
-    typer.Option(
-        "--file", metavar="F", help="Payloads as JSON Lines or a JSON array; - is standard input."
-    ),
-]
-Key = Annotated[
-    str | None,
-    typer.Option(
-        "--key", metavar="FIELD", help="The field to order by. Defaults to the declared one."
-    ),
-]
+
+@dataclass
+class SendOptions:
+    """Where the payloads come from, and which of their fields is the key."""
+
+    payload: str | None = argument("[JSON]", "The payload, as a JSON object.", None)
+    file: str | None = option(
+        "--file F", "Payloads as JSON Lines or a JSON array; - is standard input."
+    )
+    key: str | None = option("--key FIELD", "The field to order by. Defaults to the declared one.")
 
 
-def enqueue(
-    queue: Queue,
-    payload: Payload = None,
-    file: File = None,
-    key: Key = None,
-    broker: Broker = None,
-    store: Store = None,
-    as_json: AsJson = False,
-) -> None:
+Input = Annotated[SendOptions, OptionGroup(SendOptions)]
+
+
+def enqueue(queue: Queue, given: Input, urls: URLs, as_json: AsJson = False) -> None:
     """Send messages to one queue."""
-    source, data = _read(payload, file)
-    connections = connect(broker, store)
-    catalog = io_thread.run(connections.connection.broker.inspector.catalog())
-    injector = Injector.for_queue(
-        catalog, queue, key, connections.connection.broker.features.partitioned
-    )
-    _send(
-        connections,
-        injector,
-        _compose(injector, source, data, connections.body_limit),
-        queue,
-        as_json,
-    )
+    source, data = _read(given.payload, given.file)
+    connections = Connections(urls)
+    broker = connections.connection.broker
+    catalog = io_thread.run(broker.inspector.catalog())
+    injector = Injector.for_queue(catalog, queue, given.key, broker.features.partitioned)
+    messages = _compose(injector, source, data, connections.body_limit)
+    _send(connections, injector, messages, queue, as_json)
 
 
 def publish(
-    event: Annotated[str, typer.Argument(help="An event's name, such as order.created.")],
-    payload: Payload = None,
-    file: File = None,
-    key: Key = None,
-    broker: Broker = None,
-    store: Store = None,
+    event: str = argument(None, "An event's name, such as order.created."),
+    *,
+    given: Input,
+    urls: URLs,
     as_json: AsJson = False,
 ) -> None:
     """Publish events to every subscription."""
-    source, data = _read(payload, file)
-    connections = connect(broker, store)
+    source, data = _read(given.payload, given.file)
+    connections = Connections(urls)
     catalog = io_thread.run(connections.connection.broker.inspector.catalog())
-    injector = Injector.for_event(catalog, event, key)
-    _send(
-        connections,
-        injector,
-        _compose(injector, source, data, connections.body_limit),
-        event,
-        as_json,
-    )
+    injector = Injector.for_event(catalog, event, given.key)
+    messages = _compose(injector, source, data, connections.body_limit)
+    _send(connections, injector, messages, event, as_json)
 
 
 def _read(payload: str | None, file: str | None) -> tuple[str, bytes]:
+    """Return the input's name, for use in errors, and its bytes."""
     if file is None:
         if payload is not None and not payload.strip():
             raise ConfigError("The JSON argument is empty. Give an object, such as '{}'.")
@@ -99,11 +82,11 @@ def _read(payload: str | None, file: str | None) -> tuple[str, bytes]:
 
 
 def _compose(injector: Injector, source: str, data: bytes, limit: int) -> list[Outgoing]:
-    """All of it first, so that a broken file sends nothing."""
+    """Build every message before any is sent, so that a broken file sends nothing."""
     messages = []
     try:
         with progress("Checking") as advance:
-            for line, document in documents.split(documents.decode(data)):
+            for line, document in json_input.split(json_input.decode(data)):
                 try:
                     messages.append(injector.compose(document.encode(), limit))
                 except ValueError as error:
@@ -120,10 +103,10 @@ def _send(
     with progress("Sending", len(messages)) as advance:
         send_all(connections, messages, advance)
     if messages and injector.caveat:
-        complain(f"Note: {injector.caveat}")
+        print_stderr(f"Note: {injector.caveat}")
     receipts = [{"id": m.envelope.id, "tid": m.envelope.tid} for m in messages]
     if as_json:
         print_json(to_json(receipts))
     else:
         which = " (id {id}, TID {tid})".format_map(receipts[0]) if len(receipts) == 1 else ""
-        say(f"Sent {counted(len(messages), 'message')} to {name}{which}.")
+        print_stdout(f"Sent {counted(len(messages), 'message')} to {name}{which}.")

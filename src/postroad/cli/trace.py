@@ -1,7 +1,6 @@
-"""`trace`."""
+"""`postroad trace`: prints a flow as a tree."""
 
 from datetime import datetime
-from typing import Annotated
 
 import typer
 from rich.console import Group
@@ -9,33 +8,37 @@ from rich.text import Text
 from rich.tree import Tree
 
 from postroad.admin.trace import Flow, Handling, Run, Traced, find_flows
-from postroad.cli.connecting import connect
-from postroad.cli.options import AsJson, Broker, Store
-from postroad.cli.output import complain, console, print_json
+from postroad.cli.options import (
+    AsJson,
+    URLs,
+    argument,
+)
+from postroad.cli.output import console, print_json, print_stderr
+from postroad.client.connections import Connections
 from postroad.core.text import brief, one_line, span, to_json
 from postroad.runtime import io_thread
 
-_DEEPEST = 8
+_MAX_INDENT = 8
 """Deeper messages are not indented further, or a long chain would leave no room for text."""
 
 _STYLES = {"done": "green", "ok": "green", "dead": "red", "duplicate": "dim", "unknown": "dim"}
 
 
 def trace(
-    tid: Annotated[str, typer.Argument(metavar="TID", help="Or a message's id, or its key.")],
-    broker: Broker = None,
-    store: Store = None,
+    tid: str = argument("TID", "Or a message's id, or its key."),
+    *,
+    urls: URLs,
     as_json: AsJson = False,
 ) -> None:
     """Show one flow across apps: what led to what, each attempt, and what still waits."""
-    flows = io_thread.run(find_flows(connect(broker, store), tid.strip()))
+    flows = io_thread.run(find_flows(Connections(urls), tid.strip()))
     if as_json:
         print_json(to_json(flows))
     else:
         for flow in flows:
             console().print(_tree(flow), "")
     if not flows:
-        complain(
+        print_stderr(
             f"Error: history has no TID, message id or key {brief(tid)}. It lasts 24 h unless"
             " App(history=...) says otherwise. Check that --store is the apps' own."
         )
@@ -49,29 +52,29 @@ def _tree(flow: Flow) -> Tree:
     )
     path = [Tree(_line((f"Flow {flow.tid}", "bold"), (note, "dim")), guide_style="dim")]
     for message, handling, depth in flow.outline():
-        del path[min(depth, _DEEPEST) + 1 :]
+        del path[min(depth, _MAX_INDENT) + 1 :]
         label = (
-            _handling(message, handling)
+            _handling_line(message, handling)
             if handling
             else _line(("event ", "dim"), (message.name, "bold magenta"))
         )
         if handling is None or not message.is_event:
-            label += _facts(message, start)
-        runs = [_run(run, start) for run in handling.attempts] if handling else []
+            label += _details(message, start)
+        runs = [_attempt_line(run, start) for run in handling.attempts] if handling else []
         path.append(path[-1].add(Group(label, *runs)))
     return path[0]
 
 
-def _facts(message: Traced, start: datetime) -> Text:
-    facts = [f"key {message.key}"] * (message.key is not None)
-    facts += [f"from {message.sender}"] * bool(message.is_event and message.sender)
-    facts += ["if its transaction committed"] * message.unconfirmed
-    facts += ["no subscriber"] * (not message.queues)
-    facts += [f"sent {_since(start, message.published_at)}", f"id {message.id}"]
-    return _line((f"  {', '.join(facts)}", "dim"))
+def _details(message: Traced, start: datetime) -> Text:
+    details = [f"key {message.key}"] * (message.key is not None)
+    details += [f"from {message.sender}"] * bool(message.is_event and message.sender)
+    details += ["if its transaction committed"] * message.unconfirmed
+    details += ["no subscriber"] * (not message.queues)
+    details += [f"sent {_since(start, message.published_at)}", f"id {message.id}"]
+    return _line((f"  {', '.join(details)}", "dim"))
 
 
-def _handling(message: Traced, handling: Handling) -> Text:
+def _handling_line(message: Traced, handling: Handling) -> Text:
     state = f"  {handling.state}" + (f", due {_local(handling.due)}" if handling.due else "")
     return _line(
         ("on " if message.is_event else "task ", "dim"),
@@ -80,14 +83,14 @@ def _handling(message: Traced, handling: Handling) -> Text:
     )
 
 
-def _run(run: Run, start: datetime) -> Text:
-    again = ", redelivered" if run.redelivered else ""
+def _attempt_line(run: Run, start: datetime) -> Text:
+    redelivered = ", redelivered" if run.redelivered else ""
     style = _STYLES.get(run.outcome, "yellow")
     return _line(
         (f"  attempt {run.attempt}  ", ""),
         (run.outcome, style),
         (f"  {_since(start, run.started_at)}, for {span(run.duration)}", "dim"),
-        (f" on {run.worker}{again}", "dim"),
+        (f" on {run.worker}{redelivered}", "dim"),
         (f"  {run.error}" if run.error else "", style),
     )
 

@@ -1,12 +1,11 @@
-"""`worker`."""
+"""`postroad worker`: starts the supervisor, which starts the worker processes."""
 
 import os
 from enum import StrEnum
-from typing import Annotated
 
 import typer
 
-from postroad.cli.options import Broker, Store, to_address
+from postroad.cli.options import URLs, argument, flag, option, parse_address
 from postroad.core.durations import to_seconds
 from postroad.core.errors import ConfigError
 from postroad.core.urls import BrokerURL, ConnectionURLs
@@ -21,34 +20,16 @@ class LogFormat(StrEnum):
 
 
 def worker(
-    apps: Annotated[
-        list[str], typer.Argument(metavar="MODULE:APP...", help="Such as shop.billing:app.")
-    ],
-    processes: Annotated[
-        int, typer.Option("--processes", min=1, max=1_024, metavar="N", help="How many to run.")
-    ] = 1,
-    only: Annotated[
-        list[str] | None,
-        typer.Option("--only", metavar="GLOB", help="Take only from queues with such a name."),
-    ] = None,
-    burst: Annotated[
-        bool, typer.Option("--burst", help="Exit when nothing is left but far delays.")
-    ] = False,
-    grace: Annotated[
-        str, typer.Option("--grace", metavar="TIME", help="How long handlers get at a stop.")
-    ] = f"{DEFAULT_GRACE:g}s",
-    reload: Annotated[
-        bool, typer.Option("--reload", help="Restart when a Python file below here changes.")
-    ] = False,
-    metrics: Annotated[
-        str | None,
-        typer.Option("--metrics", metavar="[HOST:]PORT", help="Serve /metrics and /healthz."),
-    ] = None,
-    log_format: Annotated[
-        LogFormat, typer.Option("--log-format", help="JSON is one object a line.")
-    ] = LogFormat.TEXT,
-    broker: Broker = None,
-    store: Store = None,
+    apps: list[str] = argument("MODULE:APP...", "Such as shop.billing:app."),
+    processes: int = option("--processes N", "How many to run.", 1, min=1, max=1_024),
+    only: list[str] | None = option("--only GLOB", "Take only from queues with such a name."),
+    burst: bool = flag("--burst", "Exit when nothing is left but far delays."),
+    grace: str = option("--grace TIME", "How long handlers get at a stop.", f"{DEFAULT_GRACE:g}s"),
+    reload: bool = flag("--reload", "Restart when a Python file below here changes."),
+    metrics: str | None = option("--metrics [HOST:]PORT", "Serve /metrics and /healthz."),
+    log_format: LogFormat = option("--log-format", "JSON is one object a line.", LogFormat.TEXT),
+    *,
+    urls: URLs,
 ) -> None:
     """Run the handlers of one or more apps."""
     if burst and reload:
@@ -57,7 +38,8 @@ def worker(
         apps,
         import_path(),
         addresses=ConnectionURLs(
-            broker and BrokerURL(broker).secret, store and BrokerURL(store, "store").secret
+            urls.broker and BrokerURL(urls.broker).secret,
+            urls.store and BrokerURL(urls.store, "store").secret,
         ),
         only=only or [],
         burst=burst,
@@ -74,6 +56,6 @@ def _serve_metrics(address: str, processes: int) -> Monitor:
 
     if os.name != "posix":  # Each process reports through an inherited pipe.
         raise ConfigError("--metrics needs a POSIX system. Use `postroad queues --json` here.")
-    monitor = metrics.Monitor(processes)
-    metrics.serve(monitor, *to_address("--metrics", address))
-    return monitor
+    collector = metrics.MetricsCollector(processes)
+    metrics.serve(collector, *parse_address("--metrics", address))
+    return collector

@@ -9,7 +9,7 @@ from starlette.responses import Response
 from postroad.admin import dead_letters as dead
 from postroad.admin import error_groups as survey
 from postroad.admin import inject, queues
-from postroad.admin.replay import replay as replay_log
+from postroad.admin.replay import replay_events
 from postroad.core.durations import to_period
 from postroad.core.errors import ConfigError, InvalidPayload
 from postroad.core.specs import QueueSpec
@@ -31,7 +31,7 @@ async def set_paused(visit: Visit, *, paused: bool) -> Response:
 async def replay(visit: Visit) -> Response:
     spec = await visit.queue()
     since, until = to_period(("Since", "until"), visit.value("since"), visit.value("until") or None)
-    work = replay_log(visit.desk.connections, spec, since, until, _ignore)
+    work = replay_events(visit.desk.connections, spec, since, until, _ignore)
     count = await _carry_out(visit, spec, work)
     return visit.redirect(visit.url("queues", spec.name), f"Replayed {counted(count, 'event')}.")
 

@@ -9,7 +9,7 @@ import pytest
 from confluent_kafka import OFFSET_END, Consumer, KafkaError, KafkaException, TopicPartition
 from confluent_kafka.admin import AdminClient
 
-from postroad.admin.replay import replay
+from postroad.admin.replay import replay_events
 from postroad.backends.kafka import cluster
 from postroad.core.errors import ConfigError
 from postroad.runtime import io_thread
@@ -329,7 +329,7 @@ def test_replay_appends_a_stretch_of_time_for_one_subscription(time_index, site)
     site.app.publish(Changed(4, "k"))
     work_until(site.app, lambda: len(site.done()) == 8)
     connections = site.app._registry.connections()
-    assert io_thread.run(replay(connections, spec(site, "shop.a"), since, end, int)) == 2
+    assert io_thread.run(replay_events(connections, spec(site, "shop.a"), since, end, int)) == 2
     work_until(site.app, lambda: len(site.done()) == 10)
     assert [run.id for run in site.runs(queue="shop.a")[4:]] == [each.id for each in sent]
     assert site.stats("shop.b").ready == 0

@@ -1,4 +1,4 @@
-"""Splitting a file into JSON documents: one per line, an array of them, or as jq prints them."""
+"""Splits a file into JSON documents: JSON Lines, an array, or objects as jq prints them."""
 
 import json
 import re
@@ -8,14 +8,14 @@ from postroad.core.envelope import MAX_DEPTH
 from postroad.core.errors import InvalidPayload
 from postroad.core.text import brief
 
-_SPACE = re.compile(r"[\s\ufeff]*")  # A BOM turns up midway when saved files are concatenated.
+_SPACE = re.compile(r"[\s\ufeff]*")  # Concatenated files can have a BOM in the middle.
 
 
-def _refuse(constant: str) -> None:
+def _reject_constant(constant: str) -> None:
     raise ValueError(f"{constant} is not JSON; write null or a string")
 
 
-def _without_repeats(pairs: list[tuple[str, object]]) -> None:
+def _reject_duplicate_fields(pairs: list[tuple[str, object]]) -> None:
     seen = set()
     for name, _ in pairs:
         if name in seen:
@@ -23,13 +23,17 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> None:
         seen.add(name)
 
 
-# Values are only checked here: each document is sent as the text that it was.
+# This decoder only validates. Each document is sent as its original text.
 _decoder = json.JSONDecoder(
-    parse_constant=_refuse, parse_int=str, parse_float=str, object_pairs_hook=_without_repeats
+    parse_constant=_reject_constant,
+    parse_int=str,
+    parse_float=str,
+    object_pairs_hook=_reject_duplicate_fields,
 )
 
 
 def decode(data: bytes) -> str:
+    """Decode UTF-8, UTF-16 or UTF-32, with or without a byte order mark (BOM)."""
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
@@ -40,36 +44,37 @@ def decode(data: bytes) -> str:
 
 
 def split(text: str) -> Iterator[tuple[int, str]]:
-    """Each document, with the line on which it starts."""
+    """Yield each document's first line number and its text."""
     text = text.replace("\r\n", "\n").replace("\r", "\n")
-    line, counted = 1, 0
+    line, counted_to = 1, 0
     for start, end in _spans(text):
-        line, counted = line + text.count("\n", counted, start), start
+        line, counted_to = line + text.count("\n", counted_to, start), start
         yield line, text[start:end]
 
 
 def _spans(text: str) -> Iterator[tuple[int, int]]:
-    at = _skip(text, 0)
+    """Yield where each document starts and ends. The items of a top-level array are documents."""
+    at = _skip_space(text, 0)
     while at < len(text):
         if text[at] != "[":
             end = _end_of_value(text, at)
             yield at, end
-            at = _skip(text, end)
+            at = _skip_space(text, end)
             continue
-        at = _skip(text, at + 1)
+        at = _skip_space(text, at + 1)
         more = not text.startswith("]", at)
         while more:
             end = _end_of_value(text, at)
             yield at, end
-            at = _skip(text, end)
+            at = _skip_space(text, end)
             if more := text.startswith(",", at):
-                at = _skip(text, at + 1)
+                at = _skip_space(text, at + 1)
         if not text.startswith("]", at):
-            raise _broken(text, at, at, "expected ',' or the ']' that ends the array")
-        at = _skip(text, at + 1)
+            raise _syntax_error(text, at, at, "expected ',' or the ']' that ends the array")
+        at = _skip_space(text, at + 1)
 
 
-def _skip(text: str, at: int) -> int:
+def _skip_space(text: str, at: int) -> int:
     return at + len(_SPACE.match(text, at)[0])  # type: ignore[index]
 
 
@@ -78,15 +83,16 @@ def _end_of_value(text: str, start: int) -> int:
         return _decoder.raw_decode(text, start)[1]
     except json.JSONDecodeError as error:
         problem = error.msg.removesuffix(" at").removesuffix(" starting")
-        raise _broken(text, start, error.pos, problem[0].lower() + problem[1:]) from None
+        raise _syntax_error(text, start, error.pos, problem[0].lower() + problem[1:]) from None
     except ValueError as error:
-        raise _broken(text, start, start, str(error)) from None
+        raise _syntax_error(text, start, start, str(error)) from None
     except RecursionError:
-        raise _broken(text, start, start, f"it nests more than {MAX_DEPTH} deep") from None
+        raise _syntax_error(text, start, start, f"it nests more than {MAX_DEPTH} deep") from None
 
 
-def _broken(text: str, start: int, at: int, problem: str) -> InvalidPayload:
-    # An unfinished line is only noticed on the next, so blame where the text before it ended.
+def _syntax_error(text: str, start: int, at: int, problem: str) -> InvalidPayload:
+    """Describe a problem at the offset `at`, in the document that begins at `start`."""
+    # The parser notices an unfinished line only on the next one. Point at the unfinished line.
     before = text[start:at].rstrip()
     if before and (at >= len(text) or (text[at] == "{" and "\n" in text[start + len(before) : at])):
         at = start + len(before)

@@ -1,0 +1,206 @@
+"""`postroad dead`, with its subcommands `list`, `show`, `redrive` and `purge`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+from textwrap import indent
+from typing import Annotated
+
+import typer
+from rich.table import Column
+
+from postroad.admin import dead_letters
+from postroad.admin.dead_letters import Selection
+from postroad.admin.queues import find_queue
+from postroad.cli.options import (
+    AsJson,
+    OptionGroup,
+    Queue,
+    URLs,
+    Yes,
+    argument,
+    expand_groups,
+    flag,
+    option,
+)
+from postroad.cli.output import (
+    confirm,
+    console,
+    print_count,
+    print_json,
+    print_stderr,
+    print_stdout,
+    progress,
+    table,
+)
+from postroad.cli.queues import find_with_stats
+from postroad.client.connections import Connections
+from postroad.core.envelope import DeadLetter
+from postroad.core.errors import ConfigError
+from postroad.core.text import counted, one_line, to_json
+from postroad.runtime import io_thread
+
+dead = typer.Typer(no_args_is_help=True, help="Read, redrive or delete dead letters.")
+
+_MAX_ROWS = 200
+
+
+@dataclass
+class FilterOptions:
+    """The options that say which dead letters a command acts on."""
+
+    ids: list[str] | None = argument("[ID]...", "Those with these ids.", None)
+    error: str | None = option("--error TEXT", "Those whose error contains this.")
+    everything: bool = flag("--all", "All of them.")
+
+    def selection(self, *, all_by_default: bool = False) -> Selection:
+        is_narrowed = bool(self.ids or self.error)
+        wants_all = self.everything or (all_by_default and not is_narrowed)
+        if wants_all == is_narrowed:
+            raise ConfigError("Say which dead letters: give ids or --error TEXT, or else --all.")
+        return Selection(self.ids or (), self.error)
+
+
+Filter = Annotated[FilterOptions, OptionGroup(FilterOptions)]
+
+
+@dead.command("list")
+@expand_groups
+def list_(queue: Queue, which: Filter, urls: URLs, as_json: AsJson = False) -> None:
+    """List a queue's dead letters, oldest first."""
+    selection = which.selection(all_by_default=True)
+    rows: list[tuple[str, ...]] = []
+
+    def add_rows(letters: list[DeadLetter]) -> None:
+        rows.extend(map(_row, letters[: _MAX_ROWS - len(rows)]))
+
+    count = _print_letters(urls, queue, selection, as_json, add_rows)
+    if rows:
+        columns = [Column("Id", no_wrap=True), Column("Failed at", no_wrap=True)]
+        columns += [
+            Column("Tries", justify="right", no_wrap=True),
+            Column("Error", overflow="fold"),
+        ]
+        console().print(table(columns, rows))
+        if count > len(rows):
+            print_stdout(
+                f"... and {count - len(rows):,} more. Narrow it with --error, or use --json."
+            )
+    _fail_on_unknown_ids(selection, queue)
+
+
+@dead.command()
+@expand_groups
+def show(queue: Queue, which: Filter, urls: URLs, as_json: AsJson = False) -> None:
+    """Show dead letters with their payload and traceback."""
+    selection = which.selection()
+    _print_letters(
+        urls, queue, selection, as_json, lambda page: print_stdout("\n".join(map(_details, page)))
+    )
+    _fail_on_unknown_ids(selection, queue)
+
+
+@dead.command()
+@expand_groups
+def redrive(queue: Queue, which: Filter, urls: URLs, as_json: AsJson = False) -> None:
+    """Move dead letters back to their queue, with all their attempts."""
+    selection, connection = which.selection(), Connections(urls).connection
+    spec, stats = find_with_stats(connection, queue)
+    with progress("Redriving", stats.dead) as advance:
+        count = io_thread.run(dead_letters.redrive(connection, spec, selection, advance))
+    print_count(as_json, queue, count, f"Redrove {counted(count, 'dead letter')} to {queue}.")
+    _fail_on_unknown_ids(selection, queue)
+
+
+@dead.command()
+@expand_groups
+def purge(
+    queue: Queue, which: Filter, yes: Yes = False, *, urls: URLs, as_json: AsJson = False
+) -> None:
+    """Delete dead letters."""
+    selection, connection = which.selection(), Connections(urls).connection
+    spec, stats = find_with_stats(connection, queue)
+    if not yes and (
+        found := io_thread.run(dead_letters.visit(connection, spec, selection, lambda _: None))
+    ):
+        confirm(f"Delete {counted(found, 'dead letter')} of {queue}?", yes)
+        yes = True
+    with progress("Deleting", stats.dead) as advance:
+        # If nothing matched, nobody was asked, so a letter that has arrived since must stay.
+        count = (
+            io_thread.run(dead_letters.discard(connection, spec, selection, advance)) if yes else 0
+        )
+    print_count(as_json, queue, count, f"Deleted {counted(count, 'dead letter')} of {queue}.")
+    _fail_on_unknown_ids(selection, queue)
+
+
+def _print_letters(
+    urls: URLs,
+    queue: str,
+    selection: Selection,
+    as_json: bool,
+    on_page: Callable[[list[DeadLetter]], None],
+) -> int:
+    """Print the selected letters as JSON, or else pass them to `on_page`. Return their number.
+
+    The JSON is written page by page, so it may be larger than memory.
+    """
+    connection = Connections(urls).connection
+    spec = io_thread.run(find_queue(connection, queue))
+    separator = "[\n"
+
+    def write(letters: list[DeadLetter]) -> None:
+        nonlocal separator
+        records = (
+            indent(to_json(dead_letters.to_record(queue, letter)), "  ") for letter in letters
+        )
+        print_json(separator + ",\n".join(records), end="")
+        separator = ",\n"
+
+    count = io_thread.run(
+        dead_letters.visit(connection, spec, selection, write if as_json else on_page)
+    )
+    if as_json:
+        print_json("\n]" if count else "[]")
+    elif not count and not selection.unseen_ids:
+        print_stdout(f"No dead letters found in {queue}.")
+    return count
+
+
+def _fail_on_unknown_ids(selection: Selection, queue: str) -> None:
+    if selection.unseen_ids:
+        missing = ", ".join(sorted(selection.unseen_ids))
+        print_stderr(f"Error: no such dead letter: {missing}. See `postroad dead list {queue}`.")
+        raise typer.Exit(1)
+
+
+def _row(letter: DeadLetter) -> tuple[str, ...]:
+    error = letter.error if len(letter.error) <= 200 else f"{letter.error[:197]}..."
+    return (
+        letter.envelope.id,
+        f"{_local(letter.failed_at):%m-%d %H:%M:%S}",
+        str(letter.attempts),
+        error,
+    )
+
+
+def _details(letter: DeadLetter) -> str:
+    envelope = letter.envelope
+    fields = {
+        "Id": envelope.id,
+        "Name": envelope.name,
+        "Key": envelope.key,
+        "TID": envelope.tid,
+        "Parent": envelope.parent_id,
+        "Published": _local(envelope.published_at).isoformat(" ", "seconds"),
+        "Failed": _local(letter.failed_at).isoformat(" ", "seconds"),
+        "Attempts": str(letter.attempts),
+        "Error": letter.error,
+        "Body": envelope.body.decode(errors="backslashreplace"),
+    }
+    lines = [f"{name + ':':<11}{one_line(value)}" for name, value in fields.items() if value]
+    return "\n".join([*lines, "", indent(letter.traceback, "  ")])
+
+
+def _local(timestamp: float) -> datetime:
+    return datetime.fromtimestamp(timestamp).astimezone()
