@@ -4,17 +4,32 @@ BIN = .venv/bin
 # The tests start thousands of processes, which should not each compile the source.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test stand-ins chaos packaging lint bench
+# Tests mostly wait for processes, so more of them run at once than there are cores.
+PARALLEL = -n 6 --dist loadgroup
+# ARGS may select no test in one part of `test-all`, which pytest reports with exit code 5.
+SELECTION = $(ARGS) $(if $(filter test-all,$(MAKECMDGOALS)),$(if $(ARGS),|| [ $$? = 5 ]))
+
+.PHONY: demo test test-slow stand-ins test-all test-python3.14 chaos packaging lint bench
+# Each test target keeps the cores busy by itself.
+.NOTPARALLEL:
 
 demo: .venv/plain
 	$(BIN)/postroad demo
 
-# Tests mostly wait for processes, so more of them run at once than there are cores.
+# The unit tests, the whole contract on SQLite, and the smoke tests on the other real brokers.
 test: .venv/dev lint
-	$(BIN)/pytest -n 6 --dist loadgroup -m 'not (chaos or packaging or stand_in)' $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m quick $(SELECTION)
+
+test-slow: .venv/dev
+	$(BIN)/pytest $(PARALLEL) -m 'not (quick or stand_in or chaos or packaging)' $(SELECTION)
 
 stand-ins: .venv/dev
-	$(BIN)/pytest -n 5 -m 'stand_in and not (chaos or packaging)' $(ARGS)
+	$(BIN)/pytest -n 5 -m 'stand_in and not (chaos or packaging)' $(SELECTION)
+
+test-all: test test-slow stand-ins
+
+test-python3.14: .venv-3.14/dev
+	.venv-3.14/bin/pytest $(PARALLEL) -m 'quick and not real_server' $(ARGS)
 
 chaos: .venv/dev
 	$(BIN)/pytest -m chaos $(ARGS)
@@ -41,6 +56,12 @@ $(BIN)/python:
 
 .venv/dev: pyproject.toml requirements-dev.txt | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[all]' --requirement requirements-dev.txt
+	touch $@
+
+# The interpreter comes from conda-forge, as the tests' servers do.
+.venv-3.14/dev: .venv/dev
+	"$$($(BIN)/python -m tests.support.conda python '3.14.*')/python" -m venv --clear .venv-3.14
+	.venv-3.14/bin/pip install --quiet --editable '.[all]' --requirement requirements-dev.txt
 	touch $@
 
 .venv-peers/peers: benchmarks/peers.txt

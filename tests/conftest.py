@@ -1,3 +1,6 @@
+"""Fixtures for all tests, and the rules for which test runs on which broker, and when."""
+
+import gc
 import os
 import signal
 import zlib
@@ -8,7 +11,7 @@ from hypothesis import settings
 
 from postroad import App
 from postroad.telemetry import history
-from tests.support.rigs import BACKENDS, STAND_INS, start_server
+from tests.support.rigs import BACKENDS, REAL_SERVERS, STAND_INS, start_server
 from tests.support.site import Site
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -27,39 +30,65 @@ def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("on")
         names = marker.args if marker else BACKENDS
-        test = metafunc.definition.name
-        metafunc.parametrize("backend", [pytest.param(n, marks=_marks(n, test)) for n in names])
+        metafunc.parametrize("backend", names)
 
 
-def _marks(backend, test):
-    """Each process starts servers of its own, which its tests may therefore kill."""
-    if backend == "rabbitmq":  # A node is too heavy for more than two processes to have one.
-        return [pytest.mark.xdist_group(f"rabbitmq{zlib.crc32(test.encode()) % 2}")]
-    return [pytest.mark.stand_in] if backend in STAND_INS else []
-
-
+@pytest.hookimpl(tryfirst=True)  # Both `-m` and xdist read the marks that this adds.
 def pytest_collection_modifyitems(items):
-    """A backend cannot tell sync from async handlers, so one local and one remote try both."""
+    items[:] = [item for item in items if not _is_redundant(item)]
+    for item in items:
+        backend = _parameters(item).get("backend")
+        if backend in STAND_INS:
+            item.add_marker("stand_in")
+        if backend in REAL_SERVERS:
+            item.add_marker("real_server")
+        if backend not in STAND_INS and _is_quick(item):
+            item.add_marker("quick")
+        if group := _server_group(item):
+            item.add_marker(pytest.mark.xdist_group(group))
 
-    def is_needed(item):
-        given = item.callspec.params if hasattr(item, "callspec") else {}
-        is_twin = given.get("kind") == "sync" and "step" not in given
-        return not is_twin or given.get("backend") in (None, "sqlite", "redis")
 
-    items[:] = filter(is_needed, items)
+def pytest_collection_finish():
+    gc.freeze()  # Tests force collections, and each would walk everything that was imported.
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "on(*backends): run on these backends only")
-    config.addinivalue_line("markers", "chaos: too slow for `make test`, and run by `make chaos`")
-    config.addinivalue_line("markers", "packaging: installs with pip, and run by `make packaging`")
-    config.addinivalue_line("markers", "stand_in: on a mock or on moto, run by `make stand-ins`")
-    config.addinivalue_line("markers", "needs(**features): skip where `Features` differ")
+def _parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def _is_sync_twin(item):
+    """Whether this case differs from another only in that its handler is sync."""
+    return _parameters(item).get("kind") == "sync" and "step" not in _parameters(item)
+
+
+def _is_redundant(item):
+    """A backend cannot tell sync from async handlers, so only a local and a remote one try both."""
+    return _is_sync_twin(item) and _parameters(item).get("backend") not in (None, "sqlite", "redis")
+
+
+def _is_quick(item):
+    """Whether `make test` runs this case."""
+    if _parameters(item).get("backend") in REAL_SERVERS:
+        return item.get_closest_marker("smoke") is not None and not _is_sync_twin(item)
+    return item.nodeid.startswith(("tests/unit/", "tests/contract/"))
+
+
+def _server_group(item):
+    """The cases of one group run in one pytest process, and so share one server.
+
+    Processes never share a server, because tests kill it.
+    """
+    backend = _parameters(item).get("backend")
+    if backend in REAL_SERVERS and item.get_closest_marker("quick"):
+        return backend
+    if backend == "rabbitmq":  # A node is too heavy for more than two processes to have one.
+        return ("rabbitmq", "rabbitmq2")[zlib.crc32(item.originalname.encode()) % 2]
+    return None
 
 
 @pytest.fixture(autouse=True)
 def forget_unwritten_history():
-    """Or the apps of past tests would go on calling on stores that are gone."""
+    """Without this, the apps of past tests would keep writing to stores that are gone."""
     yield
     for recorder in list(history._recorders):
         with recorder._lock:
@@ -68,6 +97,7 @@ def forget_unwritten_history():
 
 @pytest.fixture(scope="session")
 def servers():
+    """A function that returns a backend's server, and starts it on first use."""
     running = {}
 
     def get(backend):
@@ -82,12 +112,15 @@ def servers():
 
 @pytest.fixture
 def rig(request, backend, servers, tmp_path):
-    """An empty corner of a real broker, with the means to make it fail."""
+    """An empty namespace on a real broker, with ways to make that broker fail."""
+    # A smoke test is the only check of its guarantee on this broker in `make test`.
+    must_run = backend in REAL_SERVERS and request.node.get_closest_marker("smoke")
+    give_up = pytest.fail if must_run else pytest.skip
     with servers(backend).rig(tmp_path) as rig:
         for marker in request.node.iter_markers("needs"):
             for feature, wanted in marker.kwargs.items():
                 if getattr(rig.features, feature) != wanted:
-                    pytest.skip(f"{backend} declares {feature}={getattr(rig.features, feature)}")
+                    give_up(f"{backend} declares {feature}={getattr(rig.features, feature)}")
         for glob, limit in rig.stand_in_limits.items():
             if fnmatchcase(request.node.nodeid, glob):
                 pytest.skip(f"{backend}'s stand-in {limit}")
@@ -110,6 +143,7 @@ def site(rig, tmp_path):
 
 @pytest.fixture(params=["sync", "async"])
 def kind(request):
+    """Runs the test once with a sync handler and once with an async one."""
     return request.param
 
 

@@ -15,7 +15,7 @@ from tests.support.inline import stats_of
 from tests.support.processes import POSTROAD
 from tests.support.waiting import until
 
-_PATIENCE = 300
+_TIMEOUT = 300
 _LONGEST_FAULT = 4
 """Twice the lease."""
 
@@ -62,7 +62,7 @@ class Storm:
         """Its supervisor lives, and replaces it."""
         worker = self._chance.choice(self._workers)
         with suppress(ProcessLookupError):
-            os.kill(until(lambda: worker.consumers, _PATIENCE)[-1], signal.SIGKILL)
+            os.kill(until(lambda: worker.consumers, _TIMEOUT)[-1], signal.SIGKILL)
 
     def freeze_worker(self):
         worker = self._chance.choice(self._workers)
@@ -97,8 +97,8 @@ class Storm:
     def _let_it_recover(self, accepted):
         """So that the next fault strikes work in progress."""
         done_before = self._count("done")
-        until(lambda: self._count("done") > done_before + 100, _PATIENCE)
-        until(lambda: self._count("accepted") >= accepted, _PATIENCE)
+        until(lambda: self._count("done") > done_before + 100, _TIMEOUT)
+        until(lambda: self._count("accepted") >= accepted, _TIMEOUT)
 
     def _count(self, what):
         time.sleep(0.1)  # Reading the diary costs what the workers need.
@@ -109,11 +109,11 @@ class Storm:
             assert sender.is_running(), sender.log
             sender.kill()
         for worker in self._workers:
-            until(lambda worker=worker: worker.consumers, _PATIENCE)
+            until(lambda worker=worker: worker.consumers, _TIMEOUT)
             assert worker.is_running(), worker.log
             assert worker.stop() == 0, worker.log
         last = self._worker("--burst")
-        until(lambda: not last.is_running(), _PATIENCE)
+        until(lambda: not last.is_running(), _TIMEOUT)
         entries = checker.read(self._diary)
         tables = (ledger.rows(self._site.database, name) for name in ("orders", "payments"))
         found = checker.violations(entries, *tables)

@@ -48,15 +48,15 @@ def test_killing_the_leaders_node_under_load_loses_nothing_and_keeps_key_order(n
         site.deploy(kind="async", key="key", groups=groups, lease=10, send_timeout=120)
         site.worker("--processes", "2")
         sender = site.script(SEND)
-        until(lambda: len(site.done()) >= 600, patience=120)
+        until(lambda: len(site.done()) >= 600, timeout=120)
         assert nodes[0].api("GET", "queues/chaos/shop.work:0")["node"] == nodes[0].name
         assert sender.is_running()
         nodes[0].kill()
 
-        until(lambda: not sender.is_running(), patience=300)
+        until(lambda: not sender.is_running(), timeout=300)
         assert sender.wait() == 0
         for queue in ("shop.work", "shop.ordered", "shop.loose"):
-            until(lambda queue=queue: len(set(site.done(queue=queue))) == TOTAL, patience=240)
+            until(lambda queue=queue: len(set(site.done(queue=queue))) == TOTAL, timeout=240)
             assert site.dead(queue) == []
         for queue in ("shop.work", "shop.ordered"):
             done = site.done(queue=queue)

@@ -35,9 +35,9 @@ def test_the_version_is_shown(cli):
         ("worker shop:app --grace soon", "is not a duration"),
     ],
 )
-def test_a_mistake_gets_its_remedy_and_no_traceback(cli, command, told):
+def test_a_mistake_gets_its_remedy_and_no_traceback(cli, cli_process, command, told):
     cli("enqueue", "shop.work", "{}")
-    done = cli(*command.split())
+    done = cli_process(*command.split())
     assert done.returncode == 2
     assert told in done.stderr
     assert "Traceback" not in done.stderr
@@ -51,9 +51,9 @@ def test_a_file_that_is_no_database_is_left_alone(cli, tmp_path):
     assert (tmp_path / "notes.txt").read_text() == "dear diary " * 100
 
 
-def test_a_send_that_no_one_will_hear_says_so(cli):
+def test_a_send_that_no_one_will_hear_says_so(cli, cli_process):
     assert "is a new queue" in cli("enqueue", "shop.work", "{}").stderr
-    assert cli("enqueue", "shop.work", "{}").stderr == ""
+    assert cli_process("enqueue", "shop.work", "{}").stderr == ""
     assert "No queue subscribes to order.created" in cli("publish", "order.created", "{}").stderr
 
 

@@ -7,8 +7,8 @@ from tests.support.processes import POSTROAD
 from tests.support.waiting import until
 
 
-def test_the_demo_needs_no_set_up_and_leaves_no_file(cli, tmp_path):
-    done = cli("demo")
+def test_the_demo_needs_no_set_up_and_leaves_no_file(cli_process, tmp_path):
+    done = cli_process("demo")
     assert done.returncode == 0, done.stdout + done.stderr
     assert list(tmp_path.iterdir()) == []
 

@@ -61,9 +61,9 @@ def test_a_broken_file_sends_nothing_and_names_the_place(cli, tmp_path, data, to
     assert json.loads(cli("queues", "--json").stdout) == []
 
 
-def test_a_large_file_is_sent_whole(cli):
+def test_a_large_file_is_sent_whole(cli, cli_process):
+    """It goes through a real pipe, which holds only a part of it at a time."""
     lines = "\n".join(f'{{"n": {n}}}' for n in range(12_345)).encode()
-    assert (
-        cli("enqueue", "a.b", "--file", "-", stdin=lines).stdout == "Sent 12,345 messages to a.b.\n"
-    )
+    done = cli_process("enqueue", "a.b", "--file", "-", stdin=lines)
+    assert done.stdout == "Sent 12,345 messages to a.b.\n"
     assert json.loads(cli("queues", "--json").stdout)[0]["ready"] == 12_345

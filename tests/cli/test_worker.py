@@ -51,23 +51,24 @@ def start(tmp_path):
         ("shop:app --broker sqlite:///no/such.db --processes 2", "cannot be opened"),
     ],
 )
-def test_a_worker_that_cannot_start_says_why_and_exits(cli, start, arguments, told):
-    done = cli("worker", *arguments.split())
+def test_a_worker_that_cannot_start_says_why_and_exits(cli_process, start, arguments, told):
+    done = cli_process("worker", *arguments.split())
     assert done.returncode == 2
     assert told in done.stderr
     assert "Traceback" not in done.stderr
 
 
 @pytest.mark.parametrize("bug", ["import missing_package", "@app.lifespan\ndef up():\n yield 1/0"])
-def test_a_bug_at_start_up_shows_its_traceback(cli, tmp_path, bug):
+def test_a_bug_at_start_up_shows_its_traceback(cli_process, tmp_path, bug):
     (tmp_path / "shop.py").write_text(SHOP + bug)
-    done = cli("worker", "shop:app")
+    done = cli_process("worker", "shop:app")
     assert (done.returncode, 'shop.py", line' in done.stderr) == (2, True)
 
 
-def test_a_handlers_own_log_lines_name_its_message(cli, start):
+def test_a_handlers_own_log_lines_name_its_message(cli, cli_process, start):
     cli("enqueue", "shop.greet", '{"name": "Ann", "tid": "t1"}')
-    (line,) = [x for x in cli("worker", "shop:app", "--burst").stderr.splitlines() if "Ann" in x]
+    log = cli_process("worker", "shop:app", "--burst").stderr
+    (line,) = [line for line in log.splitlines() if "Ann" in line]
     assert "hello Ann [queue=shop.greet id=" in line
     assert line.endswith("tid=t1 attempt=1]")
 

@@ -95,6 +95,7 @@ def test_a_send_made_while_python_exits_is_kept(site):
 
 
 @pytest.mark.needs(remote=True)
+@pytest.mark.smoke
 def test_sends_survive_a_kill_of_the_broker_right_after_them(site, rig):
     with site.app.batch():
         for n in range(300):

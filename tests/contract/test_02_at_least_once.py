@@ -17,6 +17,7 @@ def test_each_message_is_handled_once_when_nothing_fails(site, kind):
     assert site.stats().ready == 0
 
 
+@pytest.mark.smoke
 def test_another_worker_finishes_what_a_killed_one_held(site, kind):
     site.deploy(kind=kind, lease=2)
     for n in range(15):
@@ -37,7 +38,7 @@ def test_a_killed_process_with_default_settings_loses_nothing(site):
     (run,) = site.wait_started()
     os.kill(run.pid, signal.SIGKILL)
     site.open("go")
-    until(lambda: site.done() == [1], patience=90)
+    until(lambda: site.done() == [1])
 
 
 def test_a_failing_message_is_tried_again_until_it_succeeds(site, kind):
@@ -107,6 +108,4 @@ for n in range(600):
     assert sender.wait() == 0
     site.wait_done(range(600))
     assert site.dead() == []
-    for key in map(str, range(20)):  # A resent message may repeat, but none may come early.
-        firsts = list(dict.fromkeys(site.done(key=key)))
-        assert firsts == sorted(firsts)
+    site.assert_none_finished_early(keys=map(str, range(20)))

@@ -30,6 +30,7 @@ def test_prefetched_messages_are_kept_too(site):
     assert len(site.runs(n=2)) == 1
 
 
+@pytest.mark.smoke
 def test_a_suspended_worker_starts_nothing_more_cancels_and_cannot_settle(site, rig, kind):
     site.deploy(kind=kind, lease=2, concurrency=2, prefetch=4)
     site.work.enqueue(1, script=["wait:go"])

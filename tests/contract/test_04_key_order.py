@@ -65,6 +65,7 @@ def test_nothing_is_skipped_when_the_worker_restarts_at_a_failing_message(site, 
     site.assert_key_order()
 
 
+@pytest.mark.smoke
 def test_order_holds_when_workers_are_killed_inside_handlers(site):
     site.deploy(key="key", lease=2)
     with site.app.batch():

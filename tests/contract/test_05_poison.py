@@ -24,7 +24,11 @@ def test_an_invalid_body_is_parked_at_once_with_its_bytes_intact(site):
 
 @pytest.mark.parametrize(
     ("kind", "step", "options"),
-    [("sync", "die:0", {}), ("async", "oom", {}), ("sync", "segfault", {"key": "key"})],
+    [
+        ("sync", "die:0", {}),
+        pytest.param("async", "oom", {}, marks=pytest.mark.smoke),
+        ("sync", "segfault", {"key": "key"}),
+    ],
     ids=["exit", "out-of-memory", "segfault-keyed"],
 )
 def test_a_message_that_kills_its_worker_is_parked_alone(site, kind, step, options):

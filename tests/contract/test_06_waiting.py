@@ -7,6 +7,7 @@ import pytest
 from tests.support.waiting import until
 
 
+@pytest.mark.smoke
 def test_a_delay_is_never_early_and_takes_no_slot(site):
     site.deploy(concurrency=1, prefetch=1)
     site.worker()

@@ -117,6 +117,7 @@ class TestWithATransaction:
         sent = {(-run.n, run.id) for run in site.runs(queue="shop.a")}
         assert sorted(n for n, _ in sent) == numbers
 
+    @pytest.mark.smoke
     def test_writes_and_sends_happen_once_wherever_a_crash_falls(self, site):
         site.deploy(once="n", lease=2, concurrency=1, prefetch=1, groups={"a": {"lease": 2}})
         scripts = {

@@ -18,6 +18,7 @@ def site(site):
     return site
 
 
+@pytest.mark.smoke
 def test_only_committed_sends_run_and_not_before_the_commit(site):
     site.deploy(groups={"a": {}})
     site.worker()
@@ -67,9 +68,7 @@ for start in range(0, 900, 3):
     assert sender.wait() == 0
     site.wait_done(range(900))
     assert len({(run.n, run.id) for run in site.runs()}) == 900
-    for key in map(str, range(7)):
-        firsts = list(dict.fromkeys(site.done(key=key)))
-        assert firsts == sorted(firsts)
+    site.assert_none_finished_early(keys=map(str, range(7)))
 
 
 @pytest.mark.needs(remote=True)

@@ -20,6 +20,7 @@ def test_each_subscription_gets_every_event(site):
 
 
 @pytest.mark.needs(replay=True)
+@pytest.mark.smoke
 def test_a_new_subscription_starts_now_at_the_earliest_or_at_a_moment(site):
     site.app.publish(Changed(1, "k"))
     between = now()

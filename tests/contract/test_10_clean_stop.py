@@ -28,6 +28,7 @@ def test_short_handlers_finish_and_the_rest_is_redelivered_at_no_cost(site, kind
     assert site.runs(n=2)[1].redelivered
 
 
+@pytest.mark.smoke
 def test_what_has_not_started_goes_back_while_the_rest_still_runs(site):
     site.deploy(concurrency=1, prefetch=10, lease="10m")
     site.work.enqueue(0, script=["wait:go"])

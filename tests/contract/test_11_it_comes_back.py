@@ -10,7 +10,7 @@ def test_a_queue_deleted_under_its_consumer_is_declared_again(site):
     site.deploy(groups={"a": {}})
     worker = site.worker()
     for queue in ("shop.work", "shop.a"):
-        assert site.cli("remove", queue, "--yes").returncode == 0
+        site.json("remove", queue, "--yes")
         until(lambda queue=queue: f"The queue {queue} was deleted" in worker.log)
     site.deploy()  # A publisher that does not declare the subscription itself.
     site.work.enqueue(1)
@@ -19,6 +19,7 @@ def test_a_queue_deleted_under_its_consumer_is_declared_again(site):
 
 
 @pytest.mark.needs(remote=True)
+@pytest.mark.smoke
 def test_consuming_and_sending_resume_after_five_cuts_in_three_seconds(site, rig):
     site.deploy(url=rig.proxied_url, lease=3)
     worker = site.worker()

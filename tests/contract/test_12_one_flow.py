@@ -1,6 +1,9 @@
+import pytest
+
 from postroad import use_tid
 
 
+@pytest.mark.smoke
 def test_what_a_handler_sends_inherits_the_tid_and_names_its_parent(site, kind):
     site.deploy(kind=kind, groups={"a": {}})
     with use_tid("request-7"):

@@ -1,13 +1,15 @@
 """What an operator does, through the command line."""
 
 import json
+import time
 
 from tests.support.processes import POSTROAD
 from tests.support.scenario import Changed, Removed
 from tests.support.waiting import until
 
 
-def test_queues_counts_what_the_broker_can_tell(site):
+def test_queues_counts_what_the_broker_can_tell(site, rig):
+    started_at = time.time()
     site.deploy(concurrency=2, prefetch=2)
     site.work.enqueue(0, script=["reject:no"])
     site.burst()
@@ -16,12 +18,13 @@ def test_queues_counts_what_the_broker_can_tell(site):
         site.work.enqueue(n, script=["wait:never"])
     site.worker()
     site.wait_started(3)
-    until(lambda: site.stats().consumers in (1, None) and site.stats().ready == 3)
+    expected = {"name": "shop.work", "ready": 3, "unacked": 2, "delayed": 1, "dead": 1}
+    expected |= {"consumers": 1} | dict.fromkeys(rig.unknown_stats)
+    until(lambda: site.stats().consumers == expected["consumers"] and site.stats().ready == 3)
     (queue,) = site.json("queues")
-    assert (queue["name"], queue["ready"], queue["dead"]) == ("shop.work", 3, 1)
-    assert queue["unacked"] in (2, None)
-    assert queue["delayed"] in (1, None)
-    assert queue["oldest_age"] is None or queue["oldest_age"] >= 0
+    assert {field: queue[field] for field in expected} == expected
+    if "oldest_age" not in rig.unknown_stats:
+        assert 0 < queue["oldest_age"] <= time.time() - started_at
 
 
 def test_dead_letters_are_selected_by_id_or_error(site):
@@ -105,7 +108,7 @@ def test_remove_ends_a_subscription(site):
 
 def test_the_demo_loses_nothing_and_leaves_nothing(site, rig):
     demo = site.spawn([*POSTROAD, "demo", "--broker", rig.url])
-    until(lambda: not demo.is_running(), patience=360)  # On SQS it takes 10,000 requests.
+    until(lambda: not demo.is_running(), timeout=360)  # On SQS it takes 10,000 requests.
     assert demo.wait() == 0
     assert "is killed in mid-work" in demo.log
     assert "Nothing was lost" in demo.log

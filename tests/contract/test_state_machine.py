@@ -177,6 +177,7 @@ class Machine(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("ordered", [False, True], ids=["plain", "ordered"])
+@pytest.mark.smoke
 def test_the_backend_behaves_like_the_model(rig, ordered):
     connection, numbers = BrokerConnection.to(BrokerURL(rig.url)), count()
     run_state_machine_as_test(

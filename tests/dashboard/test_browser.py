@@ -8,12 +8,12 @@ from playwright.sync_api import expect, sync_playwright
 from postroad import use_tid
 from tests.support.programs import installed
 from tests.support.scenario import Changed
-from tests.support.waiting import PATIENCE, until
+from tests.support.waiting import TIMEOUT, until
 from tests.support.web import start_dashboard
 
 pytestmark = pytest.mark.on("sqlite")
 
-expect.set_options(timeout=PATIENCE * 1000)
+expect.set_options(timeout=TIMEOUT * 1000)
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def page():
     program = installed("chromium")
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=program).new_page()
-        page.set_default_timeout(PATIENCE * 1000)
+        page.set_default_timeout(TIMEOUT * 1000)
         errors = []
         page.on("pageerror", lambda error: errors.append(error))
         page.on("console", lambda line: line.type == "error" and errors.append(line.text))

@@ -17,7 +17,7 @@ from filelock import FileLock
 
 from tests.support import conda
 from tests.support.processes import ROOT
-from tests.support.waiting import PATIENCE, until
+from tests.support.waiting import TIMEOUT, until
 
 DJANGO_6 = "Django==6.1.4"
 
@@ -49,7 +49,7 @@ class Project:
             env=os.environ | self.env,
             capture_output=True,
             text=True,
-            timeout=2 * PATIENCE,
+            timeout=2 * TIMEOUT,
         )
         assert done.returncode == code, done.stdout + done.stderr
         return done

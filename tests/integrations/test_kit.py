@@ -12,7 +12,7 @@ import pytest
 from postroad import App, Breaker, Reject, Retry, current, event, use_tid
 from postroad.testing import Kit
 from tests.support import ledger
-from tests.support.waiting import PATIENCE, auntil, until
+from tests.support.waiting import TIMEOUT, auntil, until
 
 
 @event("order.created", key="order_id")
@@ -368,7 +368,7 @@ def run_pytest(folder):
         env={name: value for name, value in os.environ.items() if not name.startswith("PYTEST")},
         capture_output=True,
         text=True,
-        timeout=PATIENCE,
+        timeout=TIMEOUT,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

@@ -1,7 +1,8 @@
-"""Server programs from conda-forge, fetched once."""
+"""Programs from conda-forge, fetched once. Run it with a package and a version to fetch one."""
 
 import asyncio
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -32,3 +33,7 @@ async def _install(spec, prefix):
     machine = rattler.VirtualPackage.detect()
     records = await rattler.solve(["conda-forge"], [spec], virtual_packages=machine)
     await rattler.install(records, prefix, cache_dir=_CACHE / "packages", show_progress=False)
+
+
+if __name__ == "__main__":
+    print(fetch(*sys.argv[1:]))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.waiting import PATIENCE, until
+from tests.support.waiting import TIMEOUT, until
 
 ROOT = Path(__file__).parents[2]
 POSTROAD = [sys.executable, "-m", "postroad"]
@@ -30,7 +30,7 @@ def run_cli(*args, env=None, cwd=ROOT, stdin=b""):
         cwd=cwd,
         input=stdin,
         capture_output=True,
-        timeout=2 * PATIENCE,
+        timeout=2 * TIMEOUT,
     )
     done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
     return done
@@ -75,7 +75,7 @@ class Process:
             os.killpg(self.pid, signal_number)
 
     def wait(self):
-        return self._popen.wait(2 * PATIENCE)
+        return self._popen.wait(2 * TIMEOUT)
 
     def stop(self):
         self.send(signal.SIGTERM)

@@ -103,7 +103,7 @@ class Node:
             )
 
     def wait_until_up(self):
-        until(lambda: self._process.poll() is not None or is_listening(self.port), patience=180)
+        until(lambda: self._process.poll() is not None or is_listening(self.port), timeout=180)
         assert self._process.poll() is None, (self.folder / "output").read_text()
         until(lambda: is_listening(self.api_port) and is_listening(self.tls_port))
 

@@ -7,7 +7,10 @@ from postroad.core.urls import BrokerURL
 
 
 class Rig(ABC):
-    """One test's own corner of a broker: a file, a database or a virtual host."""
+    """One test's own namespace on a broker, and the faults that the test can inject there.
+
+    The namespace is a file, a database, a virtual host or a prefix, as the broker allows.
+    """
 
     url: str
 
@@ -15,10 +18,13 @@ class Rig(ABC):
     """For a remote broker: a `Proxy` in front of it."""
 
     proxied_url: str
-    """For a remote broker: the same corner, through `proxy`."""
+    """For a remote broker: the URL of the same namespace, through `proxy`."""
 
     stand_in_limits = MappingProxyType({})
     """For a stand-in: globs on test ids, each with what the stand-in lacks for those tests."""
+
+    unknown_stats = ()
+    """The fields of `postroad queues` that the broker's page in docs/ lists as unknown."""
 
     @property
     def features(self):

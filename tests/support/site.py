@@ -3,13 +3,14 @@
 import json
 import sys
 from collections import defaultdict
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import pairwise
 from types import SimpleNamespace
 
 from postroad.core.envelope import Envelope, Outgoing, new_id
 from postroad.runtime import io_thread
 from tests.support import ledger
+from tests.support.cli import call_cli
 from tests.support.inline import stats_of
 from tests.support.processes import POSTROAD, Process, run_cli
 from tests.support.scenario import Scenario
@@ -17,10 +18,14 @@ from tests.support.waiting import until
 
 
 class Site:
+    """Sends through the scenario app, starts its workers, and reads what their handlers did."""
+
     def __init__(self, rig, folder):
         self.rig = rig
         self.folder = folder
         self._processes = []
+        self._records = defaultdict(list)
+        self._bytes_read = 0
         self.store = None
         self.deploy()
 
@@ -40,7 +45,7 @@ class Site:
         self.app, self.work = scenario.app, scenario.work
 
     def use_store(self, *, transactional=False):
-        """The broker itself where it will do, and else a SQLite file."""
+        """Give the app a store: the broker if it can be one, and otherwise a SQLite file."""
         store = self.app._registry.connections().store
         if store is None or (transactional and store.outbox is None):
             self.store = f"sqlite:///{self.folder}/store.db"
@@ -50,6 +55,7 @@ class Site:
 
     @property
     def database(self):
+        """The URL of the database that the application's own transactions use."""
         return self.store or self.rig.url
 
     @contextmanager
@@ -61,12 +67,14 @@ class Site:
             yield
 
     def spawn(self, command, env=None, **config):
+        """Start a process that is killed when the test ends."""
         env = {"SCENARIO": json.dumps(self._config | config)} | (env or {})
         process = Process(command, self.folder / f"process-{len(self._processes)}.log", env)
         self._processes.append(process)
         return process
 
     def worker(self, *flags, wait=True, **config):
+        """Start `postroad worker`. `config` overrides `deploy` for this worker alone."""
         worker = self.spawn([*POSTROAD, "worker", "tests.support.scenario:app", *flags], **config)
         if wait:
             until(lambda: worker.consumers or not worker.is_running())
@@ -74,23 +82,28 @@ class Site:
         return worker
 
     def script(self, code, **config):
-        """Run Python code that has `scenario` at hand."""
+        """Start a Python process that runs `code` with the scenario module's names imported."""
         prelude = "from tests.support.scenario import *\n"
         return self.spawn([sys.executable, "-u", "-c", prelude + code], **config)
 
     def burst(self, *flags):
+        """Run a worker until it has emptied its queues."""
         worker = self.worker("--burst", *flags)
         assert worker.wait() == 0
         return worker
 
-    def cli(self, *args, **options):
-        env = {"POSTROAD_BROKER": self.rig.url, "POSTROAD_STORE": self.store or ""}
-        return run_cli(*args, env=env | options.pop("env", {}), **options)
+    def cli(self, *args, env=None, **options):
+        """Run a `postroad` command on this broker, as a process."""
+        return run_cli(*args, env=self._cli_environment(env), **options)
 
-    def json(self, *args, **options):
-        done = self.cli(*args, "--json", **options)
+    def json(self, *args, env=None, **options):
+        """Call a `postroad` command in this process, and parse its `--json` output."""
+        done = call_cli(*args, "--json", env=self._cli_environment(env), **options)
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)
+
+    def _cli_environment(self, more):
+        return {"POSTROAD_BROKER": self.rig.url, "POSTROAD_STORE": self.store or ""} | (more or {})
 
     def dead(self, queue="shop.work"):
         return self.json("dead", "list", queue)
@@ -107,12 +120,18 @@ class Site:
         return envelope.id
 
     def open(self, gate):
+        """Release the handlers whose script waits for this gate."""
         (self.folder / f"gate-{gate}").touch()
 
     def records(self, what):
-        path = self.folder / "runs.jsonl"
-        lines = path.read_text().split("\n")[:-1] if path.exists() else []
-        return [record for record in map(json.loads, lines) if record["what"] == what]
+        """What handlers have written down of one kind: "start", "end" or "recover"."""
+        with suppress(FileNotFoundError), (self.folder / "runs.jsonl").open("rb") as file:
+            file.seek(self._bytes_read)
+            for line in file.read().split(b"\n")[:-1]:  # The last one may be half written.
+                record = json.loads(line)
+                self._records[record["what"]].append(record)
+                self._bytes_read += len(line) + 1
+        return list(self._records[what])
 
     def runs(self, **wanted):
         """The handler calls with these fields, in the order in which they started."""
@@ -127,6 +146,7 @@ class Site:
         return runs
 
     def done(self, **wanted):
+        """The numbers of the messages whose handler returned, repeats included."""
         return [run.n for run in self.runs(ok=True, **wanted)]
 
     def wait_done(self, numbers, **wanted):
@@ -137,10 +157,12 @@ class Site:
         return self.runs(**wanted)
 
     def assert_key_order(self, **wanted):
-        """Numbers rise within each key, a step back is only to resume, and no two runs overlap."""
+        """Within a key, runs never overlap, and numbers rise except at a retry or a redelivery."""
         by_key = defaultdict(list)
         for run in self.runs(**wanted):
             by_key[run.key].append(run)
+        has_an_order = any(len({run.n for run in runs}) > 1 for runs in by_key.values())
+        assert has_an_order, f"no key has runs of two messages that match {wanted}"
         for key, runs in by_key.items():
             numbers = sorted({run.n for run in runs})
             successor = dict(pairwise(numbers))
@@ -150,3 +172,10 @@ class Site:
                 assert after.at >= (before.ended or before.at), step
                 resumed = after.n <= before.n and (after.redelivered or after.attempt > 1)
                 assert resumed or (before.ok and after.n == successor.get(before.n)), step
+
+    def assert_none_finished_early(self, keys):
+        """Each key's messages first finished in order. One that was sent again may repeat later."""
+        for key in keys:
+            firsts = list(dict.fromkeys(self.done(key=key)))
+            assert len(firsts) > 1, f"key {key} has no order to check"
+            assert firsts == sorted(firsts)

@@ -1,18 +1,25 @@
+"""Waiting for a condition, with a deadline."""
+
 import asyncio
 import time
 
-PATIENCE = 90
-"""Generous, since a deadline only matters when a test is about to fail."""
+TIMEOUT = 90
+"""Seconds. It is generous, since a deadline only matters when a test is about to fail."""
+
+_POLL_INTERVAL = 0.02
 
 
-def until(condition, patience=PATIENCE):
-    """Return the condition's first true value."""
-    deadline = time.monotonic() + patience
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"still not true after {patience} s"
-        time.sleep(0.02)
-    return value
+def until(condition, timeout=TIMEOUT):
+    """Call `condition` until it returns a true value, and return that value."""
+    deadline = time.monotonic() + timeout
+    while True:
+        cpu_before = time.thread_time()
+        if value := condition():
+            return value
+        assert time.monotonic() < deadline, f"still not true after {timeout} s"
+        # A costly condition is checked less often, which leaves the CPU to what it waits for.
+        time.sleep(max(_POLL_INTERVAL, 3 * (time.thread_time() - cpu_before)))
 
 
-async def auntil(condition, patience=PATIENCE):
-    return await asyncio.to_thread(until, condition, patience)
+async def auntil(condition, timeout=TIMEOUT):
+    return await asyncio.to_thread(until, condition, timeout)

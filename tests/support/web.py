@@ -7,7 +7,7 @@ from http.cookies import SimpleCookie
 from urllib.parse import urlencode
 
 from tests.support.processes import POSTROAD
-from tests.support.waiting import PATIENCE, until
+from tests.support.waiting import TIMEOUT, until
 
 
 class Client:
@@ -29,7 +29,7 @@ class Client:
 
     def _request(self, method, path, body, headers):
         headers["Cookie"] = "; ".join(f"{k}={v.value}" for k, v in self.cookies.items() if v.value)
-        with closing(HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)) as connection:
+        with closing(HTTPConnection("127.0.0.1", self.port, timeout=TIMEOUT)) as connection:
             named = {name.replace("_", "-"): value for name, value in headers.items()}
             connection.request(method, path, body, named)
             response = connection.getresponse()

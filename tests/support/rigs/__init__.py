@@ -9,6 +9,8 @@ from pkgutil import iter_modules
 
 BACKENDS = [module.name for module in iter_modules(__path__)]
 STAND_INS = ["kafka", "sqs"]
+"""The backends that are tested against an imitation of their service."""
+REAL_SERVERS = [name for name in BACKENDS if name not in ("sqlite", *STAND_INS)]
 
 
 def start_server(backend):

@@ -16,7 +16,7 @@ from postroad.runtime import io_thread
 from tests.support.kafka_mock import PRODUCE, MockCluster
 from tests.support.proxy import Proxy
 from tests.support.rig import Rig
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import TIMEOUT
 
 IN_ORDER = {"sticky.partitioning.linger.ms": 900_000}
 """Many tests expect one sender's unkeyed messages roughly in order, so those share a partition."""
@@ -68,6 +68,8 @@ class Server:
 
 
 class KafkaRig(Rig):
+    unknown_stats = ("oldest_age",)
+
     def __init__(self):
         self._name = f"test-{secrets.token_hex(4)}"
 
@@ -84,17 +86,17 @@ class KafkaRig(Rig):
         for record in records:
             fields = record if isinstance(record, dict) else {"value": record}
             producer.produce(self.topic(topic), **fields)
-        assert producer.flush(PATIENCE) == 0
+        assert producer.flush(TIMEOUT) == 0
 
     def read(self, topic):
         """All of its records, in each partition's order."""
         config, topic = {"group.id": self._name, "enable.partition.eof": True}, self.topic(topic)
         with closing(self.plain(Consumer, **config)) as consumer:
-            left = set(consumer.list_topics(topic, PATIENCE).topics[topic].partitions)
+            left = set(consumer.list_topics(topic, TIMEOUT).topics[topic].partitions)
             consumer.assign([TopicPartition(topic, n, OFFSET_BEGINNING) for n in left])
             records = []
             while left:
-                message = consumer.poll(PATIENCE)
+                message = consumer.poll(TIMEOUT)
                 if message.error():
                     left.discard(message.partition())
                 else:

@@ -40,6 +40,8 @@ class Server:
 
 
 class RabbitMQRig(Rig):
+    unknown_stats = ("unacked", "delayed", "oldest_age")
+
     def __init__(self, node, vhost, proxy):
         self.node = node
         self.vhost = vhost

@@ -85,6 +85,8 @@ class Server:
 
 
 class SQSRig(Rig):
+    unknown_stats = ("consumers", "oldest_age")
+
     def __init__(self, server, namespace):
         self.namespace = namespace
         self.client = server.client

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import TIMEOUT
 
 SLOW_EXIT = """
 import atexit, ctypes, time
@@ -31,5 +31,5 @@ libc.__cxa_atexit(libc.sleep, 1, None)
 
 def test_a_timer_that_comes_due_after_python_has_ended_does_not_crash_it(tmp_path):
     command = [sys.executable, "-c", SLOW_EXIT]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, timeout=PATIENCE)
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, timeout=TIMEOUT)
     assert (done.returncode, done.stderr) == (0, b"")

@@ -213,8 +213,12 @@ def test_a_batch_flows_before_its_exit_and_is_not_atomic(app):
 
 
 def test_an_app_that_is_dropped_gives_up_its_connection(tmp_path):
-    App("shop", broker=f"sqlite:///{tmp_path}/x.db").task("t")(lambda: None).enqueue()
-    until(lambda: gc.collect() >= 0 and not (tmp_path / "x.db-wal").exists())
+    """SQLite deletes the write-ahead log when the last connection to a file closes."""
+    app, wal = App("shop", broker=f"sqlite:///{tmp_path}/x.db"), tmp_path / "x.db-wal"
+    app.task("t")(lambda: None).enqueue()
+    assert wal.exists()
+    del app
+    until(lambda: gc.collect() >= 0 and not wal.exists())
 
 
 def test_a_builtin_method_can_be_a_handler(app):
