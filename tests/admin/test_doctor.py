@@ -207,7 +207,7 @@ def test_unsafe_postgres_settings_and_a_long_transaction(site, rig, monkeypatch)
         rig.query("SELECT pg_reload_conf()")
     until(lambda: not settings(site))
 
-    monkeypatch.setattr("postroad.backends.postgres.checkup._LONG_SECONDS", 0)
+    monkeypatch.setattr("postroad.backends.postgres.health._LONG_SECONDS", 0)
     with rig.connect() as db:
         db.execute("SELECT pg_current_xact_id()")
         rig.query(

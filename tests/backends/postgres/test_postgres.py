@@ -37,7 +37,7 @@ def refusal(url):
     return done.stderr
 
 
-def test_what_waiting_cannot_mend_is_refused_with_the_remedy(rig):
+def test_a_misconfiguration_is_refused_with_the_remedy(rig):
     port = rig.server.port
     assert "Check the user and the password" in refusal(url_of(port, "postgres", password="s3cret"))
     assert "Create the database" in refusal(url_of(port, "nowhere"))
@@ -82,7 +82,7 @@ def test_an_older_schema_is_upgraded_and_keeps_its_messages(site, rig, monkeypat
 
 
 def test_a_role_without_ddl_rights_works_once_the_printed_sql_is_applied(site, rig):
-    role = f"clerk_of_{rig.database}"
+    role = f"app_of_{rig.database}"
     rig.query(f"CREATE ROLE {role} LOGIN PASSWORD '{PASSWORD}'")
     url = url_of(rig.server.port, rig.database, user=role)
     assert "postroad migrate" in refusal(url)

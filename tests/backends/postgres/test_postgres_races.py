@@ -50,23 +50,23 @@ class Client:
         self.queues = queues
         io_thread.run(self.broker.declare(queues))
         self.consumer = self.broker.consumer([ConsumerSpec(q, lease, False) for q in queues], self)
-        self.lost_ones, self.wakes = [], 0
+        self.losses, self.wakes = [], 0
 
     def wake(self):
         self.wakes += 1
 
     def lost(self, deliveries):
-        self.lost_ones += deliveries
+        self.losses += deliveries
 
     def send(self, *messages):
         io_thread.run(self.broker.send(messages))
 
-    def asking(self, outcomes=(), most=10):
-        credits = [Credit(queue.name, most, 2**30, most) for queue in self.queues if most]
+    def start_fetch(self, outcomes=(), limit=10):
+        credits = [Credit(queue.name, limit, 2**30, limit) for queue in self.queues if limit]
         return self.consumer.settle_and_fetch(outcomes, credits)
 
-    def settle_and_fetch(self, outcomes=(), most=10):
-        return io_thread.run(self.asking(outcomes, most))
+    def settle_and_fetch(self, outcomes=(), limit=10):
+        return io_thread.run(self.start_fetch(outcomes, limit))
 
     def drain(self, held=()):
         seen = []
@@ -219,10 +219,10 @@ def test_a_claim_whose_answer_was_lost_is_given_back_at_no_cost(rig, client):
     client(PLAIN).send(message(PLAIN, 1))
     with rig.connect() as db:
         db.execute("LOCK postroad.messages IN SHARE MODE")
-        asking = io_thread.submit(worker.asking())
+        fetching = io_thread.submit(worker.start_fetch())
         until(lambda: rig.query("SELECT 1 FROM pg_locks WHERE NOT granted"))
         rig.proxy.cut()
-        assert isinstance(asking.exception(), Unavailable)
+        assert isinstance(fetching.exception(), Unavailable)
     until(lambda: rig.query("SELECT 1 FROM postroad.messages WHERE state = 'leased'"))
     (delivery,) = worker.settle_and_fetch()
     assert (delivery.crashes, delivery.redelivered) == (0, False)
@@ -241,28 +241,28 @@ def test_a_client_that_does_not_read_its_answer_holds_no_lock(rig, client):
 
 
 @pytest.mark.parametrize("outage", ["restart", "cut"])
-def test_a_holder_may_renew_a_lease_that_ended_during_an_outage(rig, client, backoff, monkeypatch):
+def test_a_holder_may_renew_a_lease_that_ended_during_an_outage(rig, client, outage, monkeypatch):
     holder = client(PLAIN, lease=0.1)
     rival = client(PLAIN, url=rig.proxied_url)
     rival.settle_and_fetch()
     holder.send(message(PLAIN, 1))
     held = holder.settle_and_fetch()
     until(lambda: rig.query("SELECT 1 FROM postroad.messages WHERE due < postroad.now()"))
-    if backoff == "restart":
+    if outage == "restart":
         with rig.crashed():
             pass
         rival = client(PLAIN)
         # It counts from the server's start, and recovery may take any time on a busy machine.
-        monkeypatch.setattr("postroad.backends.postgres.consumer._GRACE", 600)
+        monkeypatch.setattr("postroad.backends.postgres.consumer._RECLAIM_GRACE", 600)
     else:
         rig.proxy.cut()
-    assert until(lambda: attempt(rival.exchange)) == [[]]
+    assert until(lambda: attempt(rival.settle_and_fetch)) == [[]]
     io_thread.run(holder.consumer.extend(held))
-    assert holder.lost_ones == []
+    assert holder.losses == []
     monkeypatch.undo()
-    assert until(rival.exchange)[0].crashes == 1
+    assert until(rival.settle_and_fetch)[0].crashes == 1
     io_thread.run(holder.consumer.extend(held))
-    assert holder.lost_ones == held
+    assert holder.losses == held
 
 
 def attempt(call):
@@ -288,7 +288,7 @@ def test_a_send_that_is_held_up_does_not_hold_up_renewal(rig, client):
 def test_a_notification_wakes_a_consumer_that_is_not_polling(rig, client):
     worker = client(PLAIN)
     worker.settle_and_fetch()
-    until(lambda: worker.wakes)  # Its one alarm. Only the next exchange would set another.
+    until(lambda: worker.wakes)  # The poll timer fires once, and only a fetch sets it again.
     until(lambda: worker.send(message(PLAIN, 1)) or worker.wakes > 1)
 
 
@@ -299,7 +299,7 @@ def counters(rig, sql):
     return rig.query(f"SELECT {sql} WHERE relname = 'messages'")[0][0]
 
 
-def test_an_idle_look_at_200_queues_is_one_call_that_writes_nothing(rig, client):
+def test_an_idle_fetch_from_200_queues_is_one_call_that_writes_nothing(rig, client):
     worker = client(*(QueueSpec(f"a.q{n}", ordered=bool(n % 2)) for n in range(200)))
     rig.query(f"ALTER DATABASE {rig.database} SET track_functions = pl")
     for _ in range(10):
@@ -337,10 +337,10 @@ def test_a_claim_reads_no_backlog_though_it_was_planned_on_an_empty_table(rig, c
 
 
 def test_claims_are_cheap_again_once_a_long_transaction_lets_vacuum_run(rig, client):
-    def pages_of_a_look():
+    def pages_per_fetch():
         pages = "heap_blks_hit + idx_blks_hit FROM pg_statio_user_tables"
         before = counters(rig, pages)
-        until(lambda: attempt(worker.exchange))
+        until(lambda: attempt(worker.settle_and_fetch))
         return counters(rig, pages) - before
 
     worker = client(PLAIN)
@@ -349,11 +349,11 @@ def test_claims_are_cheap_again_once_a_long_transaction_lets_vacuum_run(rig, cli
         held = []
         for _ in range(20):
             worker.send(*(message(PLAIN, n) for n in range(1_000)))
-            held = worker.settle_and_fetch(list(map(Ack, held)), most=1_000)
+            held = worker.settle_and_fetch(list(map(Ack, held)), limit=1_000)
             assert len(held) == 1_000
         worker.drain(held)
         rig.query("VACUUM postroad.messages")
-    burdened = pages_of_a_look()
+    bloated = pages_per_fetch()
     rig.query("VACUUM postroad.messages")
-    assert pages_of_a_look() < burdened / 10
+    assert pages_per_fetch() < bloated / 10
     assert rig.query("SELECT pg_relation_size('postroad.messages')") == [(0,)]

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.on("redis")
 WORK = "postroad:{shop.work}"
 
 
-def scripts_run(rig):
+def script_calls(rig):
     stats = rig.ask("INFO", "commandstats")
     return sum(stats.get(f"cmdstat_{name}", {"calls": 0})["calls"] for name in ("eval", "evalsha"))
 
@@ -105,7 +105,7 @@ def test_handled_messages_and_dead_consumers_leave_nothing_behind(site, rig):
     left = {key for key in rig.ask("KEYS", "*") if not key.startswith(expiring)}
     assert left == when_empty | set(streams)
     assert [rig.ask("XLEN", stream) for stream in streams] == [0] * 4
-    assert [rig.ask("XINFO CONSUMERS", line, "workers") for line in streams[:2]] == [[], []]
+    assert [rig.ask("XINFO CONSUMERS", each, "workers") for each in streams[:2]] == [[], []]
     site.json("remove", "shop.work", "--yes")
     assert rig.ask("KEYS", f"{WORK}*") == []
 
@@ -155,9 +155,9 @@ def test_an_idle_worker_checks_all_its_queues_at_once(site, rig):
     until(lambda: site.stats().consumers == 1)
 
     def is_quiet():
-        before = scripts_run(rig)
+        before = script_calls(rig)
         time.sleep(2)  # The span that is sampled.
-        return 0 < scripts_run(rig) - before < 10
+        return 0 < script_calls(rig) - before < 10
 
     until(is_quiet)
 

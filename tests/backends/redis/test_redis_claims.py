@@ -1,4 +1,4 @@
-"""Leases, fences and bells, driven through the ports."""
+"""Leases, stale outcomes and notifications, driven through the ports."""
 
 import asyncio
 import time
@@ -7,7 +7,7 @@ import pytest
 
 from postroad.backends import create_broker
 from postroad.backends.redis import consumer
-from postroad.backends.redis.link import Link
+from postroad.backends.redis.connection import RedisConnection
 from postroad.core.envelope import Envelope, Outgoing
 from postroad.core.errors import Unavailable
 from postroad.core.outcomes import Ack, Dead, Release, RetryLater
@@ -49,7 +49,7 @@ class Client:
     def settle(self, *outcomes):
         io_thread.run(self.consumer.settle_and_fetch(outcomes, []))
 
-    def figures(self):
+    def counts(self):
         (stats,) = io_thread.run(self.broker.inspector.stats([QUEUE]))
         return stats.ready, stats.unacked, stats.delayed, stats.dead
 
@@ -80,49 +80,49 @@ def test_an_ended_claim_settles_nothing_even_if_its_consumer_has_the_message_aga
     (fresh,) = until(client.fetch)
     client.settle(*every_outcome(stale))
     io_thread.run(client.consumer.extend([stale, fresh]))
-    assert (fresh.crashes, client.losses, client.figures()) == (1, [stale], (0, 1, 0, 0))
+    assert (fresh.crashes, client.losses, client.counts()) == (1, [stale], (0, 1, 0, 0))
 
 
-def test_a_repeated_outcome_lets_only_one_more_of_its_key_go(connect):
+def test_a_repeated_outcome_releases_only_one_more_message_of_its_key(connect):
     client = connect()
     client.send("k", "k", "k", "keeps the claim open")
     first, _ = until(client.fetch)
     client.settle(Ack(first))
     client.settle(*every_outcome(first))
     assert [delivery.envelope.id for delivery in client.fetch()] == ["1"]
-    assert client.figures() == (1, 2, 0, 0)
+    assert client.counts() == (1, 2, 0, 0)
 
 
 def test_a_claim_whose_reply_was_lost_goes_back_at_once_and_is_no_crash(connect, monkeypatch):
-    client, run_all = connect(lease=3_600), Link.run_all
+    client, run_all = connect(lease=3_600), RedisConnection.run_all
 
-    async def lose_reply(link, calls, **options):
-        replies = await run_all(link, calls, **options)
+    async def lose_reply(connection, calls, **options):
+        replies = await run_all(connection, calls, **options)
         if any("claims" in call.named for call in calls):
             raise Unavailable("cut")
         return replies
 
     client.send("k")
     with monkeypatch.context() as patch:
-        patch.setattr(Link, "run_all", lose_reply)
+        patch.setattr(RedisConnection, "run_all", lose_reply)
         with pytest.raises(Unavailable):
             client.fetch()
-    assert client.figures() == (0, 1, 0, 0)
+    assert client.counts() == (0, 1, 0, 0)
     assert [delivery.crashes for delivery in until(client.fetch)] == [0]
 
 
 def test_a_holder_may_renew_a_lease_that_ended_while_the_server_was_down(connect, rig, monkeypatch):
-    monkeypatch.setattr(consumer, "_BENEFIT_OF_DOUBT", 0)
+    monkeypatch.setattr(consumer, "_RECLAIM_GRACE", 0)
     holder, rival = connect(lease=0.5), connect(lease=60)
     holder.send("k")
     held = until(holder.fetch)
     rival.fetch(count=0)
-    long_ago = rival.broker._server.met_at = time.monotonic() - 60
-    monkeypatch.setattr(consumer, "_BENEFIT_OF_DOUBT", 60)
+    long_ago = rival.broker._server.first_seen_at = time.monotonic() - 60
+    monkeypatch.setattr(consumer, "_RECLAIM_GRACE", 60)
     with rig.crashed():
         time.sleep(1)  # The fault itself: longer than the lease.
     assert rival.fetch() == []
-    assert rival.broker._server.met_at > long_ago
+    assert rival.broker._server.first_seen_at > long_ago
     io_thread.run(holder.consumer.extend(held))
     assert holder.losses == []
 
@@ -139,8 +139,8 @@ def test_a_lease_is_renewed_while_a_send_is_stuck(connect, rig):
         stuck.result()
 
 
-def test_a_send_is_heard_without_polling_even_after_a_cut(connect, rig, monkeypatch):
-    monkeypatch.setattr(consumer, "_SURVEY_EVERY", 3_600)
+def test_a_send_is_noticed_without_polling_even_after_a_cut(connect, rig, monkeypatch):
+    monkeypatch.setattr(consumer, "_POLL_INTERVAL", 3_600)
     client, sender = connect(url=rig.proxied_url), connect()
     assert client.fetch() == []
     for _ in range(2):
@@ -166,7 +166,7 @@ def test_a_claim_does_the_same_work_behind_delayed_and_parked_messages(connect, 
     client.send(*["stuck"] * 2_000)
     client.send(*[None] * 2_000, due=time.time() + 3_600)
     assert reads_for_one_claim() == without
-    assert client.figures() == (2_000, 0, 2_001, 0)
+    assert client.counts() == (2_000, 0, 2_001, 0)
 
 
 def test_a_claim_stops_at_its_byte_budget(connect):

@@ -1,4 +1,4 @@
-"""URLs, logins, TLS, unfit servers and failover. Each test starts the servers that it needs."""
+"""URLs, logins, TLS, unsupported servers and failover. Each test starts its own servers."""
 
 import shutil
 import subprocess
@@ -64,7 +64,7 @@ def test_a_bad_url_is_refused_with_the_remedy(url, remedy):
         create_broker(BrokerURL(url))
 
 
-def test_an_encoded_password_connects_and_a_wrong_one_is_refused_unshown():
+def test_an_encoded_password_connects_and_a_wrong_one_is_refused_without_being_shown():
     with Node('requirepass "a/b@c#d"') as node:
         send(with_login(node, ":a%2Fb%40c%23d"))
         for url in (with_login(node, ":hunter2"), with_login(node, "nobody:hunter2"), node.url):
@@ -156,10 +156,10 @@ def test_tls_checks_both_ends(tmp_path):
 
 
 @pytest.fixture
-def trio():
+def sentinel_setup():
     """A primary, its replica, and a Sentinel that knows both."""
 
-    def sees_a_fit_replica():
+    def sees_a_healthy_replica():
         replicas = sentinel.ask("SENTINEL", "REPLICAS", "main")
         return replicas and {"slave", "ok"} <= set(replicas[0])
 
@@ -170,13 +170,13 @@ def trio():
         watch = [f"monitor main 127.0.0.1 {primary.port} 1", "down-after-milliseconds main 2000"]
         watch += ["failover-timeout main 5000"]
         sentinel = nodes.enter_context(Node(*(f"sentinel {w}" for w in watch), sentinel=True))
-        until(sees_a_fit_replica)
+        until(sees_a_healthy_replica)
         yield primary, replica, sentinel
 
 
 @pytest.mark.parametrize("cause", ["killed", "demoted"])
-def test_senders_and_workers_follow_a_failover(trio, tmp_path, cause):
-    primary, replica, sentinel = trio
+def test_senders_and_workers_follow_a_failover(sentinel_setup, tmp_path, cause):
+    primary, replica, sentinel = sentinel_setup
     with Node(sentinel=True) as gone:
         hosts = f"127.0.0.1:{gone.port},127.0.0.1:{sentinel.port}"
     url = f"redis+sentinel://{hosts}/main/2?replicas=1"
@@ -207,8 +207,8 @@ def test_senders_and_workers_follow_a_failover(trio, tmp_path, cause):
             assert list(dict.fromkeys(site.done(key=f"k{k}"))) == list(range(k, 40, 4))
 
 
-def test_mixing_up_the_roles_is_explained(trio):
-    _, replica, sentinel = trio
+def test_mixing_up_the_roles_is_explained(sentinel_setup):
+    _, replica, sentinel = sentinel_setup
     with pytest.raises(ConfigError, match="is a Sentinel"):
         send(sentinel.url)
     with pytest.raises(ConfigError, match="no primary named 'other'"):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from postroad import App, QueueFull, event
-from postroad.backends.sqlite.file import File
+from postroad.backends.sqlite.file import SQLiteFile
 from postroad.ports.broker import ConsumerSpec, Credit
 from postroad.runtime import io_thread
 from tests.support.inline import ready
@@ -94,7 +94,7 @@ def test_the_log_expires_and_the_file_shrinks(rig):
 
 
 def test_commits_are_synced_and_checkpoints_are_ours(rig):
-    file = File(str(rig.path))
+    file = SQLiteFile(str(rig.path))
     pragmas = ("journal_mode", "synchronous", "wal_autocheckpoint")
     settings = [file.connection().execute(f"PRAGMA {name}").fetchone()[0] for name in pragmas]
     file.close()

@@ -1,11 +1,14 @@
-"""Queues as leased rows in PostgreSQL. Each operation is one call of a function in sql/schema."""
+"""The PostgreSQL backend. Each message is a row, and workers lease the rows.
+
+Every write is one call of a function that is defined in sql/schema.
+"""
 
 from postroad.core.urls import BrokerURL
 from postroad.ports.broker import Broker
 
 
 def create(url: BrokerURL) -> Broker:
-    # Not at the top: `batch` and `schema` serve those who have another driver, or none.
+    # Imported here, so that `batch` and `schema` can be imported without psycopg.
     from postroad.backends.postgres.broker import PostgresBroker
 
     return PostgresBroker(url)

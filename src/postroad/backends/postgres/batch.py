@@ -1,4 +1,4 @@
-"""Messages as the one parameter of `postroad.store(text)`, which any driver can call."""
+"""Encoding messages as JSON text, which any driver can pass to `postroad.store(text)`."""
 
 import time
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from postroad.core.specs import EventSpec
 
 
 def to_batch(messages: Sequence[Outgoing]) -> str:
+    """Encode the messages as runs. A run is consecutive messages with the same destination."""
     now = time.time()
     runs = []
     for destination, group in groupby(messages, lambda message: message.destination):
@@ -19,7 +20,8 @@ def to_batch(messages: Sequence[Outgoing]) -> str:
             run = {"event": destination.name, "retention": destination.retention}
         else:
             run = {"queue": destination.name, "ordered": destination.ordered}
-        # Delays and not moments, so that a server whose clock is ahead delivers nothing early.
+        # Send delays instead of due times, so that a server with a fast clock delivers nothing
+        # early.
         packed = [pack(m.envelope, 0 if m.due is None else max(m.due - now, 0)) for m in group]
         runs.append(run | {"spec": to_json(destination), "messages": packed})
     return to_json(runs)

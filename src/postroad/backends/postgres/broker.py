@@ -1,15 +1,15 @@
-"""Declaring, sending and cleaning up."""
+"""The PostgreSQL broker: declaring queues, sending messages and pruning what has expired."""
 
 from collections.abc import Sequence
 
 from msgspec import json
 
 from postroad.backends.postgres.batch import to_batch
+from postroad.backends.postgres.connection import PostgresConnection
 from postroad.backends.postgres.consumer import PostgresConsumer
 from postroad.backends.postgres.inspector import SQL, PostgresInspector
-from postroad.backends.postgres.link import Link
+from postroad.backends.postgres.notify import PostgresNotifier
 from postroad.backends.postgres.store import PostgresStore
-from postroad.backends.postgres.wakeups import Bell
 from postroad.backends.shared.records import decode_queue, merged, to_json
 from postroad.core.envelope import Outgoing
 from postroad.core.specs import QueueSpec
@@ -22,26 +22,30 @@ class PostgresBroker(Broker):
 
     def __init__(self, url: BrokerURL) -> None:
         self._url = url
-        self._link = Link(url)
-        self._bell = Bell(self._link)
-        self._inspecting = Link(url, patience=30)  # Counting a deep queue must not hold up sends.
-        self.inspector = PostgresInspector(self._inspecting)
-        self._locking = Link(url, patience=2)  # A lock must be renewed within its lease.
-        self.store = PostgresStore(self._locking, self._link, self._inspecting, self.declare)
+        self._connection = PostgresConnection(url)
+        # Slow queries, such as counting a deep queue, must not hold up sends.
+        self._slow = PostgresConnection(url, timeout=30)
+        # A lock must be renewed within its lease, so this one gives up and reconnects quickly.
+        self._locking = PostgresConnection(url, timeout=2)
+        self._notifier = PostgresNotifier(self._connection)
+        self.inspector = PostgresInspector(self._slow)
+        self.store = PostgresStore(self._locking, self._connection, self._slow, self.declare)
 
     async def declare(self, queues: Sequence[QueueSpec]) -> None:
         replaying = None
-        while replaying is None:  # Another process changed a queue since we read it.
-            known = {row[0]: row[1] for row in await self._link.query(SQL["queues"])}
+        # The answer is null if another process has changed a queue since we read it.
+        while replaying is None:
+            known = {row[0]: row[1] for row in await self._connection.query(SQL["queues"])}
             declared = [_declaration(queue, known.get(queue.name)) for queue in queues]
-            replaying = json.decode(await self._link.call("declare_queues", declared))
+            replaying = json.decode(await self._connection.call("declare_queues", declared))
+        # A new subscription with a `start` copies past events from the log, one batch at a time.
         for queue in replaying:
-            while json.decode(await self._link.call("copy_history", {"queue": queue})):
+            while json.decode(await self._connection.call("copy_history", {"queue": queue})):
                 pass
 
     async def send(self, messages: Sequence[Outgoing]) -> dict[int, Exception]:
-        reached, _ = await self._link.run("send", to_batch(messages))
-        self._bell.ring(json.decode(reached))
+        queues, _ = await self._connection.run("send", to_batch(messages))
+        self._notifier.notify(json.decode(queues))
         return {}
 
     def consumer(
@@ -50,17 +54,18 @@ class PostgresBroker(Broker):
         return PostgresConsumer(self._url, sources, listener)
 
     async def prune(self) -> None:
-        while json.decode(await self._link.call("tidy")):
+        while json.decode(await self._connection.call("tidy")):
             pass
 
     async def close(self) -> None:
-        self._bell.close()
-        await self._link.close()
-        await self._inspecting.close()
+        self._notifier.close()
+        await self._connection.close()
+        await self._slow.close()
         await self._locking.close()
 
 
 def _declaration(queue: QueueSpec, known: str | None) -> dict[str, object]:
+    """A queue as `postroad.declare_queues` reads it. `known` is its stored spec, if it has one."""
     if known is not None:
         queue = merged(decode_queue(known), queue)
     return {

@@ -1,38 +1,38 @@
-"""Claiming, renewing and settling leased rows."""
+"""Claiming, renewing and settling messages in PostgreSQL."""
 
-import asyncio
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from io import BytesIO
 from itertools import repeat
 
 from msgspec import Struct, json
 
 from postroad.backends.postgres.batch import pack
-from postroad.backends.postgres.link import PATIENCE, Link
-from postroad.backends.postgres.wakeups import listen
+from postroad.backends.postgres.connection import DEFAULT_TIMEOUT, PostgresConnection
+from postroad.backends.postgres.notify import PostgresNotifyListener
 from postroad.backends.shared.records import decode_headers, to_json
-from postroad.backends.shared.sql import PAGE_BYTES
+from postroad.backends.shared.sql import PAGE_BYTES, seqs_by_claim
+from postroad.backends.shared.timers import Presence, WakeTimer
 from postroad.core.envelope import Delivery, Envelope
 from postroad.core.errors import QueueMissing
 from postroad.core.outcomes import Ack, Dead, Outcome, Release, RetryLater
 from postroad.core.urls import BrokerURL
 from postroad.ports.broker import Consumer, ConsumerListener, ConsumerSpec, Credit
 
-_LONGEST_NAP = 0.25
-"""The poll. Nothing announces what users' transactions send, or what other workers give back."""
-_SHORTEST_NAP = 0.005
-_GRACE = 3.0
-"""How long after an outage ended leases are left alone: more than workers wait to reconnect."""
+_POLL_INTERVAL = 0.25
+"""Polling finds what is never announced: sends in users' transactions, and released messages."""
+_MIN_WAIT = 0.005
+_RECLAIM_GRACE = 3.0
+"""How long after an outage expired leases are left alone, so that their holders can reconnect."""
 
 _Settlement = dict[str, object]
 """An outcome as `postroad.settle` reads it."""
 
 
-class _Claim(Struct, array_like=True):
-    """Messages of one queue, by column."""
+class _ClaimColumns(Struct, array_like=True):
+    """The messages that one claim took from one queue, as a list for each column."""
 
     queue: str
     seqs: list[int]
@@ -65,62 +65,67 @@ class _Claim(Struct, array_like=True):
         return map(Delivery, repeat(self.queue), envelopes, *counts, receipts)
 
 
-class _Answer(Struct):
-    claims: list[_Claim]
+class _ExchangeReply(Struct):
+    """What `postroad.exchange` returns, apart from the message bodies."""
+
+    claims: list[_ClaimColumns]
     missing: str | None
+    """The name of a queue that has been removed, if any."""
     next_due_in: float | None
 
 
-_decode_answer = json.Decoder(_Answer).decode
+_decode_reply = json.Decoder(_ExchangeReply).decode
 
 
 class PostgresConsumer(Consumer):
-    """A receipt is the row's `seq` and the `lease` token of the exchange that took it."""
+    """Settles and claims for all its queues in one call of `postroad.exchange`.
+
+    Each call writes a new token to the `lease` column of the rows that it claims. A delivery's
+    receipt is the row's `seq` and that token, so an outcome has no effect once the row has been
+    claimed again.
+    """
 
     def __init__(
         self, url: BrokerURL, sources: Sequence[ConsumerSpec], listener: ConsumerListener
     ) -> None:
-        self._url = url
         self._sources = {source.spec.name: source for source in sources}
         self._listener = listener
         shortest_lease = min(source.lease for source in sources)
-        # A link of its own, that gives up on a dead connection in time to renew on a new one.
-        self._link = Link(url, patience=min(max(shortest_lease / 4, 1), PATIENCE))
-        self._id = secrets.randbits(63)
-        self._lease = self._answered_lease = secrets.randbits(62)
-        self._announce_every = min(5, shortest_lease / 3)
-        self._announce_at = 0.0
-        self._alarm: asyncio.TimerHandle | None = None
-        self._listening: asyncio.Task[None] | None = None
+        # This connection times out early enough to renew the leases on a new one.
+        self._connection = PostgresConnection(
+            url, timeout=min(max(shortest_lease / 4, 1), DEFAULT_TIMEOUT)
+        )
+        self._lease_token = self._last_answered_token = secrets.randbits(62)
+        self._presence = Presence(shortest_lease, _POLL_INTERVAL)
+        self._timer = WakeTimer(listener.wake)
+        self._notifications = PostgresNotifyListener(url, self._sources, listener.wake)
 
     async def settle_and_fetch(
         self, outcomes: Sequence[Outcome], credits: Sequence[Credit]
     ) -> list[Delivery]:
-        if self._listening is None:
-            self._listening = asyncio.create_task(
-                listen(self._url, self._sources, self._listener.wake)
-            )
-        lease = self._lease = self._lease + 1
+        self._notifications.start()
+        lease = self._lease_token = self._lease_token + 1
         now = time.monotonic()
-        announcing = now >= self._announce_at
+        announcing = self._presence.is_due(now)
         request = {
-            "consumer": self._id,
-            "present_for": 3 * max(self._announce_every, _LONGEST_NAP) if announcing else None,
+            "consumer": self._presence.consumer_id,
+            "present_for": self._presence.ttl if announcing else None,
             "lease": lease,
-            "may_reclaim": self._link.steady_for > _GRACE,
-            "grace": _GRACE,
-            "sources": self._business(outcomes, credits),
+            "may_reclaim": self._connection.seconds_since_outage > _RECLAIM_GRACE,
+            "grace": _RECLAIM_GRACE,
+            "sources": self._queue_requests(outcomes, credits),
         }
-        text, joined = await self._link.run("exchange", to_json(request))
-        answer, bodies = _decode_answer(text), BytesIO(joined)
-        self._answered_lease = lease
+        text, joined = await self._connection.run("exchange", to_json(request))
+        reply, bodies = _decode_reply(text), BytesIO(joined)
+        self._last_answered_token = lease
         if announcing:
-            self._announce_at = now + self._announce_every
-        if answer.missing is not None:
-            raise QueueMissing(answer.missing)
-        self._wake_in(_LONGEST_NAP if answer.next_due_in is None else answer.next_due_in)
+            self._presence.mark_announced(now)
+        if reply.missing is not None:
+            raise QueueMissing(reply.missing)
+        wait = _POLL_INTERVAL if reply.next_due_in is None else reply.next_due_in
+        self._timer.set(min(max(wait, _MIN_WAIT), _POLL_INTERVAL))
         deliveries: list[Delivery] = []
-        for claim in answer.claims:
+        for claim in reply.claims:
             token = None if self._sources[claim.queue].ack_first else lease
             deliveries += claim.deliveries(bodies, token)
         return deliveries
@@ -128,38 +133,42 @@ class PostgresConsumer(Consumer):
     async def extend(self, deliveries: Sequence[Delivery]) -> None:
         claims = [
             {"lease": lease, "seqs": seqs, "seconds": self._sources[queue].lease}
-            for (queue, lease), seqs in sorted(_by_claim(deliveries).items())
+            for (queue, lease), seqs in sorted(seqs_by_claim(deliveries).items())
         ]
-        lost = json.decode(await self._link.call("extend", claims), type=set[tuple[int, int]])
+        lost = json.decode(await self._connection.call("extend", claims), type=set[tuple[int, int]])
         if lost:
             self._listener.lost([delivery for delivery in deliveries if delivery.receipt in lost])
 
     async def is_drained(self, horizon: float) -> bool:
         request = {"queues": list(self._sources), "horizon": horizon}
-        return json.decode(await self._link.call("is_drained", request), type=bool)
+        return json.decode(await self._connection.call("is_drained", request), type=bool)
 
     async def stop(self) -> None:
-        """Nothing is fetched ahead."""
+        """There is nothing to give back, because this consumer does not prefetch."""
 
     async def close(self) -> None:
-        for chore in (self._alarm, self._listening):
-            if chore is not None:
-                chore.cancel()
+        self._timer.cancel()
         try:
-            await self._link.call("leave", self._id)
+            await self._notifications.stop()
+            await self._connection.call("leave", self._presence.consumer_id)
         finally:
-            await self._link.close()
+            await self._connection.close()
 
-    def _business(
+    def _queue_requests(
         self, outcomes: Sequence[Outcome], credits: Sequence[Credit]
     ) -> list[dict[str, object]]:
         """For each queue, what to settle and how much to claim."""
         settlements = _settlements(outcomes)
-        if (first := self._answered_lease + 1) < self._lease:
-            unanswered = {"kind": "unanswered", "lease": first, "until_lease": self._lease - 1}
+        # A call whose reply was lost may have claimed messages. Give those back.
+        if (first := self._last_answered_token + 1) < self._lease_token:
+            unanswered = {
+                "kind": "unanswered",
+                "lease": first,
+                "until_lease": self._lease_token - 1,
+            }
             for queue in self._sources:
                 settlements[queue].append(unanswered)
-        wanted = {demand.queue: demand for demand in credits}
+        wanted = {credit.queue: credit for credit in credits}
         return [
             {
                 "queue": queue,
@@ -172,12 +181,6 @@ class PostgresConsumer(Consumer):
             for queue, source in self._sources.items()
         ]
 
-    def _wake_in(self, seconds: float) -> None:
-        if self._alarm is not None:
-            self._alarm.cancel()
-        nap = min(max(seconds, _SHORTEST_NAP), _LONGEST_NAP)
-        self._alarm = asyncio.get_running_loop().call_later(nap, self._listener.wake)
-
 
 def _settlements(outcomes: Sequence[Outcome]) -> defaultdict[str, list[_Settlement]]:
     by_queue: defaultdict[str, list[_Settlement]] = defaultdict(list)
@@ -187,7 +190,7 @@ def _settlements(outcomes: Sequence[Outcome]) -> defaultdict[str, list[_Settleme
             acked.append(outcome.delivery)
         else:
             by_queue[outcome.delivery.queue].append(_settlement(outcome))
-    for (queue, lease), seqs in _by_claim(acked).items():
+    for (queue, lease), seqs in seqs_by_claim(acked).items():
         by_queue[queue].append({"kind": "ack", "lease": lease, "seqs": seqs})
     return by_queue
 
@@ -209,13 +212,3 @@ def _settlement(outcome: RetryLater | Release | Dead) -> _Settlement:
         details = {"kind": kind, "delay": outcome.delay}
     seq, lease = delivery.receipt
     return details | {"lease": lease, "seqs": [seq]}
-
-
-def _by_claim(deliveries: Iterable[Delivery]) -> dict[tuple[str, int], list[int]]:
-    """The seqs under each queue and lease."""
-    claims = defaultdict(list)
-    for delivery in deliveries:
-        if delivery.receipt is not None:
-            seq, lease = delivery.receipt
-            claims[delivery.queue, lease].append(seq)
-    return claims

@@ -1,4 +1,7 @@
-"""Runs a statement on libpq itself. A cursor takes twice as long, and cannot be abandoned."""
+"""Running a statement directly on libpq.
+
+A psycopg cursor takes twice as long, and cannot be abandoned when the server stops answering.
+"""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -16,10 +19,12 @@ from postroad.ports.store import Row
 async def execute(
     connection: AsyncConnection[Any], sql: str, parameters: Sequence[object]
 ) -> list[Row]:
-    """The last statement's rows. Once this is cancelled, the connection is of no more use."""
-    # No prepared statements, which a pooler may not carry. The functions keep their plans.
+    """Return the rows of the last statement. If this is cancelled, close the connection."""
+    # Nothing is prepared, because a pooler may not support that. The functions cache their plans.
     pgconn, adapter = connection.pgconn, Transformer(connection)
-    if parameters:  # Binary, so that no setting can round a float. A script cannot be.
+    # Ask for binary results, so that no server setting can round a float. A script with several
+    # statements has no parameters, and can only be sent as a simple query.
+    if parameters:
         values = adapter.dump_sequence(parameters, [PyFormat.AUTO] * len(parameters))
         pgconn.send_query_params(
             sql.encode(), values, adapter.types, adapter.formats, Format.BINARY
@@ -28,7 +33,7 @@ async def execute(
         pgconn.send_query(sql.encode())
     loop = asyncio.get_running_loop()
     while pgconn.flush():
-        await _ready(pgconn.socket, loop.add_writer, loop.remove_writer)
+        await _wait_for_socket(pgconn.socket, loop.add_writer, loop.remove_writer)
     result = await _last_result(pgconn)
     adapter.set_pgresult(result)
     return adapter.load_rows(0, result.ntuples, tuple)
@@ -39,7 +44,8 @@ async def _last_result(pgconn: PGconn) -> PGresult:
     try:
         while (result := await _next_result(pgconn)) is not None:
             results.append(result)
-    except OperationalError:  # The server's last words, if any, say more than the stream's end.
+    except OperationalError:
+        # An error that the server sent before it hung up says more than the lost connection does.
         if not any(map(_is_error, results)):
             raise
     for result in filter(_is_error, results):
@@ -50,7 +56,7 @@ async def _last_result(pgconn: PGconn) -> PGresult:
 async def _next_result(pgconn: PGconn) -> PGresult | None:
     loop = asyncio.get_running_loop()
     while pgconn.is_busy():
-        await _ready(pgconn.socket, loop.add_reader, loop.remove_reader)
+        await _wait_for_socket(pgconn.socket, loop.add_reader, loop.remove_reader)
         pgconn.consume_input()
     return pgconn.get_result()
 
@@ -59,7 +65,7 @@ def _is_error(result: PGresult) -> bool:
     return result.status == ExecStatus.FATAL_ERROR
 
 
-async def _ready(
+async def _wait_for_socket(
     descriptor: int, watch: Callable[..., object], unwatch: Callable[[int], object]
 ) -> None:
     ready = asyncio.Event()

@@ -1,10 +1,10 @@
-"""Writing in a user's transaction, through functions that any driver can call."""
+"""Sending and recording inside a user's PostgreSQL transaction, with any driver."""
 
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from postroad.backends.postgres.batch import to_batch
-from postroad.backends.postgres.link import Link
+from postroad.backends.postgres.connection import PostgresConnection
 from postroad.backends.shared.records import to_json
 from postroad.backends.shared.sql import PAGE_BYTES, load_statements
 from postroad.core.envelope import Outgoing
@@ -19,16 +19,20 @@ Declare = Callable[[Sequence[QueueSpec]], Coroutine[Any, Any, None]]
 class PostgresOutbox(Outbox):
     dialect = "PostgreSQL"
 
-    def __init__(self, link: Link, declare: Declare) -> None:
-        self._link = link
+    def __init__(self, connection: PostgresConnection, declare: Declare) -> None:
+        self._connection = connection
         self._declare = declare
         self._identity: str | None = None
         self._declared: set[QueueSpec] = set()
 
     async def join(self, session: Session) -> bool:
         ((theirs,),) = await session.execute(SQL["identity"])
-        if theirs != self._identity:  # At first, and after a restart. It brings the schema too.
-            ((self._identity,),) = await session.on_io_thread(self._link.query(SQL["identity"]))
+        # They differ on the first call and after a server restart. The query on our own connection
+        # also creates the schema, if it is missing.
+        if theirs != self._identity:
+            ((self._identity,),) = await session.on_io_thread(
+                self._connection.query(SQL["identity"])
+            )
         return bool(theirs == self._identity)
 
     async def record(self, session: Session, name: str, keep: float, token: str) -> bool:
@@ -38,7 +42,8 @@ class PostgresOutbox(Outbox):
     async def send(
         self, session: Session, subscriptions: Sequence[QueueSpec], message: Outgoing
     ) -> None:
-        # On our own connection: the catalog's lock must not be held for as long as theirs lasts.
+        # Declare on our own connection. In the user's transaction, the catalog lock would be held
+        # until that transaction ends.
         if new := [queue for queue in subscriptions if queue not in self._declared]:
             await session.on_io_thread(self._declare(new))
             self._declared.update(new)
@@ -48,15 +53,15 @@ class PostgresOutbox(Outbox):
         await session.execute(SQL["add_to_outbox"], (f"{backend} {content.decode()}",))
 
     async def read(self, backend: str) -> list[OutboxEntry]:
-        rows = await self._link.query(SQL["read_outbox"], backend, PAGE_BYTES)
+        rows = await self._connection.query(SQL["read_outbox"], backend, PAGE_BYTES)
         return [OutboxEntry(seq, content.encode()) for seq, content in rows]
 
     async def delete(self, backend: str, entries: Sequence[OutboxEntry]) -> None:
         seqs = [entry.seq for entry in entries]
-        await self._link.call("delete_from_outbox", {"backend": backend, "seqs": seqs})
+        await self._connection.call("delete_from_outbox", {"backend": backend, "seqs": seqs})
 
     async def has_entries(self, backend: str) -> bool:
-        return bool(await self._link.query(SQL["peek_into_outbox"], backend))
+        return bool(await self._connection.query(SQL["has_outbox_entries"], backend))
 
     async def backlog(self, backend: str) -> OutboxBacklog:
-        return OutboxBacklog(*(await self._link.query(SQL["count_outbox"], backend))[0])
+        return OutboxBacklog(*(await self._connection.query(SQL["count_outbox"], backend))[0])

@@ -1,4 +1,7 @@
-"""The schema, as numbered files. One that has been released is never edited: add the next."""
+"""The schema, as numbered migration steps in sql/schema.
+
+The statements of a released step never change. To change the schema, add a step.
+"""
 
 from importlib.resources import files
 

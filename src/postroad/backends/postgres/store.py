@@ -1,20 +1,26 @@
-"""Locks, dedup records, rate limits, marks and history."""
+"""The store on PostgreSQL: locks, dedup records, rate limits, marks and history."""
 
 from msgspec import json
 
-from postroad.backends.postgres.link import Link
+from postroad.backends.postgres.connection import PostgresConnection
 from postroad.backends.postgres.outbox import SQL, Declare, PostgresOutbox
 from postroad.ports.store import LockResult, Marks, Reservation, Store
 
 
 class PostgresStore(Store):
-    """Neither renewing a lock nor a send may wait behind history, so it has the slow link."""
+    """History has the `slow` connection, so that it holds up neither lock renewals nor sends."""
 
-    def __init__(self, locking: Link, other: Link, slow: Link, declare: Declare) -> None:
+    def __init__(
+        self,
+        locking: PostgresConnection,
+        sending: PostgresConnection,
+        slow: PostgresConnection,
+        declare: Declare,
+    ) -> None:
         self._locking = locking
-        self._link = other
+        self._connection = sending
         self._slow = slow
-        self.outbox = PostgresOutbox(other, declare)
+        self.outbox = PostgresOutbox(sending, declare)
 
     async def lock(self, owner: str, leases: dict[str, float]) -> list[LockResult]:
         answer = await self._locking.call("take_locks", {"owner": owner, "leases": leases})
@@ -29,13 +35,15 @@ class PostgresStore(Store):
         return Reservation(*json.decode(await self._locking.call("reserve", request)))
 
     async def marks(self, kind: str) -> Marks:
-        ((now, values),) = await self._link.query(SQL["marks"], kind)
+        ((now, values),) = await self._connection.query(SQL["marks"], kind)
         return Marks(json.decode(values), now)
 
     async def mark(
         self, kind: str, name: str, value: str | None, keep: float | None = None
     ) -> None:
-        await self._link.call("mark", {"kind": kind, "name": name, "value": value, "keep": keep})
+        await self._connection.call(
+            "mark", {"kind": kind, "name": name, "value": value, "keep": keep}
+        )
 
     async def add_history(self, page: str, labels: list[str], keep: float) -> None:
         await self._slow.call("add_history", {"content": page, "labels": labels, "keep": keep})
@@ -45,5 +53,5 @@ class PostgresStore(Store):
 
     async def prune(self) -> None:
         for operation in ("tidy_store", "tidy_history"):
-            while json.decode(await self._link.call(operation)):
+            while json.decode(await self._connection.call(operation)):
                 pass

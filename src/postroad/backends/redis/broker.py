@@ -1,15 +1,15 @@
-"""Declaring, sending and cleaning up."""
+"""The Redis broker: declaring queues, sending messages and pruning what has expired."""
 
 import time
 from collections.abc import Sequence
 from itertools import groupby
 
+from postroad.backends.redis.connection import RedisConnection
 from postroad.backends.redis.consumer import RedisConsumer
 from postroad.backends.redis.entries import to_lane, to_meta
 from postroad.backends.redis.inspector import RedisInspector
-from postroad.backends.redis.link import Link
-from postroad.backends.redis.scripts import Call, milliseconds
-from postroad.backends.redis.server import Server
+from postroad.backends.redis.scripts import ScriptCall, milliseconds
+from postroad.backends.redis.server import RedisServer
 from postroad.backends.redis.store import RedisStore
 from postroad.backends.shared.records import decode_queue, merged, to_json
 from postroad.core.envelope import Outgoing
@@ -21,21 +21,25 @@ from postroad.ports.broker import Broker, ConsumerListener, ConsumerSpec, Featur
 class RedisBroker(Broker):
     features = Features(remote=True)
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: RedisServer) -> None:
         self._server = server
-        self._sending = Link(server)
-        self._chores = Link(server)
-        self.inspector = RedisInspector(server, self._chores)
+        self._sending = RedisConnection(server)
+        self._admin = RedisConnection(server)
+        self.inspector = RedisInspector(server, self._admin)
         self.store = self._store = RedisStore(server)
         self._subscriptions: dict[str, QueueSpec] = {}
         self._epochs: dict[str, str] = {}
-        """In which life of the server's data this process last declared each subscription."""
+        """The epoch in which this process last declared each subscription.
+
+        The epoch is a value on the server that changes when the server has lost all its data.
+        """
 
     async def declare(self, queues: Sequence[QueueSpec]) -> None:
         while queues:
             queues = await self._declare(queues)
 
     async def send(self, messages: Sequence[Outgoing]) -> dict[int, Exception]:
+        # The script stores nothing if the epoch has changed. Subscribe again, and then retry.
         while not await self._sending.run(self._to_send(messages), durably=True):
             await self.declare(list(self._subscriptions.values()))
         return {}
@@ -46,37 +50,37 @@ class RedisBroker(Broker):
         return RedisConsumer(self._server, sources, listener)
 
     async def prune(self) -> None:
-        *_, topics = await self._chores.run(Call("catalog"))
+        *_, topics = await self._admin.run(ScriptCall("catalog"))
         for topic in topics:
-            while await self._chores.run(Call("trim", topic=topic.decode())):
+            while await self._admin.run(ScriptCall("trim", topic=topic.decode())):
                 pass
 
     async def close(self) -> None:
         await self._sending.close()
-        await self._chores.close()
+        await self._admin.close()
         await self._store.close()
 
     async def _declare(self, queues: Sequence[QueueSpec]) -> list[QueueSpec]:
-        """Return those that another process changed meanwhile, to be merged again."""
-        stored = await self._chores.run_all([Call("find_queue", queue=q.name) for q in queues])
+        """Declare queues. Return those that another process changed meanwhile, for another try."""
+        stored = await self._admin.run_all([ScriptCall("find_queue", queue=q.name) for q in queues])
         queues = [
             merged(decode_queue(known), queue) if known else queue
             for queue, known in zip(queues, stored, strict=True)
         ]
-        replies = await self._chores.run_all(list(map(self._to_declare, queues, stored)))
-        contested = []
+        replies = await self._admin.run_all(list(map(self._to_declare, queues, stored)))
+        changed = []
         for queue, reply in zip(queues, replies, strict=True):
             if reply is None:
-                contested.append(queue)
+                changed.append(queue)
             elif queue.events:
                 epoch, is_behind = reply
                 if is_behind:
                     await self._catch_up(queue)
                 self._remember(queue, epoch.decode())
-        return contested
+        return changed
 
-    def _to_declare(self, queue: QueueSpec, known: bytes | None) -> Call:
-        return Call(
+    def _to_declare(self, queue: QueueSpec, known: bytes | None) -> ScriptCall:
+        return ScriptCall(
             "declare",
             queue=_describe_queue(queue),
             known=known and known.decode(),
@@ -86,10 +90,11 @@ class RedisBroker(Broker):
         )
 
     async def _catch_up(self, queue: QueueSpec) -> None:
+        """Copy past events from the log into a new subscription, one batch at a time."""
         events = list(map(_describe_event, queue.events))
         topics = sorted({event.topic for event in queue.events})
-        step = Call("catch_up", queue=queue.name, events=events, topics=topics)
-        while await self._chores.run(step):
+        step = ScriptCall("catch_up", queue=queue.name, events=events, topics=topics)
+        while await self._admin.run(step):
             pass
 
     def _remember(self, queue: QueueSpec, epoch: str) -> None:
@@ -97,7 +102,8 @@ class RedisBroker(Broker):
             log.warning("%s lost its data, so %s is subscribed again", self._server.url, queue.name)
         self._subscriptions[queue.name], self._epochs[queue.name] = queue, epoch
 
-    def _to_send(self, messages: Sequence[Outgoing]) -> Call:
+    def _to_send(self, messages: Sequence[Outgoing]) -> ScriptCall:
+        """Encode the messages as runs. A run is consecutive messages with the same destination."""
         runs: list[dict[str, object]] = []
         raw: list[bytes] = []
         now = time.time()
@@ -109,12 +115,12 @@ class RedisBroker(Broker):
                 runs.append({"queue": _describe_queue(destination), "count": len(run)})
             for message in run:
                 envelope = message.envelope
-                # A delay, not a moment, so that this machine's clock need not match the server's.
+                # Send a delay instead of a due time, so that our clock need not match the server's.
                 delay = 0 if message.due is None else milliseconds(message.due - now)
                 timing = b"%a" % (envelope.published_at if is_event else delay)
                 raw += to_meta(envelope), envelope.body, to_lane(envelope.key).encode(), timing
         epochs = set(self._epochs.values()) if any("event" in run for run in runs) else ()
-        return Call("send", *raw, runs=runs, epochs=epochs)
+        return ScriptCall("send", *raw, runs=runs, epochs=epochs)
 
 
 def _describe_queue(queue: QueueSpec) -> dict[str, object]:

@@ -1,11 +1,11 @@
-"""Queue figures, dead letters, the log, and deleting."""
+"""Admin operations on Redis: queue stats, dead letters, the event log, purge and remove."""
 
 from collections.abc import AsyncGenerator, Sequence
 
+from postroad.backends.redis.connection import RedisConnection
 from postroad.backends.redis.entries import decode_failure, to_envelope, to_lane
-from postroad.backends.redis.link import Link
-from postroad.backends.redis.scripts import Call
-from postroad.backends.redis.server import Server
+from postroad.backends.redis.scripts import ScriptCall
+from postroad.backends.redis.server import RedisServer
 from postroad.backends.shared.records import decode_event, decode_queue
 from postroad.core.envelope import DeadLetter, Envelope
 from postroad.core.specs import Catalog, QueueSpec
@@ -15,19 +15,21 @@ _START = "0-0"
 
 
 class RedisInspector(Inspector):
-    def __init__(self, server: Server, link: Link) -> None:
+    def __init__(self, server: RedisServer, connection: RedisConnection) -> None:
         self._server = server
-        self._link = link
+        self._connection = connection
 
     async def catalog(self) -> Catalog:
-        queues, events, _ = await self._link.run(Call("catalog"))
+        queues, events, _ = await self._connection.run(ScriptCall("catalog"))
         return Catalog(
             {queue.name: queue for queue in map(decode_queue, queues)},
             {event.name: event for event in map(decode_event, events)},
         )
 
     async def stats(self, queues: Sequence[QueueSpec]) -> list[QueueStats]:
-        replies = await self._link.run_all([Call("stats", queue=queue.name) for queue in queues])
+        replies = await self._connection.run_all(
+            [ScriptCall("stats", queue=queue.name) for queue in queues]
+        )
         return [
             QueueStats(queue.name, ready, unacked, delayed, dead, consumers, age and age / 1000)
             for queue, (ready, unacked, delayed, dead, consumers, age) in zip(
@@ -36,16 +38,17 @@ class RedisInspector(Inspector):
         ]
 
     async def check_health(self) -> list[Finding]:
-        fresh = Link(self._server)  # Connecting is what examines the server.
-        await fresh.run(Call("find_queue", queue=""))
+        # The health checks run whenever a connection is opened, so open a new one.
+        fresh = RedisConnection(self._server)
+        await fresh.run(ScriptCall("find_queue", queue=""))
         await fresh.close()
         return list(self._server.findings)
 
     async def dead_letters(self, queue: QueueSpec) -> AsyncGenerator[list[DeadLetter], None]:
         after, last = _START, None
         while True:
-            step = Call("read_dead", queue=queue.name, after=after, last=last)
-            end, entries = await self._link.run(step)
+            step = ScriptCall("read_dead", queue=queue.name, after=after, last=last)
+            end, entries = await self._connection.run(step)
             if not entries:
                 return
             after, last = entries[-1][0].decode(), end.decode()
@@ -53,11 +56,13 @@ class RedisInspector(Inspector):
 
     async def redrive(self, queue: QueueSpec, letters: Sequence[DeadLetter]) -> int:
         moves = [(letter.receipt, to_lane(letter.envelope.key)) for letter in letters]
-        return int(await self._link.run(Call("redrive", queue=queue.name, letters=moves)))
+        return int(
+            await self._connection.run(ScriptCall("redrive", queue=queue.name, letters=moves))
+        )
 
     async def discard(self, queue: QueueSpec, letters: Sequence[DeadLetter]) -> int:
         ids = [letter.receipt for letter in letters]
-        return int(await self._link.run(Call("discard", queue=queue.name, ids=ids)))
+        return int(await self._connection.run(ScriptCall("discard", queue=queue.name, ids=ids)))
 
     async def read_log(
         self, queue: QueueSpec, since: float, until: float
@@ -66,8 +71,8 @@ class RedisInspector(Inspector):
         for topic in sorted({event.topic for event in queue.events}):
             after, last = _START, None
             while True:
-                step = Call("read_log", topic=topic, events=events, after=after, last=last)
-                end, reached, entries = await self._link.run(step)
+                step = ScriptCall("read_log", topic=topic, events=events, after=after, last=last)
+                end, reached, entries = await self._connection.run(step)
                 if reached is None:
                     break
                 after, last = reached.decode(), end.decode()
@@ -76,21 +81,22 @@ class RedisInspector(Inspector):
                     yield page
 
     async def purge(self, queue: QueueSpec) -> AsyncGenerator[int, None]:
-        # Parked ones first, or deleting a key's first message would let its next one go.
+        # Parked messages go first, because deleting a key's first message releases its next one.
         for part in ("parked", "delayed", "front", "back"):
             last = None
             while True:
-                step = Call("purge", queue=queue.name, part=part, last=last)
-                end, deleted = await self._link.run(step)
+                step = ScriptCall("purge", queue=queue.name, part=part, last=last)
+                end, deleted = await self._connection.run(step)
                 if not deleted:
                     break
                 last = end.decode()
                 yield deleted
 
     async def remove(self, queue: QueueSpec) -> None:
-        async for _ in self.purge(queue):  # The bulk goes in short steps.
+        # Purge first, so that most messages are deleted by short scripts.
+        async for _ in self.purge(queue):
             pass
-        await self._link.run(Call("remove", queue=queue.name))
+        await self._connection.run(ScriptCall("remove", queue=queue.name))
 
 
 def _to_letter(entry_id: str, meta: bytes, body: bytes, stored_failure: bytes) -> DeadLetter:

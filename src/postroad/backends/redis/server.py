@@ -1,4 +1,4 @@
-"""Finding the primary, connecting to it, and checking that it is fit for queues."""
+"""Finding the primary, connecting to it, and checking that Postroad can run on it."""
 
 import asyncio
 import re
@@ -9,37 +9,39 @@ from typing import Any
 from redis.asyncio import Connection, SSLConnection
 from redis.exceptions import ResponseError
 
-from postroad.backends.redis.checkup import findings_in
-from postroad.backends.redis.failures import FAILURES, no_cluster, translate
-from postroad.backends.redis.settings import Address, Settings
+from postroad.backends.redis.errors import CLIENT_ERRORS, cluster_error, translate_error
+from postroad.backends.redis.health import check_health
+from postroad.backends.redis.settings import Address, RedisSettings
 from postroad.core.errors import ConfigError, PostroadError, Unavailable
 from postroad.core.log import log
 from postroad.core.urls import BrokerURL
 from postroad.ports.broker import Finding
 
 
-class Server:
-    """Shared by all of a process's connections to one URL."""
+class RedisServer:
+    """Opens connections to the primary that a URL names, and remembers what they learn about it."""
 
     def __init__(self, url: BrokerURL) -> None:
         self.url = url
-        self.settings = Settings(url)
-        self.met_at = 0.0
+        self.settings = RedisSettings(url)
+        self.first_seen_at = 0.0
         """When this process first reached the server since its last restart or failover."""
         self.findings: list[Finding] = []
-        """As of the latest connection."""
+        """What the health checks found when the latest connection was opened."""
         self._run_id: str | None = None
         self._warned: set[str] = set()
 
-    async def connect(self, patience: float) -> Connection:
-        """A connection to the primary, with `patience` seconds for each server on the way."""
+    async def connect(self, timeout: float) -> Connection:
+        """Connect to the primary. The timeout applies to it and to each Sentinel separately."""
         settings = self.settings
-        address = await self._ask_sentinels(patience) if settings.service else settings.addresses[0]
-        connection = self._connection(address, **settings.login)
+        address = await self._ask_sentinels(timeout) if settings.service else settings.addresses[0]
+        connection = self._new_connection(address, **settings.login)
         try:
-            async with asyncio.timeout(patience):
-                self._vet(await _read_info(connection))
-                if settings.database:  # Only now, or a Cluster would seem to lack the database.
+            async with asyncio.timeout(timeout):
+                self._inspect(await _read_info(connection))
+                # SELECT comes after the checks, because its error would hide that this is a
+                # Cluster.
+                if settings.database:
                     await connection.send_command("SELECT", settings.database)
                     await connection.read_response()
         except BaseException:
@@ -47,32 +49,34 @@ class Server:
             raise
         return connection
 
-    def explain(self, error: Exception) -> PostroadError:
-        return translate(error, self.url, self.settings.redact(str(error)))
+    def translate_error(self, error: Exception) -> PostroadError:
+        return translate_error(error, self.url, self.settings.redact(str(error)))
 
-    def _connection(self, address: Address, **options: Any) -> Connection:
+    def _new_connection(self, address: Address, **options: Any) -> Connection:
         host, port = address
         tls = self.settings.tls
-        # Callers time whole round trips themselves.
+        # Callers put a timeout on each whole round trip, so the socket needs none.
         options |= {"socket_timeout": None, "socket_connect_timeout": None, **(tls or {})}
         return (SSLConnection if tls else Connection)(host=host, port=port, protocol=2, **options)
 
-    async def _ask_sentinels(self, patience: float) -> Address:
+    async def _ask_sentinels(self, timeout: float) -> Address:
         sentinels, failures = self.settings.addresses, []
         for sentinel in list(sentinels):
             try:
-                return await self._ask(sentinel, patience)
-            except (*FAILURES, ConfigError) as error:
-                failures.append(error if isinstance(error, ConfigError) else self.explain(error))
-                self._demote(sentinel)
-        # One that could not be reached may yet know better than one that refused.
+                return await self._ask(sentinel, timeout)
+            except (*CLIENT_ERRORS, ConfigError) as error:
+                failures.append(
+                    error if isinstance(error, ConfigError) else self.translate_error(error)
+                )
+                self._try_last(sentinel)
+        # Prefer an error that is retried: a Sentinel that was down may yet know the primary.
         raise next((f for f in failures if isinstance(f, Unavailable)), failures[0])
 
-    async def _ask(self, sentinel: Address, patience: float) -> Address:
+    async def _ask(self, sentinel: Address, timeout: float) -> Address:
         service = self.settings.service
-        connection = self._connection(sentinel, **self.settings.sentinel_login)
+        connection = self._new_connection(sentinel, **self.settings.sentinel_login)
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 await connection.send_command("SENTINEL", "GET-MASTER-ADDR-BY-NAME", service)
                 primary = await connection.read_response()
         finally:
@@ -84,25 +88,26 @@ class Server:
             )
         return primary[0].decode(), int(primary[1])
 
-    def _demote(self, sentinel: Address) -> None:
+    def _try_last(self, sentinel: Address) -> None:
         self.settings.addresses.sort(key=sentinel.__eq__)
 
-    def _vet(self, info: dict[str, str]) -> None:
-        self._refuse_unfit(info)
-        self.findings = list(findings_in(self.url, info))
+    def _inspect(self, info: dict[str, str]) -> None:
+        """Refuse an unsupported server, warn of unsafe settings once, and notice a restart."""
+        self._refuse_unsupported(info)
+        self.findings = list(check_health(self.url, info))
         for finding in self.findings:
             if finding.finding not in self._warned:
                 self._warned.add(finding.finding)
                 log.warning("%s %s", finding.evidence, finding.remedy)
         run_id = info.get("run_id")
         if run_id is None or run_id != self._run_id:
-            self._run_id, self.met_at = run_id, time.monotonic()
+            self._run_id, self.first_seen_at = run_id, time.monotonic()
 
-    def _refuse_unfit(self, info: dict[str, str]) -> None:
+    def _refuse_unsupported(self, info: dict[str, str]) -> None:
         url = self.url
         mode = info.get("server_mode") or info.get("redis_mode")
         if mode == "cluster":
-            raise no_cluster(url)
+            raise cluster_error(url)
         if mode == "sentinel":
             raise ConfigError(
                 f"{url} is a Sentinel. Write {url.scheme}+sentinel://host:port/name-of-the-primary."
@@ -117,13 +122,13 @@ class Server:
         if self.settings.fsync and info.get("aof_enabled") == "0":
             raise ConfigError(f"{url} has AOF off, but fsync=true needs it. Set appendonly yes.")
         if info.get("role") == "slave":
-            # Not a ConfigError: in a failover, names and Sentinels lag behind.
-            self._demote(self.settings.addresses[0])
+            # This error is retried, because DNS and Sentinels lag behind during a failover.
+            self._try_last(self.settings.addresses[0])
             raise Unavailable(f"{url} leads to a replica. Name the primary, or wait for failover.")
 
 
 async def _read_info(connection: Connection) -> dict[str, str]:
-    """INFO, since hosted servers forbid CONFIG. Empty if that is forbidden too."""
+    """Settings come from INFO, since hosted servers forbid CONFIG. Empty if INFO is forbidden."""
     await connection.send_command("INFO")
     with suppress(ResponseError):
         text = (await connection.read_response()).decode(errors="replace")

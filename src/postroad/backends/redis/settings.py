@@ -1,10 +1,11 @@
-"""What a Redis URL says."""
+"""Reading and checking a Redis URL."""
 
 import re
 from pathlib import Path
 from typing import Any
 
-from postroad.core.errors import ConfigError, did_you_mean
+from postroad.backends.shared.url_options import check_option_names, read_option
+from postroad.core.errors import ConfigError
 from postroad.core.urls import BrokerURL
 
 Address = tuple[str, int]
@@ -14,21 +15,24 @@ _SENTINEL_OPTIONS = ("sentinel_username", "sentinel_password")
 _OPTIONS = ("replicas", "fsync", *_TLS_FILES, *_SENTINEL_OPTIONS)
 
 
-class Settings:
+class RedisSettings:
+    """The addresses, logins and options that a URL gives."""
+
     def __init__(self, url: BrokerURL) -> None:
         _check_form(url)
         port = 26379 if url.variant else 6379
         self.addresses = [(host or "localhost", given or port) for host, given in url.hosts]
         self.service, self.database = _read_path(url)
-        """Sentinel's name for the primary, if the addresses are those of Sentinels."""
+        """`service` is Sentinel's name for the primary. It is None unless the URL names Sentinels.
+        """
         self.login = _login(url.user, url.password)
         self.sentinel_login = _login(*map(url.query.get, _SENTINEL_OPTIONS))
         self.tls = _read_tls(url)
-        self.replicas = int(_read_option(url, "replicas", "[0-9]{1,3}", "a number") or 0)
-        self.fsync = _read_option(url, "fsync", "true|false", "true or false") == "true"
+        self.replicas = int(read_option(url, "replicas", "[0-9]{1,3}", "a number") or 0)
+        self.fsync = read_option(url, "fsync", "true|false", "true or false") == "true"
 
     def redact(self, text: str) -> str:
-        """A server that does not know a command repeats its arguments."""
+        """Hide passwords. A server's error for an unknown command repeats the arguments."""
         for login in (self.login, self.sentinel_login):
             if password := login["password"]:
                 text = text.replace(f"'{password}'", "'***'")
@@ -46,12 +50,7 @@ def _check_form(url: BrokerURL) -> None:
             f"{url} names several servers, but Postroad does not run on Cluster. Name one, or"
             f" write {url.scheme}+sentinel:// if they are Sentinels."
         )
-    for name in url.query:
-        if name not in _OPTIONS:
-            raise ConfigError(
-                f"{name!r} is not an option of {url}. There are {', '.join(_OPTIONS)}."
-                + did_you_mean(name, _OPTIONS)
-            )
+    check_option_names(url, _OPTIONS)
 
 
 def _read_path(url: BrokerURL) -> tuple[str | None, int]:
@@ -79,10 +78,3 @@ def _read_tls(url: BrokerURL) -> dict[str, Any] | None:
         if not Path(path).is_file():
             raise ConfigError(f"{name}={path} in {url} is not a file. Give a PEM file's path.")
     return files | {"ssl_cert_reqs": "required", "ssl_check_hostname": True} if is_secure else None
-
-
-def _read_option(url: BrokerURL, name: str, pattern: str, expected: str) -> str | None:
-    value = url.query.get(name)
-    if value is not None and not re.fullmatch(pattern, value):
-        raise ConfigError(f"{name}={value} in {url} is not valid. Give {expected}.")
-    return value

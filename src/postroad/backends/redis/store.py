@@ -1,53 +1,63 @@
-"""Locks, dedup records, rate limits, marks and history."""
+"""The store on Redis: locks, dedup records, rate limits, marks and history."""
 
-from postroad.backends.redis.link import Link
-from postroad.backends.redis.scripts import Call, milliseconds
-from postroad.backends.redis.server import Server
+from postroad.backends.redis.connection import RedisConnection
+from postroad.backends.redis.scripts import ScriptCall, milliseconds
+from postroad.backends.redis.server import RedisServer
 from postroad.ports.store import LockResult, Marks, Reservation, Store
 
 
 class RedisStore(Store):
     outbox = None
 
-    def __init__(self, server: Server) -> None:
-        self._link = Link(server)
-        self._history = Link(server)
+    def __init__(self, server: RedisServer) -> None:
+        self._connection = RedisConnection(server)
+        # History has its own connection, so that it does not hold up lock renewals.
+        self._history = RedisConnection(server)
 
     async def lock(self, owner: str, leases: dict[str, float]) -> list[LockResult]:
         wanted = [(name, milliseconds(lease)) for name, lease in leases.items()]
-        return list(map(LockResult, await self._link.run(Call("lock", owner=owner, leases=wanted))))
+        return list(
+            map(
+                LockResult,
+                await self._connection.run(ScriptCall("lock", owner=owner, leases=wanted)),
+            )
+        )
 
     async def unlock(self, owner: str, names: dict[str, float | None]) -> None:
         ended = [(name, milliseconds(keep or 0)) for name, keep in names.items()]
-        await self._link.run(Call("unlock", owner=owner, names=ended), durably=any(names.values()))
+        await self._connection.run(
+            ScriptCall("unlock", owner=owner, names=ended), durably=any(names.values())
+        )
 
     async def reserve(self, name: str, count: int, interval: float, horizon: float) -> Reservation:
-        call = Call("reserve", name=name, count=count, interval=interval, horizon=horizon)
-        granted, wait = await self._link.run(call)
+        call = ScriptCall("reserve", name=name, count=count, interval=interval, horizon=horizon)
+        granted, wait = await self._connection.run(call)
         return Reservation(granted, float(wait))
 
     async def marks(self, kind: str) -> Marks:
-        now, pairs = await self._link.run(Call("marks", kind=kind))
+        now, pairs = await self._connection.run(ScriptCall("marks", kind=kind))
         return Marks({name.decode(): value.decode() for name, value in pairs}, now / 1000)
 
     async def mark(
         self, kind: str, name: str, value: str | None, keep: float | None = None
     ) -> None:
-        lasts = None if keep is None else milliseconds(keep)
-        await self._link.run(Call("mark", kind=kind, name=name, value=value, keep=lasts))
+        keep_ms = None if keep is None else milliseconds(keep)
+        await self._connection.run(
+            ScriptCall("mark", kind=kind, name=name, value=value, keep=keep_ms)
+        )
 
     async def add_history(self, page: str, labels: list[str], keep: float) -> None:
-        call = Call("add_history", page.encode(), labels=labels, keep=milliseconds(keep))
+        call = ScriptCall("add_history", page.encode(), labels=labels, keep=milliseconds(keep))
         await self._history.run(call)
 
     async def find_history(self, label: str, limit: int) -> list[str]:
-        pages = await self._history.run(Call("find_history", label=label, limit=limit))
+        pages = await self._history.run(ScriptCall("find_history", label=label, limit=limit))
         return [page.decode() for page in pages]
 
     async def prune(self) -> None:
-        while await self._link.run(Call("expire")):
+        while await self._connection.run(ScriptCall("expire")):
             pass
 
     async def close(self) -> None:
-        await self._link.close()
+        await self._connection.close()
         await self._history.close()

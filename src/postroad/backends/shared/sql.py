@@ -1,12 +1,13 @@
 """What the SQLite and PostgreSQL backends share: statement files, and envelopes as rows."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from importlib.resources import files
 from typing import Any
 
 from postroad.backends.shared.records import decode_headers, to_json
-from postroad.core.envelope import Envelope
+from postroad.core.envelope import DeadLetter, Delivery, Envelope
 from postroad.ports.store import Row
 
 PAGE_BYTES = 16 * 2**20
@@ -45,3 +46,18 @@ def take_page(rows: Iterable[Row], max_bytes: int = PAGE_BYTES) -> list[Row]:
         if max_bytes <= 0:
             break
     return page
+
+
+def to_dead_letter(row: Row) -> DeadLetter:
+    seq, error, traceback, attempts, failed_at = row[:5]
+    return DeadLetter(to_envelope(row), error, traceback, attempts, failed_at, receipt=seq)
+
+
+def seqs_by_claim(deliveries: Iterable[Delivery]) -> dict[tuple[str, int], list[int]]:
+    """Group leased rows by their queue and lease token, so that one statement covers each group."""
+    claims = defaultdict(list)
+    for delivery in deliveries:
+        if delivery.receipt is not None:
+            seq, lease = delivery.receipt
+            claims[delivery.queue, lease].append(seq)
+    return claims

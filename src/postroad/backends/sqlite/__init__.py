@@ -1,4 +1,4 @@
-"""The embedded default: queues as leased rows in one SQLite file."""
+"""The default backend. Each message is a row in one SQLite file, and workers lease the rows."""
 
 from postroad.backends.sqlite.broker import SQLiteBroker
 from postroad.core.urls import BrokerURL

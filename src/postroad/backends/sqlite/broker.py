@@ -1,4 +1,4 @@
-"""Declaring, sending and cleaning up."""
+"""The SQLite broker: declaring queues, sending messages and pruning what has expired."""
 
 import sqlite3
 import time
@@ -8,8 +8,8 @@ from itertools import chain
 
 from postroad.backends.shared.records import decode_queue, merged, to_json
 from postroad.backends.sqlite.consumer import SQLiteConsumer
-from postroad.backends.sqlite.database import Database
-from postroad.backends.sqlite.file import File
+from postroad.backends.sqlite.database import SQLiteDatabase
+from postroad.backends.sqlite.file import SQLiteFile
 from postroad.backends.sqlite.inspector import SQLiteInspector
 from postroad.backends.sqlite.sending import SQL, statements_for
 from postroad.backends.sqlite.store import SQLiteStore
@@ -18,15 +18,15 @@ from postroad.core.specs import QueueSpec
 from postroad.ports.broker import Broker, ConsumerListener, ConsumerSpec, Features
 
 _SPARE_PAGES = 2_500
-"""Free pages to keep for reuse, and the most to give back in one transaction."""
-_ROWS_AT_ONCE = 250
+"""How many free pages to keep for reuse. It is also the most that one transaction releases."""
+_ROWS_PER_INSERT = 250
 
 
 class SQLiteBroker(Broker):
     features = Features(remote=False)
 
     def __init__(self, path: str) -> None:
-        self._database = Database(path)
+        self._database = SQLiteDatabase(path)
         self.inspector = SQLiteInspector(self._database)
         self.store = SQLiteStore(self._database, path)
 
@@ -53,45 +53,51 @@ class SQLiteBroker(Broker):
 
 def _send(db: sqlite3.Connection, messages: Sequence[Outgoing]) -> None:
     for statement, rows in statements_for(messages):
-        # Many rows a statement, since each statement must win the GIL back from a busy sender.
-        whole = len(rows) - len(rows) % _ROWS_AT_ONCE
-        for start in range(0, whole, _ROWS_AT_ONCE):
-            values = list(chain.from_iterable(rows[start : start + _ROWS_AT_ONCE]))
-            db.execute(_widened(statement), values)
+        # Insert many rows with each statement. Every statement releases the GIL, and then has to
+        # wait for a busy sending thread to give it back.
+        whole = len(rows) - len(rows) % _ROWS_PER_INSERT
+        for start in range(0, whole, _ROWS_PER_INSERT):
+            values = list(chain.from_iterable(rows[start : start + _ROWS_PER_INSERT]))
+            db.execute(_multi_row(statement), values)
         db.executemany(statement, rows[whole:])
 
 
 @cache
-def _widened(insert: str) -> str:
+def _multi_row(insert: str) -> str:
+    """Turn an INSERT of one row into an INSERT of `_ROWS_PER_INSERT` rows."""
     head, row = insert.rstrip("; \n").split("VALUES ")
-    return f"{head}VALUES {', '.join([row] * _ROWS_AT_ONCE)}"
+    return f"{head}VALUES {', '.join([row] * _ROWS_PER_INSERT)}"
 
 
 def _declare(db: sqlite3.Connection, queues: Sequence[QueueSpec]) -> list[QueueSpec]:
-    """Return those that have more of the log to copy, in a transaction of their own."""
+    """Declare queues, and return those that need another call.
+
+    A new subscription with a `start` first copies past events from the log. It copies one batch in
+    each transaction, so that other writers are not kept waiting.
+    """
     unfinished = []
     for queue in queues:
         copied = None if queue.start is None else 0
         if known := db.execute(SQL["find_queue"], (queue.name,)).fetchone():
             queue, copied = merged(decode_queue(known[0]), queue), known[1]
         if copied is not None:
-            copied = _copy_history(db, queue, after=copied)
+            copied = _copy_log(db, queue, after=copied)
         db.execute(SQL["save_queue"], (queue.name, to_json(queue), queue.ordered, copied))
         if copied is not None:
             unfinished.append(queue)
             continue
-        # Only now, with the copy at the log's end, so that no live event can get ahead of it.
+        # Subscribe only once the copy is complete, so that no live event overtakes a past one.
         for event in queue.events:
             db.execute(SQL["save_event"], (event.name, to_json(event)))
             db.execute(SQL["subscribe"], (event.name, queue.name))
     return unfinished
 
 
-def _copy_history(db: sqlite3.Connection, queue: QueueSpec, after: int) -> int | None:
-    """Copy the next stretch of the log. Say where it ended, or None if the log did."""
+def _copy_log(db: sqlite3.Connection, queue: QueueSpec, after: int) -> int | None:
+    """Copy the next batch of the log. Return its last `seq`, or None if the copy is complete."""
     (until,) = db.execute(SQL["log_window"], (after,)).fetchone()
     db.execute(
-        SQL["copy_history"],
+        SQL["copy_log"],
         {
             "queue": queue.name,
             "ordered": queue.ordered,
@@ -105,8 +111,8 @@ def _copy_history(db: sqlite3.Connection, queue: QueueSpec, after: int) -> int |
     return None if until in (None, db.execute(SQL["log_end"]).fetchone()[0]) else int(until)
 
 
-def _prune(file: File) -> bool:
-    """One short step. Say whether there is more to do."""
+def _prune(file: SQLiteFile) -> bool:
+    """Prune for one short transaction. Return whether there is more to do."""
     with file.writing() as db:
         db.execute(SQL["expire_consumers"], (time.time(),))
         expired = db.execute(SQL["expire_log"], (time.time(),)).rowcount

@@ -1,11 +1,10 @@
-"""Claiming, renewing and settling leased rows."""
+"""Claiming, renewing and settling messages in a SQLite file."""
 
-import asyncio
 import math
 import secrets
 import sqlite3
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from typing import NamedTuple
 
@@ -13,12 +12,14 @@ from postroad.backends.shared.records import to_json
 from postroad.backends.shared.sql import (
     PAGE_BYTES,
     load_statements,
+    seqs_by_claim,
     take_page,
     to_columns,
     to_envelope,
 )
-from postroad.backends.sqlite.database import Database
-from postroad.backends.sqlite.file import File
+from postroad.backends.shared.timers import Presence, WakeTimer
+from postroad.backends.sqlite.database import SQLiteDatabase
+from postroad.backends.sqlite.file import SQLiteFile
 from postroad.core.envelope import Delivery
 from postroad.core.errors import QueueMissing
 from postroad.core.outcomes import Ack, Dead, Outcome, RetryLater
@@ -26,43 +27,47 @@ from postroad.ports.broker import Consumer, ConsumerListener, ConsumerSpec, Cred
 
 SQL = load_statements(__package__, "consume.sql")
 
-_LONGEST_NAP = 1.0
-_BENEFIT_OF_DOUBT = 0.25
-"""How long the write lock must have been free before an ended lease is taken from its holder."""
+_MAX_WAIT = 1.0
+"""An idle consumer looks at its queues at least this often, even if nothing has changed."""
+_RECLAIM_GRACE = 0.25
+"""How long the write lock must have been free before an expired lease is reclaimed."""
 
 
-class Survey(NamedTuple):
+class _QueueTimes(NamedTuple):
+    """When each queue's next message is due, and when the first lease ends. Infinity is never."""
+
     next_due: dict[str, float]
     first_lease_end: float
 
 
 class SQLiteConsumer(Consumer):
-    """A receipt is the row's `seq` and the `lease` token of the claim that took it."""
+    """Fetches messages by claiming them. A claim leases a batch of one queue's rows.
+
+    Each claim writes a new token to the `lease` column of its rows. A delivery's receipt is the
+    row's `seq` and that token, so an outcome has no effect once the row has been claimed again.
+    """
 
     def __init__(
-        self, database: Database, sources: Sequence[ConsumerSpec], listener: ConsumerListener
+        self, database: SQLiteDatabase, sources: Sequence[ConsumerSpec], listener: ConsumerListener
     ) -> None:
         self._database = database
         self._sources = {source.spec.name: source for source in sources}
         self._queues = to_json(list(self._sources))
         self._listener = listener
-        self._id = secrets.randbits(63)
-        self._lease = secrets.randbits(62)
-        self._announce_every = min(5, *(source.lease / 3 for source in sources))
-        self._announce_at = 0.0
-        self._doubted_at = math.inf
-        self._alarm: asyncio.TimerHandle | None = None
+        self._lease_token = secrets.randbits(62)
+        self._presence = Presence(min(source.lease for source in sources))
+        self._timer = WakeTimer(listener.wake)
+        self._grace_started_at = math.inf
+        """Since when an expired lease could have been renewed. Infinity if none has expired."""
         database.watchers.add(listener.wake)
 
     async def settle_and_fetch(
         self, outcomes: Sequence[Outcome], credits: Sequence[Credit]
     ) -> list[Delivery]:
-        deliveries, look_again_at = await self._database.run(self._exchange, outcomes, credits)
-        if self._alarm is not None:
-            self._alarm.cancel()
-        nap = min(look_again_at - time.time(), _LONGEST_NAP)
-        self._alarm = asyncio.get_running_loop().call_later(nap, self._listener.wake)
-        if outcomes:  # Another consumer of this process may want what they freed.
+        deliveries, wake_at = await self._database.run(self._settle_and_claim, outcomes, credits)
+        self._timer.set(min(wake_at - time.time(), _MAX_WAIT))
+        # Settling may have made messages available to another consumer in this process.
+        if outcomes:
             self._database.notify()
         return deliveries
 
@@ -71,77 +76,84 @@ class SQLiteConsumer(Consumer):
             self._listener.lost(lost)
 
     async def is_drained(self, horizon: float) -> bool:
-        survey = await self._database.run(lambda file: self._survey(file.connection()))
-        soon = time.time() + horizon
-        return survey.first_lease_end == math.inf and all(
-            d > soon for d in survey.next_due.values()
-        )
+        times = await self._database.run(lambda file: self._read_times(file.connection()))
+        has_leases = times.first_lease_end < math.inf
+        return not has_leases and min(times.next_due.values()) > time.time() + horizon
 
     async def stop(self) -> None:
-        """Nothing is fetched ahead."""
+        """There is nothing to give back, because this consumer does not prefetch."""
 
     async def close(self) -> None:
         self._database.watchers.discard(self._listener.wake)
-        if self._alarm is not None:
-            self._alarm.cancel()
-        await self._database.change(SQL["leave"], (self._id,))
+        self._timer.cancel()
+        await self._database.change(SQL["leave"], (self._presence.consumer_id,))
 
-    def _exchange(
-        self, file: File, outcomes: Sequence[Outcome], credits: Sequence[Credit]
+    def _settle_and_claim(
+        self, file: SQLiteFile, outcomes: Sequence[Outcome], credits: Sequence[Credit]
     ) -> tuple[list[Delivery], float]:
-        if not outcomes:  # An idle look takes no write lock.
-            next_chore = self._next_chore(self._survey(file.connection()), credits)
-            if next_chore > time.time():
-                return [], next_chore
+        """Run on the database thread. Return the deliveries, and when to fetch again."""
+        # An idle consumer only reads, so that it does not compete for the write lock.
+        if not outcomes:
+            wake_at = self._next_wake(self._read_times(file.connection()), credits)
+            if wake_at > time.time():
+                return [], wake_at
         with file.writing() as db:
             now = time.time()
             _settle(db, outcomes, now)
-            survey = self._survey(db)
-            if self._may_reclaim(survey, now):
-                db.execute(SQL["reclaim"], {"queues": self._queues, "ended_by": self._doubted_at})
-                self._doubted_at = math.inf
-                survey = self._survey(db)
+            times = self._read_times(db)
+            if self._may_reclaim(times, now):
+                expired = {"queues": self._queues, "ended_by": self._grace_started_at}
+                db.execute(SQL["reclaim"], expired)
+                self._grace_started_at = math.inf
+                times = self._read_times(db)
             self._announce(db, now)
-            due = [demand for demand in credits if survey.next_due[demand.queue] <= now]
-            deliveries = [delivery for demand in due for delivery in self._claim(db, demand, now)]
-        return deliveries, self._next_chore(survey, credits)
+            due = [credit for credit in credits if times.next_due[credit.queue] <= now]
+            deliveries = [delivery for credit in due for delivery in self._claim(db, credit, now)]
+        return deliveries, self._next_wake(times, credits)
 
-    def _survey(self, db: sqlite3.Connection) -> Survey:
+    def _read_times(self, db: sqlite3.Connection) -> _QueueTimes:
         next_due, first_lease_end = {}, math.inf
-        for queue, exists, due, lease_end in db.execute(SQL["survey"], (self._queues,)).fetchall():
+        rows = db.execute(SQL["queue_times"], (self._queues,)).fetchall()
+        for queue, exists, due, lease_end in rows:
             if not exists:
                 raise QueueMissing(queue)
             next_due[queue] = due or math.inf
             first_lease_end = min(first_lease_end, lease_end or math.inf)
-        return Survey(next_due, first_lease_end)
+        return _QueueTimes(next_due, first_lease_end)
 
-    def _next_chore(self, survey: Survey, credits: Sequence[Credit]) -> float:
-        doubting = self._doubted_at < math.inf
-        reclaim_at = self._doubted_at + _BENEFIT_OF_DOUBT if doubting else survey.first_lease_end
-        return min(reclaim_at, self._announce_at, *(survey.next_due[d.queue] for d in credits))
+    def _next_wake(self, times: _QueueTimes, credits: Sequence[Credit]) -> float:
+        in_grace = self._grace_started_at < math.inf
+        reclaim_at = self._grace_started_at + _RECLAIM_GRACE if in_grace else times.first_lease_end
+        next_due = (times.next_due[credit.queue] for credit in credits)
+        return min(reclaim_at, self._presence.due_at, *next_due)
 
-    def _may_reclaim(self, survey: Survey, now: float) -> bool:
-        """A lease may have ended only because someone's long transaction kept its holder out."""
-        if survey.first_lease_end > now:
-            self._doubted_at = math.inf
-        elif not self._database.last_held_up < self._doubted_at <= now:
-            self._doubted_at = now
-        return now - self._doubted_at >= _BENEFIT_OF_DOUBT
+    def _may_reclaim(self, times: _QueueTimes, now: float) -> bool:
+        """Whether expired leases may be taken from their holders now.
+
+        A live holder cannot renew its lease while someone's long transaction has the write lock. So
+        an expired lease gets a grace period, which restarts after each long wait for that lock.
+        """
+        if times.first_lease_end > now:
+            self._grace_started_at = math.inf
+        elif not self._database.last_blocked_at < self._grace_started_at <= now:
+            self._grace_started_at = now
+        return now - self._grace_started_at >= _RECLAIM_GRACE
 
     def _announce(self, db: sqlite3.Connection, now: float) -> None:
-        if now >= self._announce_at:
-            until = now + 3 * self._announce_every
-            db.execute(SQL["announce"], {"id": self._id, "queues": self._queues, "until": until})
-            self._announce_at = now + self._announce_every
+        presence = self._presence
+        if presence.is_due(now):
+            row = {"id": presence.consumer_id, "queues": self._queues, "until": now + presence.ttl}
+            db.execute(SQL["announce"], row)
+            presence.mark_announced(now)
 
-    def _claim(self, db: sqlite3.Connection, demand: Credit, now: float) -> list[Delivery]:
-        queue, source = demand.queue, self._sources[demand.queue]
-        with closing(db.execute(SQL["due"], (queue, now, demand.count))) as cursor:
-            rows = take_page(cursor, min(demand.bytes, PAGE_BYTES))
+    def _claim(self, db: sqlite3.Connection, credit: Credit, now: float) -> list[Delivery]:
+        queue, source = credit.queue, self._sources[credit.queue]
+        with closing(db.execute(SQL["due"], (queue, now, credit.count))) as cursor:
+            rows = take_page(cursor, min(credit.bytes, PAGE_BYTES))
         seqs = to_json([row[0] for row in rows])
-        lease = self._lease = self._lease + 1
+        lease = self._lease_token = self._lease_token + 1
         if source.ack_first:
-            db.execute(SQL["take"], (seqs,))
+            db.execute(SQL["ack_first"], (seqs,))
         else:
             db.execute(SQL["lease"], {"seqs": seqs, "lease": lease, "until": now + source.lease})
         return [
@@ -157,12 +169,13 @@ class SQLiteConsumer(Consumer):
         ]
 
     def _extend(self, db: sqlite3.Connection, deliveries: Sequence[Delivery]) -> list[Delivery]:
-        lost: list[Delivery] = []
-        for lease, claim in _by_claim(deliveries).items():
-            until = time.time() + self._sources[claim[0].queue].lease
-            kept = set(db.execute(SQL["extend"], {**_fence(lease, claim), "until": until}))
-            lost += (delivery for delivery in claim if delivery.receipt[:1] not in kept)
-        return lost
+        """Renew the leases, and return the deliveries that are no longer ours."""
+        lost = set()
+        for (queue, lease), seqs in seqs_by_claim(deliveries).items():
+            until = time.time() + self._sources[queue].lease
+            kept = set(db.execute(SQL["extend"], {**_claimed_rows(lease, seqs), "until": until}))
+            lost |= {(seq, lease) for seq in seqs if (seq,) not in kept}
+        return [delivery for delivery in deliveries if delivery.receipt in lost]
 
 
 def _settle(db: sqlite3.Connection, outcomes: Sequence[Outcome], now: float) -> None:
@@ -172,30 +185,25 @@ def _settle(db: sqlite3.Connection, outcomes: Sequence[Outcome], now: float) -> 
         if isinstance(outcome, Ack):
             acked.append(delivery)
         elif isinstance(outcome, Dead):
-            _bury(db, outcome, now)
+            _dead_letter(db, outcome, now)
         else:
             seq, lease = delivery.receipt
             row = {"seq": seq, "lease": lease, "now": now, "delay": outcome.delay}
-            db.execute(SQL["again" if isinstance(outcome, RetryLater) else "release"], row)
-    for lease, claim in _by_claim(acked).items():
-        db.execute(SQL["ack"], _fence(lease, claim))
+            db.execute(SQL["retry" if isinstance(outcome, RetryLater) else "release"], row)
+    for (_, lease), seqs in seqs_by_claim(acked).items():
+        db.execute(SQL["ack"], _claimed_rows(lease, seqs))
 
 
-def _bury(db: sqlite3.Connection, dead: Dead, now: float) -> None:
+def _dead_letter(db: sqlite3.Connection, dead: Dead, now: float) -> None:
     delivery = dead.delivery
-    receipt = delivery.receipt
-    if receipt is None or db.execute(SQL["ack"], _fence(receipt[1], [delivery])).rowcount:
-        failure = (delivery.queue, dead.error, dead.traceback, dead.attempts, now)
-        db.execute(SQL["bury"], (*failure, *to_columns(delivery.envelope)))
+    if delivery.receipt is not None:
+        seq, lease = delivery.receipt
+        if not db.execute(SQL["ack"], _claimed_rows(lease, [seq])).rowcount:
+            return  # The message is no longer ours.
+    failure = (delivery.queue, dead.error, dead.traceback, dead.attempts, now)
+    db.execute(SQL["add_dead_letter"], (*failure, *to_columns(delivery.envelope)))
 
 
-def _by_claim(deliveries: Iterable[Delivery]) -> dict[int, list[Delivery]]:
-    claims: dict[int, list[Delivery]] = {}
-    for delivery in deliveries:
-        if delivery.receipt is not None:
-            claims.setdefault(delivery.receipt[1], []).append(delivery)
-    return claims
-
-
-def _fence(lease: int, claim: list[Delivery]) -> dict[str, object]:
-    return {"lease": lease, "seqs": to_json([delivery.receipt[0] for delivery in claim])}
+def _claimed_rows(lease: int, seqs: list[int]) -> dict[str, object]:
+    """Parameters that select these rows only while they still carry this lease token."""
+    return {"lease": lease, "seqs": to_json(seqs)}

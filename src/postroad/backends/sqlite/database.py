@@ -1,4 +1,4 @@
-"""The thread on which a SQLite file is used, since every call to it blocks."""
+"""Running SQLite's blocking calls on a thread, and noticing what other processes commit."""
 
 import asyncio
 import os
@@ -11,39 +11,46 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from postroad.backends.sqlite.file import File
+from postroad.backends.sqlite.file import SQLiteFile
 from postroad.core.errors import PostroadError
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_LOCK_PATIENCE = 30.0
-_SHORTEST_POLL, _LONGEST_POLL = 0.003, 0.025
+_LOCK_TIMEOUT = 30.0
+_LONG_LOCK_WAIT = 0.2
+_MIN_POLL_INTERVAL, _MAX_POLL_INTERVAL = 0.003, 0.025
 _POLL_GROWTH = 1.1
-"""Messages come in runs, so look often after a change, and ever less often without one."""
+"""Messages come in bursts, so poll often after a change and slow down while there is none."""
 
 _Call = tuple[Callable[[], Any], asyncio.Future[Any]]
 
 
-class Database:
+class SQLiteDatabase:
+    """An async interface to a SQLite file, served by one thread.
+
+    Between calls, the thread polls the file for commits by other connections. That is why it is not
+    a `ThreadPool`: with a pool, every poll would have to wake the I/O thread too.
+    """
+
     def __init__(self, path: str) -> None:
-        self._file = File(path)
+        self._file = SQLiteFile(path)
         self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._in_use = threading.Lock()
         self.watchers: set[Callable[[], None]] = set()
         """Called on the I/O thread when there may be new work in the file."""
-        self.last_held_up = 0.0
-        """When we last had to wait long for the write lock."""
+        self.last_blocked_at = 0.0
+        """When a call last waited long for the write lock."""
         _databases.add(self)
 
     async def run(
-        self, work: Callable[Concatenate[File, P], T], *args: P.args, **kwargs: P.kwargs
+        self, work: Callable[Concatenate[SQLiteFile, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """Call `work(file, ...)` on the thread, again and again while the file is locked."""
+        """Call `work(file, ...)` on the thread. It is retried while the file is locked."""
         loop = asyncio.get_running_loop()
         if self._thread is None:
-            # A daemon of our own: an executor would refuse a send made while Python exits.
+            # The thread is a daemon, so that it still serves sends while Python exits.
             self._thread = threading.Thread(
                 target=self._serve, args=[loop], name="postroad-sqlite", daemon=True
             )
@@ -55,7 +62,7 @@ class Database:
     async def commit(self, work: Callable[[sqlite3.Connection], T]) -> T:
         """Call `work(db)` in a write transaction."""
 
-        def transact(file: File) -> T:
+        def transact(file: SQLiteFile) -> T:
             with file.writing() as db:
                 return work(db)
 
@@ -67,13 +74,13 @@ class Database:
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> T:
-        """`commit`, and tell this process's consumers."""
+        """Like `commit`, and then wake this process's consumers."""
         result = await self.commit(lambda db: work(db, *args, **kwargs))
         self.notify()
         return result
 
     async def change(self, sql: str, parameters: Any) -> int:
-        """Commit one statement, and say how many rows it changed."""
+        """Commit one statement, and return how many rows it changed."""
         return await self.commit(lambda db: db.execute(sql, parameters).rowcount)
 
     async def read(self, sql: str, parameters: Any = ()) -> list[Any]:
@@ -85,38 +92,39 @@ class Database:
 
     async def close(self) -> None:
         if self._thread is not None:
-            await self.run(File.close)
+            await self.run(SQLiteFile.close)
             self._calls.put(None)
             self._thread = None
 
     def _serve(self, loop: asyncio.AbstractEventLoop) -> None:
-        poll = _SHORTEST_POLL
+        poll = _MIN_POLL_INTERVAL
         while True:
             try:
                 call = self._calls.get(timeout=poll if self.watchers else None)
             except queue.Empty:
-                poll = min(poll * _POLL_GROWTH, _LONGEST_POLL)
+                poll = min(poll * _POLL_GROWTH, _MAX_POLL_INTERVAL)
                 with self._in_use, suppress(sqlite3.Error, PostroadError):
                     if self._file.has_changed():
-                        poll = _SHORTEST_POLL
+                        poll = _MIN_POLL_INTERVAL
                         loop.call_soon_threadsafe(self.notify)
                 continue
             if call is None:
                 return
-            self._answer(loop, *call)
-            del call  # Or the last batch would stay in memory for as long as we idle.
+            self._run_call(loop, *call)
+            # Otherwise the last batch would stay in memory while the thread is idle.
+            del call
 
-    def _answer(
+    def _run_call(
         self, loop: asyncio.AbstractEventLoop, work: Callable[[], Any], result: asyncio.Future[Any]
     ) -> None:
         try:
-            value = self._persist(work, result)
+            value = self._retry_while_locked(work, result)
         except Exception as error:
             loop.call_soon_threadsafe(_resolve, result, result.set_exception, error)
         else:
             loop.call_soon_threadsafe(_resolve, result, result.set_result, value)
 
-    def _persist(self, work: Callable[[], Any], result: asyncio.Future[Any]) -> Any:
+    def _retry_while_locked(self, work: Callable[[], Any], result: asyncio.Future[Any]) -> Any:
         started = time.monotonic()
         while True:
             try:
@@ -125,11 +133,12 @@ class Database:
             except sqlite3.Error as error:
                 waited = time.monotonic() - started
                 busy = getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
-                if not busy or waited > _LOCK_PATIENCE or result.cancelled():
-                    raise self._file.explain(error) from error
-                if waited > 0.2:
-                    self.last_held_up = time.time()
-                time.sleep(0.001)  # Some refusals come at once, without SQLite's own wait.
+                if not busy or waited > _LOCK_TIMEOUT or result.cancelled():
+                    raise self._file.translate_error(error) from error
+                if waited > _LONG_LOCK_WAIT:
+                    self.last_blocked_at = time.time()
+                # SQLite sometimes reports a lock without waiting first, so pause to avoid spinning.
+                time.sleep(0.001)
 
 
 def _resolve(result: asyncio.Future[Any], settle: Callable[[Any], None], value: object) -> None:
@@ -137,11 +146,12 @@ def _resolve(result: asyncio.Future[Any], settle: Callable[[Any], None], value: 
         settle(value)
 
 
-# SQLite keeps its locks per process, and a fork would inherit the belief in them without the
-# locks. Even its own new connections would be unsafe, so no connection is open across a fork.
-_databases: weakref.WeakSet[Database] = weakref.WeakSet()
+# SQLite tracks its file locks for the whole process. A forked child would inherit that record but
+# not the locks, which would make even its new connections unsafe. So every connection is closed
+# before a fork, and is reopened on its next use.
+_databases: weakref.WeakSet[SQLiteDatabase] = weakref.WeakSet()
 _forking = threading.Lock()
-_paused: list[Database] = []
+_paused: list[SQLiteDatabase] = []
 
 
 def _before_fork() -> None:

@@ -1,4 +1,4 @@
-"""One SQLite file: opening it, its write lock and its checkpoints. All blocking."""
+"""Opening a SQLite file, taking its write lock and checkpointing it."""
 
 import os
 import sqlite3
@@ -9,13 +9,15 @@ from pathlib import Path
 from postroad.backends.sqlite import schema
 from postroad.core.errors import ConfigError, PostroadError, QueueFull, Unavailable
 
-_OLDEST_SQLITE = (3, 35)
+_MIN_SQLITE_VERSION = (3, 35)
 _WAL_LIMIT = 4 * 2**20
 _BUSY_TIMEOUT = 0.01
-"""Short, and retried by the caller: SQLite's own waits grow to 100 ms, which starves a writer."""
+"""Kept short, and the caller retries. SQLite's own waits grow to 100 ms and starve a writer."""
 
 
-class File:
+class SQLiteFile:
+    """One connection to the file, opened on demand. Every method blocks."""
+
     def __init__(self, path: str) -> None:
         self.path = path
         self._db: sqlite3.Connection | None = None
@@ -23,7 +25,7 @@ class File:
         self._seen_version: int | None = None
 
     def connection(self) -> sqlite3.Connection:
-        # Writing on to a file that was deleted or replaced would lose all that we write.
+        # Reopen if the file was deleted or replaced. Writes to the old file would be lost.
         if self._db is None or _inode(self.path) != self._inode:
             self.close()
             self._db = self._open()
@@ -32,21 +34,24 @@ class File:
 
     @contextmanager
     def writing(self) -> Iterator[sqlite3.Connection]:
+        """A write transaction, followed by a checkpoint if the WAL has grown too large."""
         db = self.connection()
         with _transaction(db):
             yield db
-        with suppress(OSError, sqlite3.OperationalError):  # The commit stands; try next time.
+        # The commit has succeeded. A checkpoint that fails is tried again after the next one.
+        with suppress(OSError, sqlite3.OperationalError):
             if os.stat(f"{self.path}-wal").st_size > _WAL_LIMIT:  # noqa: PTH116
                 self.checkpoint()
 
     def checkpoint(self) -> None:
-        # Before 3.51.3 a checkpoint beside a commit can corrupt the file (the WAL-reset bug). So
-        # none is automatic: a second connection makes them while the first holds the write lock.
+        # Before SQLite 3.51.3, a checkpoint that overlaps a commit can corrupt the file (the
+        # WAL-reset bug). So automatic checkpoints are off, and a second connection checkpoints
+        # while the first one holds the write lock.
         with _transaction(self.connection()), closing(self._connect()) as second:
             second.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
     def has_changed(self) -> bool:
-        """Whether another connection has committed since the last look."""
+        """Whether another connection has committed since the previous call."""
         seen = self._seen_version
         (self._seen_version,) = self.connection().execute("PRAGMA data_version").fetchone()
         return bool(self._seen_version != seen)
@@ -56,8 +61,8 @@ class File:
             self._db.close()
         self._db = self._seen_version = None
 
-    def explain(self, error: sqlite3.Error) -> PostroadError:
-        """The error in the ports' terms."""
+    def translate_error(self, error: sqlite3.Error) -> PostroadError:
+        """The Postroad error that stands for an error of SQLite."""
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         if code == sqlite3.SQLITE_BUSY:
             return Unavailable(f"Another connection keeps a write transaction open on {self.path}.")
@@ -84,7 +89,7 @@ class File:
         return db
 
     def _open(self) -> sqlite3.Connection:
-        if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+        if sqlite3.sqlite_version_info < _MIN_SQLITE_VERSION:
             raise ConfigError(
                 f"This Python has SQLite {sqlite3.sqlite_version}, and Postroad needs 3.35 or"
                 " later. Upgrade it, or use another broker."
@@ -117,7 +122,8 @@ def _version(db: sqlite3.Connection) -> int:
 
 @contextmanager
 def _transaction(db: sqlite3.Connection) -> Iterator[None]:
-    # IMMEDIATE waits for the lock, where upgrading a read would fail at once.
+    # BEGIN IMMEDIATE waits for the write lock. A read transaction that goes on to write would fail
+    # at once if the lock were taken.
     db.execute("BEGIN IMMEDIATE")
     try:
         yield

@@ -1,4 +1,4 @@
-"""Queue figures, dead letters, the log, and deleting."""
+"""Admin operations on SQLite: queue stats, dead letters, the event log, purge and remove."""
 
 import sqlite3
 import time
@@ -6,10 +6,10 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import closing
 
 from postroad.backends.shared.records import decode_event, decode_queue, to_json
-from postroad.backends.shared.sql import load_statements, take_page, to_envelope
-from postroad.backends.sqlite.checkup import check
-from postroad.backends.sqlite.database import Database
-from postroad.backends.sqlite.file import File
+from postroad.backends.shared.sql import load_statements, take_page, to_dead_letter, to_envelope
+from postroad.backends.sqlite.database import SQLiteDatabase
+from postroad.backends.sqlite.file import SQLiteFile
+from postroad.backends.sqlite.health import check_health
 from postroad.core.envelope import DeadLetter, Envelope
 from postroad.core.specs import Catalog, QueueSpec
 from postroad.ports.broker import Finding, Inspector, QueueStats
@@ -21,7 +21,7 @@ _READY, _PARKED = 0, 2
 
 
 class SQLiteInspector(Inspector):
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: SQLiteDatabase) -> None:
         self._database = database
 
     async def catalog(self) -> Catalog:
@@ -35,16 +35,16 @@ class SQLiteInspector(Inspector):
         return [QueueStats(*row) for row in rows]
 
     async def check_health(self) -> list[Finding]:
-        return await self._database.run(lambda file: list(check(file)))
+        return await self._database.run(lambda file: list(check_health(file)))
 
     async def dead_letters(self, queue: QueueSpec) -> AsyncGenerator[list[DeadLetter], None]:
         async for rows in self._pages("dead", queue=queue.name):
-            yield [DeadLetter(to_envelope(row), *row[1:5], receipt=row[0]) for row in rows]  # type: ignore[misc]
+            yield list(map(to_dead_letter, rows))
 
     async def redrive(self, queue: QueueSpec, letters: Sequence[DeadLetter]) -> int:
         def move(db: sqlite3.Connection) -> int:
             parameters = {"seqs": _seqs(letters), "ordered": queue.ordered, "now": time.time()}
-            db.execute(SQL["revive"], parameters)
+            db.execute(SQL["redrive"], parameters)
             return db.execute(SQL["discard"], (_seqs(letters),)).rowcount
 
         return await self._database.write(move)
@@ -61,7 +61,8 @@ class SQLiteInspector(Inspector):
 
     async def purge(self, queue: QueueSpec) -> AsyncGenerator[int, None]:
         ((end,),) = await self._database.read(SQL["messages_end"])
-        for state in (_PARKED, _READY):  # In this order, or deleting a key's first wakes its next.
+        # Parked rows go first, because deleting a key's first message makes its next one ready.
+        for state in (_PARKED, _READY):
             parameters = {"queue": queue.name, "state": state, "end": end}
             while deleted := await self._database.change(SQL["purge"], parameters):
                 yield deleted
@@ -71,14 +72,15 @@ class SQLiteInspector(Inspector):
             for part in ("subscriptions", "messages", "dead", "queue"):
                 db.execute(SQL[f"remove_{part}"], (queue.name,))
 
-        async for _ in self.purge(queue):  # The bulk goes in short transactions.
+        # Purge first, so that most rows are deleted in short transactions.
+        async for _ in self.purge(queue):
             pass
         await self._database.write(remove_all)
 
     async def _pages(self, table: str, **parameters: object) -> AsyncGenerator[list[Row], None]:
-        """Page up to where the table ends now, holding no cursor open in between."""
+        """Read pages up to the table's present end. No cursor stays open between pages."""
 
-        def read_page(file: File, after: int) -> list[Row]:
+        def read_page(file: SQLiteFile, after: int) -> list[Row]:
             bounds = {"after": after, "end": end, "now": time.time()}
             with closing(
                 file.connection().execute(SQL[f"{table}_page"], parameters | bounds)

@@ -1,4 +1,4 @@
-"""Writing in a user's transaction. It never needs our own connection, which they may lock out."""
+"""Sending and recording inside a user's SQLite transaction."""
 
 import time
 from collections.abc import Sequence
@@ -8,8 +8,8 @@ from pathlib import Path
 from postroad.backends.shared.records import to_json
 from postroad.backends.shared.sql import load_statements, take_page
 from postroad.backends.sqlite import schema
-from postroad.backends.sqlite.database import Database
-from postroad.backends.sqlite.file import File
+from postroad.backends.sqlite.database import SQLiteDatabase
+from postroad.backends.sqlite.file import SQLiteFile
 from postroad.backends.sqlite.sending import statements_for
 from postroad.core.envelope import Outgoing
 from postroad.core.specs import QueueSpec
@@ -19,9 +19,15 @@ SQL = load_statements(__package__, "store.sql")
 
 
 class SQLiteOutbox(Outbox):
+    """Methods that take a `session` use only the user's connection.
+
+    The user's transaction may hold the write lock, so waiting for Postroad's own connection could
+    deadlock.
+    """
+
     dialect = "SQLite"
 
-    def __init__(self, database: Database, path: str) -> None:
+    def __init__(self, database: SQLiteDatabase, path: str) -> None:
         self._database = database
         self._path = path
 
@@ -29,10 +35,12 @@ class SQLiteOutbox(Outbox):
         (_, _, filename), *_ = await session.execute("PRAGMA database_list")
         if not filename or str(Path(filename).resolve()) != self._path:
             return False
-        # Write before reading: a write waits for the lock, but a read that turns into one fails.
+        # Start with a write, which waits for the write lock. A transaction that starts with a read
+        # fails at once if the lock is taken when it goes on to write.
         try:
             await session.execute(SQL["take_write_lock"])
-        except Exception as error:  # Each library has a class of its own for it.
+        except Exception as error:
+            # Each database library raises its own class of error for a missing table.
             if "no such table" not in str(error):
                 raise
             await session.execute(schema.ADD_VERSION)
@@ -62,7 +70,7 @@ class SQLiteOutbox(Outbox):
         await session.execute(SQL["add_to_outbox"], (backend, content))
 
     async def read(self, backend: str) -> list[OutboxEntry]:
-        def read_page(file: File) -> list[OutboxEntry]:
+        def read_page(file: SQLiteFile) -> list[OutboxEntry]:
             with closing(file.connection().execute(SQL["read_outbox"], (backend,))) as rows:
                 return [OutboxEntry(*row) for row in take_page(rows)]
 
@@ -73,7 +81,7 @@ class SQLiteOutbox(Outbox):
         await self._database.change(SQL["delete_from_outbox"], (seqs,))
 
     async def has_entries(self, backend: str) -> bool:
-        return bool(await self._database.read(SQL["peek_into_outbox"], (backend,)))
+        return bool(await self._database.read(SQL["has_outbox_entries"], (backend,)))
 
     async def backlog(self, backend: str) -> OutboxBacklog:
         return OutboxBacklog(*(await self._database.read(SQL["count_outbox"], (backend,)))[0])

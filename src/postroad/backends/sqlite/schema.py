@@ -1,4 +1,4 @@
-"""The tables, and their version."""
+"""Creating Postroad's tables in a file, and reading their format version."""
 
 import sqlite3
 from collections.abc import Iterator
@@ -14,7 +14,10 @@ READ_VERSION = "SELECT coalesce(max(version), 0) FROM postroad_version"
 
 
 def upgrade(version: int, path: str) -> Iterator[str]:
-    """The statements that a file of this version needs. One by one, as executescript commits."""
+    """Yield the statements that bring a file of this version up to date.
+
+    They come one at a time because `executescript` would commit the caller's transaction.
+    """
     check_version(path, version, VERSION)
     if version == 0:
         statement = ""

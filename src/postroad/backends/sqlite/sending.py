@@ -1,4 +1,4 @@
-"""The statements that store messages, for our own connection or a user's."""
+"""The statements that store messages, on Postroad's connection or in a user's transaction."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ SQL = load_statements(__package__, "produce.sql")
 
 
 def statements_for(messages: Sequence[Outgoing]) -> Iterator[tuple[str, list[Any]]]:
-    """Each statement, with the parameters for each time that it is to run."""
+    """Yield each statement to run, with a list that has the parameters for each of its runs."""
     now = time.time()
     for destination, run in groupby(messages, lambda message: message.destination):
         if isinstance(destination, EventSpec):

@@ -1,19 +1,20 @@
-"""Locks, dedup records, rate limits, marks and history."""
+"""The store on SQLite: locks, dedup records, rate limits, marks and history."""
 
 import math
 import sqlite3
 import time
 
 from postroad.backends.shared.records import to_json
-from postroad.backends.sqlite.database import Database
+from postroad.backends.sqlite.database import SQLiteDatabase
 from postroad.backends.sqlite.outbox import SQL, SQLiteOutbox
 from postroad.ports.store import LockResult, Marks, Reservation, Store
 
-_BENEFIT_OF_DOUBT = 1.0
+_LOCK_GRACE = 1.0
+"""For this long after a long wait for SQLite's write lock, no expired lock is taken over."""
 
 
 class SQLiteStore(Store):
-    def __init__(self, database: Database, path: str) -> None:
+    def __init__(self, database: SQLiteDatabase, path: str) -> None:
         self._database = database
         self.outbox = SQLiteOutbox(database, path)
 
@@ -22,10 +23,11 @@ class SQLiteStore(Store):
             now = time.time()
             finding = {"names": to_json(list(leases)), "now": now}
             done = {name for (name,) in db.execute(SQL["find_done"], finding)}
-            # If a long transaction has just kept us out, it kept the holders from renewing too.
-            doubt = now - self._database.last_held_up < _BENEFIT_OF_DOUBT
+            # A long transaction that blocked us has also kept the lock holders from renewing.
+            in_grace = now - self._database.last_blocked_at < _LOCK_GRACE
             wanted = to_json({name: lease for name, lease in leases.items() if name not in done})
-            taking = {"owner": owner, "leases": wanted, "now": now, "ended_by": 0 if doubt else now}
+            ended_by = 0 if in_grace else now
+            taking = {"owner": owner, "leases": wanted, "now": now, "ended_by": ended_by}
             ours = {name for (name,) in db.execute(SQL["lock"], taking)}
             return [LockResult.of(name, ours, done) for name in leases]
 
@@ -42,11 +44,11 @@ class SQLiteStore(Store):
     async def reserve(self, name: str, count: int, interval: float, horizon: float) -> Reservation:
         def take(db: sqlite3.Connection) -> Reservation:
             now = time.time()
-            (next_at,) = db.execute(SQL["next_turn"], (name,)).fetchone() or (now,)
-            # Capped, or a stricter rate of the past would still be felt.
+            (next_at,) = db.execute(SQL["read_rate"], (name,)).fetchone() or (now,)
+            # Cap the wait, so that slots reserved under an earlier, stricter rate do not linger.
             wait = min(max(next_at - now, 0), horizon + interval)
             granted = max(0, min(count, math.floor((horizon - wait) / interval) + 1))
-            db.execute(SQL["take_turns"], (name, now + wait + granted * interval))
+            db.execute(SQL["save_rate"], (name, now + wait + granted * interval))
             return Reservation(granted, wait if granted else wait - horizon)
 
         return await self._database.commit(take)

@@ -30,7 +30,7 @@ ORDER BY q.n;
 SELECT coalesce(max(seq), 0) FROM postroad.dead;
 
 -- name: dead_page
--- A page takes the seq that it comes after, the last seq, the most bytes, and then its filters.
+-- The parameters of a page are the seq to start after, the last seq, the byte limit, and filters.
 SELECT seq, error, traceback, attempts, failed_at,
        id, name, key, tid, parent_id, published_at, headers, body
 FROM (
@@ -46,8 +46,8 @@ ORDER BY seq;
 SELECT coalesce(max(seq), 0) FROM postroad.log;
 
 -- name: log_page
--- Paging by seq misses no event that had committed when the reading began. One that commits
--- later reaches the subscription by itself.
+-- Paging by seq finds every event that had committed when the read began. An event that commits
+-- later is delivered to the subscription in the usual way.
 SELECT seq, id, name, key, tid, parent_id, published_at, headers, body
 FROM (
     SELECT *, sum(octet_length(body)) OVER (ORDER BY seq) - octet_length(body) AS bytes_before

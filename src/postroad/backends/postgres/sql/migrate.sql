@@ -1,12 +1,12 @@
 -- name: script
--- Brings Postroad's schema up to date. It is safe to run again, and beside another run.
+-- Brings Postroad's schema up to date. It is safe to run again, even while another run is active.
 BEGIN ISOLATION LEVEL READ COMMITTED;
 SET LOCAL synchronous_commit = on;
 
 DO $$
 BEGIN
     PERFORM pg_advisory_xact_lock(1886352244, 0);
-    -- Not IF NOT EXISTS, which wants the right to create even when there is no need to.
+    -- CREATE ... IF NOT EXISTS would need the right to create, even when the object exists.
     IF NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = 'postroad') THEN
         CREATE SCHEMA postroad;
     END IF;

@@ -3,7 +3,7 @@ SELECT postroad.now(), coalesce(json_object_agg(name, value), '{}')::text
 FROM postroad.marks WHERE kind = $1 AND expires_at > postroad.now();
 
 -- name: identity
--- The same for two connections only if they are to one database of one running server.
+-- Two connections get the same value only if they use the same database on the same running server.
 SELECT extract(epoch FROM pg_postmaster_start_time())::text || ' ' || current_database();
 
 -- name: record
@@ -22,14 +22,14 @@ SELECT seq, content FROM (
 ) AS measured
 WHERE at < $2 ORDER BY seq;
 
--- name: peek_into_outbox
+-- name: has_outbox_entries
 SELECT seq FROM postroad.outbox WHERE backend = $1 ORDER BY seq LIMIT 1;
 
 -- name: count_outbox
 SELECT count(*), min(seq) FROM postroad.outbox WHERE backend = $1;
 
 -- name: find_history
--- Materialized, or the planner might walk every page from the newest in search of a rare label.
+-- Without MATERIALIZED, the planner might scan every page, newest first, to find a rare label.
 WITH found AS MATERIALIZED (
     SELECT seq FROM postroad.history WHERE labels @> ARRAY[$1::text] AND expires_at > postroad.now()
 )

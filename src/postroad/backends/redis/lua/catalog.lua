@@ -1,5 +1,5 @@
 #!lua flags=no-cluster,no-writes
--- The specs of all queues and of all events, and the names of all topics.
+-- Returns the specs of all queues and of all events, and the names of all topics.
 --include queue catalog
 
 return {call('HVALS', QUEUES), call('HVALS', EVENTS), call('SMEMBERS', TOPICS)}

@@ -1,39 +1,41 @@
 #!lua flags=no-cluster,allow-oom
--- Takes messages under a lease, or for good without one. Returns the queue's outlook and, for each
--- claim made, its name and five values per message: id, meta, body, lane, marks.
---include queue lines claims
+-- Takes messages under a lease. With `ack_first`, it deletes them at once instead. Returns the
+-- queue's times (see queue_times) and the claims that were made. Each claim is its name and a flat
+-- list with five values for each message: id, meta, body, lane and marks.
+--include queue backlog claims
 
-local MOST_RECLAIMS = 10
+local MAX_RECLAIMS = 10
 local queue = open_queue(ARGS.queue)
 local count, bytes = math.min(ARGS.count, STEP_ENTRIES), math.min(ARGS.bytes, STEP_BYTES)
 
 local function reclaim()
-  local ended = call('ZRANGE', queue.leases, 0, NOW, 'BYSCORE', 'LIMIT', 0, MOST_RECLAIMS)
+  local ended = call('ZRANGE', queue.leases, 0, NOW, 'BYSCORE', 'LIMIT', 0, MAX_RECLAIMS)
   for _, claim in ipairs(ended) do
-    forfeit(queue, claim, 1)
+    release_claim(queue, claim, 1)
   end
 end
 
-local function admit_due()
-  local room = STEP_BYTES
+-- Moves delayed messages that have become due to the back of the queue.
+local function promote_due()
+  local bytes_left = STEP_BYTES
   for _, id in ipairs(call('ZRANGE', queue.due, 0, NOW, 'BYSCORE', 'LIMIT', 0, count)) do
     local message = find(queue.delayed, id)
     if message then
       append(queue.back, message)
-      room = room - #message.body
+      bytes_left = bytes_left - #message.body
     end
     call('ZREM', queue.due, id)
     call('XDEL', queue.delayed, id)
-    if room <= 0 then break end
+    if bytes_left <= 0 then break end
   end
 end
 
 local function take(stream, claim)
-  local taken, unread = {}, measure(stream)
+  local taken, unread = {}, count_entries(stream)
   while unread > 0 and count > 0 and bytes > 0 do
     local step = math.min(count, math.ceil(bytes / largest_body(queue)))
     local read = call('XREADGROUP', 'GROUP', GROUP, claim, 'COUNT', step, 'STREAMS', stream, '>')
-    -- Even an empty read makes a consumer, which the lease's end cleans up.
+    -- Even an empty read creates a consumer. The lease makes sure that it is cleaned up.
     call('ZADD', queue.leases, NOW + ARGS.lease + 1, claim)
     if not read then break end
     for _, entry in ipairs(read[1][2]) do
@@ -48,15 +50,15 @@ end
 
 local function ack_at_once(stream, claim, taken)
   for n = 1, #taken, 5 do
-    advance(queue, taken[n + 3])
+    advance_lane(queue, taken[n + 3])
     delete(stream, taken[n])
   end
   close_if_empty(queue, claim)
 end
 
-if not outlook(queue) then return {false, {}} end
+if not queue_times(queue) then return {false, {}} end
 if ARGS.may_reclaim then reclaim() end
-admit_due()
+promote_due()
 
 local claims = {}
 for _, claim in ipairs(ARGS.claims) do
@@ -68,6 +70,7 @@ for _, claim in ipairs(ARGS.claims) do
   end
 end
 
-local ahead = outlook(queue)
-if not (ahead[1] or ahead[2]) then call('HDEL', queue.settings, 'largest') end
-return {ahead, claims}
+local times = queue_times(queue)
+-- The queue is empty, so forget the size of its largest body.
+if not (times[1] or times[2]) then call('HDEL', queue.settings, 'largest') end
+return {times, claims}

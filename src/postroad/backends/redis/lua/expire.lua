@@ -1,6 +1,6 @@
 #!lua flags=no-cluster,allow-oom
--- Drops some of the dedup records, locks and pages of history that have expired. Says how many.
---include store annals
+-- Deletes a batch of expired dedup records, locks and history pages. Returns how many.
+--include store history
 
 local function expired(set, limit)
   return call('ZRANGEBYSCORE', set, '-inf', NOW, 'LIMIT', 0, limit or STEP_ENTRIES)

@@ -1,5 +1,5 @@
 #!lua flags=no-cluster,allow-oom
--- Renews the leases of claims. Returns those that have been forfeited.
+-- Renews the leases of claims. Returns the claims that no longer exist.
 --include queue claims
 
 local queue, lost = open_queue(ARGS.queue), {}

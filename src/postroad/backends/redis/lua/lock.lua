@@ -1,5 +1,5 @@
 #!lua flags=no-cluster,allow-oom
--- Takes or renews locks. Answers 0 for ours, 1 for busy and 2 for done.
+-- Takes or renews locks. Returns for each: 0 if it is ours, 1 if it is busy, 2 if its work is done.
 --include store
 
 local answers = {}

@@ -1,5 +1,5 @@
 #!lua flags=no-cluster,allow-oom
--- Sets or deletes a mark. It is stored as its expiry time, 0 for never, a space and its value.
+-- Sets or deletes a mark. It is stored as "<expiry time> <value>", where a time of 0 means never.
 --include store
 
 local marks = STORE .. ':marks:' .. ARGS.kind

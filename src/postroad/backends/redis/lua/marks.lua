@@ -1,5 +1,5 @@
 #!lua flags=no-cluster,allow-oom
--- Answers the time, and the marks of a kind as pairs. Deletes those that have expired.
+-- Returns the server's time, and the marks of one kind as pairs. Deletes expired marks.
 --include store
 
 local marks, live = STORE .. ':marks:' .. ARGS.kind, {}

@@ -1,5 +1,5 @@
 #!lua flags=no-cluster,no-writes
--- Where the dead letters ended when the reading began, and the next page of them.
+-- Returns the last id of the dead letters from when the read began, and the next page of them.
 --include queue page
 
 local dead = open_queue(ARGS.queue).dead

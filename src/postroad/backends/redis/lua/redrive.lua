@@ -11,5 +11,5 @@ for _, letter in ipairs(ARGS.letters) do
     moved = moved + call('XDEL', queue.dead, id)
   end
 end
-ring(queue)
+notify(queue)
 return moved

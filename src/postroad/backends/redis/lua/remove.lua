@@ -1,5 +1,6 @@
 #!lua flags=no-cluster,allow-oom
--- Deletes a queue and all that is left in it. Purge it first: this takes a step per busy lane.
+-- Deletes a queue and all that is left in it. Purge it first, because this loops over every busy
+-- lane.
 --include queue catalog
 
 local queue = open_queue(ARGS.queue)
@@ -8,4 +9,4 @@ for _, lane in ipairs(call('SMEMBERS', queue.busy)) do call('UNLINK', queue.lane
 call('UNLINK', queue.settings, queue.back, queue.front, queue.leases, queue.delayed, queue.due,
   queue.parked, queue.busy, queue.dead)
 call('HDEL', QUEUES, queue.name)
-ring(queue)
+notify(queue)

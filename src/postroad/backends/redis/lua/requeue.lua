@@ -1,5 +1,6 @@
 #!lua flags=no-cluster,allow-oom
--- Moves messages of one claim to a line or into a delay, with new marks. Their lanes stay busy.
+-- Moves messages of one claim to a ready stream or into a delay, with new marks. Their lanes stay
+-- busy, so that no later message overtakes them.
 --include queue claims
 
 local queue, claim = open_queue(ARGS.queue), ARGS.claim
@@ -9,12 +10,12 @@ for _, move in ipairs(ARGS.moves) do
   if message then
     message.marks = move.marks
     if move.delay > 0 then
-      postpone(queue, message, move.delay)
+      schedule(queue, message, move.delay)
     else
-      append(queue[move.line], message)
+      append(queue[move.stream], message)
     end
     delete(stream, move.id)
   end
 end
 close_if_empty(queue, claim)
-ring(queue)
+notify(queue)

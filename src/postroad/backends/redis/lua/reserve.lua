@@ -1,10 +1,11 @@
 #!lua flags=no-cluster,allow-oom
--- Takes turns at a rate limit. In seconds and as text, since turns can be microseconds apart.
+-- Reserves slots under a rate limit. Returns how many were granted, and the wait. Slots can be
+-- microseconds apart, so times here are fractional seconds, passed as text.
 --include store
 
 local rates, now = STORE .. ':rates', clock[1] + clock[2] / 1e6
 local next_at = tonumber(call('HGET', rates, ARGS.name)) or now
--- Capped, or a stricter rate of the past would still be felt.
+-- Cap the wait, so that slots reserved under an earlier, stricter rate do not linger.
 local wait = math.min(math.max(next_at - now, 0), ARGS.horizon + ARGS.interval)
 local granted = math.max(0, math.min(ARGS.count, math.floor((ARGS.horizon - wait) / ARGS.interval) + 1))
 call('HSET', rates, ARGS.name, string.format('%.6f', now + wait + granted * ARGS.interval))

@@ -1,6 +1,7 @@
 #!lua flags=no-cluster
--- Stores runs of messages. A full server refuses the script as a whole, before it starts.
--- Returns false, with nothing stored, if the sender's own subscriptions are of another epoch.
+-- Stores runs of messages, each run for one destination. A full server refuses the whole script
+-- before it starts. Returns false and stores nothing if the epoch has changed since the sender
+-- declared its subscriptions.
 --include queue catalog
 
 local epoch = current_epoch()
@@ -43,5 +44,5 @@ end
 for _, run in ipairs(ARGS.runs) do
   if run.event then publish(run.event, run.count) else send_tasks(run.queue, run.count) end
 end
-for _, queue in pairs(queues) do ring(queue) end
+for _, queue in pairs(queues) do notify(queue) end
 return true

@@ -1,6 +1,7 @@
 #!lua flags=no-cluster,no-writes
--- Ready, unacked, delayed, dead, consumers, and the age of the oldest ready message. Scans nothing.
---include queue lines
+-- Returns the numbers of ready, unacked, delayed and dead messages, the number of consumers, and
+-- the age of the oldest ready message. The cost does not grow with the queue.
+--include queue backlog
 
 local queue = open_queue(ARGS.queue)
 local due = call('ZCOUNT', queue.due, 0, NOW)
@@ -14,12 +15,12 @@ local function add_waiting(stream, count, after)
 end
 
 add_waiting(queue.parked, call('XLEN', queue.parked), '0-0')
-for _, line in ipairs(LINES) do
-  local unread, held, last_read = measure(queue[line])
-  add_waiting(queue[line], unread or call('XLEN', queue[line]), last_read or '0-0')
+for _, part in ipairs(READY_STREAMS) do
+  local unread, held, last_read = count_entries(queue[part])
+  add_waiting(queue[part], unread or call('XLEN', queue[part]), last_read or '0-0')
   unacked = unacked + (held or 0)
 end
 
 local delayed, dead = call('ZCARD', queue.due) - due, call('XLEN', queue.dead)
-local consumers = redis.pcall('PUBSUB', 'NUMSUB', queue.bell)[2] or false
+local consumers = redis.pcall('PUBSUB', 'NUMSUB', queue.channel)[2] or false
 return {ready, unacked, delayed, dead, consumers, oldest and NOW - oldest}

@@ -1,5 +1,5 @@
 #!lua flags=no-cluster,allow-oom
--- Records work as done, where it comes with a time to keep that for, and frees its lock.
+-- Frees locks. A name that comes with a time to keep is also recorded as done for that long.
 --include store
 
 for _, ended in ipairs(ARGS.names) do

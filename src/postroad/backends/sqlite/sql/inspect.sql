@@ -1,3 +1,6 @@
+-- The state of a message is 0 (ready), 1 (leased) or 2 (parked): see schema.sql.
+-- A "+" before a column keeps the planner from using that column's index.
+
 -- name: queues
 SELECT spec FROM postroad_queues;
 
@@ -5,6 +8,7 @@ SELECT spec FROM postroad_queues;
 SELECT spec FROM postroad_events;
 
 -- name: stats
+-- For each queue: its name, ready, unacked, delayed, dead, consumers, and the oldest one's age.
 SELECT q.value,
        (SELECT count(*) FROM postroad_messages WHERE queue = q.value AND state = 0 AND due <= :now)
      + (SELECT count(*) FROM postroad_messages WHERE queue = q.value AND state = 2),
@@ -30,7 +34,7 @@ WHERE queue = :queue AND seq > :after AND seq <= :end
 ORDER BY seq
 LIMIT 1000;
 
--- name: revive
+-- name: redrive
 INSERT INTO postroad_messages
     (queue, lane, due, id, name, key, tid, parent_id, published_at, headers, body)
 SELECT queue, iif(:ordered, key, NULL), :now,

@@ -27,6 +27,7 @@ VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?);
 SELECT coalesce(max(seq), 0) FROM postroad_log;
 
 -- name: fan_out
+-- Copies the events that were just logged into every queue that subscribes to them.
 INSERT INTO postroad_messages
     (queue, lane, due, id, name, key, tid, parent_id, published_at, headers, body)
 SELECT q.name, iif(q.ordered, l.key, NULL), :now,
@@ -38,10 +39,10 @@ WHERE l.seq > (SELECT max(seq) FROM postroad_log) - :count
 ORDER BY l.seq;
 
 -- name: log_window
--- The end of the next stretch of the log, or NULL at its end.
+-- The last seq of the next batch of the log, or NULL if no rows are left.
 SELECT max(seq) FROM (SELECT seq FROM postroad_log WHERE seq > ? ORDER BY seq LIMIT 2000);
 
--- name: copy_history
+-- name: copy_log
 INSERT INTO postroad_messages
     (queue, lane, due, id, name, key, tid, parent_id, published_at, headers, body)
 SELECT :queue, iif(:ordered, key, NULL), :now,

@@ -1,5 +1,5 @@
--- Format version 1. The file may be the user's own, so every name has our prefix and the version
--- has a table of its own, not PRAGMA user_version.
+-- Format version 1. The file may also hold the user's own tables. So every name has Postroad's
+-- prefix, and the version is kept in a table instead of PRAGMA user_version.
 -- Times are seconds since the epoch.
 INSERT INTO postroad_version VALUES (1);
 
@@ -7,7 +7,7 @@ CREATE TABLE postroad_queues (
     name    TEXT PRIMARY KEY,
     spec    TEXT NOT NULL,
     ordered INTEGER NOT NULL,
-    -- While a new subscription copies the log: how far it has come.
+    -- The last seq that a new subscription has copied from the log. NULL when it is not copying.
     copied  INTEGER
 ) WITHOUT ROWID;
 
@@ -32,12 +32,14 @@ CREATE TABLE postroad_consumers (
 CREATE TABLE postroad_messages (
     seq          INTEGER PRIMARY KEY,
     queue        TEXT NOT NULL,
-    -- 0: may be claimed once due. 1: leased until due. 2: parked behind an earlier one of its lane.
+    -- 0 is ready, and may be claimed from the time in due.
+    -- 1 is leased until the time in due.
+    -- 2 is parked behind an earlier message of its lane.
     state        INTEGER NOT NULL DEFAULT 0,
     due          REAL NOT NULL,
-    -- New at each claim, so that a former holder cannot settle.
+    -- A token that changes with each claim, so that a former holder cannot settle the message.
     lease        INTEGER,
-    -- The key, where the queue is ordered.
+    -- The message's key, if the queue is ordered. Messages of one lane run one at a time, in order.
     lane         TEXT,
     attempt      INTEGER NOT NULL DEFAULT 1,
     crashes      INTEGER NOT NULL DEFAULT 0,
@@ -54,7 +56,7 @@ CREATE TABLE postroad_messages (
 CREATE INDEX postroad_messages_due ON postroad_messages (queue, state, due);
 CREATE INDEX postroad_messages_lane ON postroad_messages (queue, lane) WHERE lane IS NOT NULL;
 
--- These two triggers are all of key order: only the first row of a lane is ever not parked.
+-- These two triggers implement key order. They keep every row of a lane parked, except the first.
 CREATE TRIGGER postroad_park AFTER INSERT ON postroad_messages
 WHEN new.lane IS NOT NULL AND EXISTS (
     SELECT 1 FROM postroad_messages WHERE queue = new.queue AND lane = new.lane AND seq < new.seq
@@ -70,7 +72,8 @@ BEGIN
     WHERE seq = (SELECT min(seq) FROM postroad_messages WHERE queue = old.queue AND lane = old.lane);
 END;
 
--- AUTOINCREMENT here and below, since readers page by seq and a reused one would be skipped.
+-- The log, dead letters and outbox use AUTOINCREMENT. Readers page through them by seq, and would
+-- skip a row that reused an old number.
 CREATE TABLE postroad_log (
     seq          INTEGER PRIMARY KEY AUTOINCREMENT,
     expires_at   REAL NOT NULL,
@@ -110,9 +113,10 @@ CREATE TABLE postroad_locks (
     expires_at REAL NOT NULL
 ) WITHOUT ROWID;
 
+-- Dedup records. Each names work that has been done and must not run again.
 CREATE TABLE postroad_done (
     name       TEXT PRIMARY KEY,
-    -- The attempt whose transaction wrote it, if one did.
+    -- Identifies the attempt that wrote this record in a user's transaction. Otherwise NULL.
     token      TEXT,
     expires_at REAL NOT NULL
 ) WITHOUT ROWID;
@@ -141,7 +145,7 @@ CREATE INDEX postroad_outbox_backend ON postroad_outbox (backend);
 CREATE TABLE postroad_history (
     seq        INTEGER PRIMARY KEY,
     expires_at REAL NOT NULL,
-    -- A JSON array, by which its rows in the next table are found when it expires.
+    -- A JSON array. It is used to find this page's rows in the next table when the page expires.
     labels     TEXT NOT NULL,
     content    TEXT NOT NULL
 );

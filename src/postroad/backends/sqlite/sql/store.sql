@@ -18,10 +18,10 @@ SELECT key, :now + value FROM json_each(:names) WHERE value IS NOT NULL
 ON CONFLICT (name) DO UPDATE SET token = NULL, expires_at = excluded.expires_at
 WHERE expires_at <= :now;
 
--- name: next_turn
+-- name: read_rate
 SELECT next_at FROM postroad_rates WHERE name = ?;
 
--- name: take_turns
+-- name: save_rate
 INSERT OR REPLACE INTO postroad_rates (name, next_at) VALUES (?, ?);
 
 -- name: marks
@@ -38,7 +38,7 @@ DELETE FROM postroad_done
 WHERE name IN (SELECT name FROM postroad_done WHERE expires_at <= :now LIMIT 2000);
 
 -- name: expire_locks
--- Long after the end, since a holder may only have been kept out by someone's transaction.
+-- Wait an hour, because a live holder may be blocked by someone's long transaction.
 DELETE FROM postroad_locks WHERE expires_at <= :now - 3600;
 
 -- name: expire_marks
@@ -57,7 +57,7 @@ RETURNING 1;
 INSERT INTO postroad_queues (name, spec, ordered, copied) VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING;
 
 -- name: subscribe_unless_copying
--- One that has yet to copy the log will find the event there.
+-- A subscription that is still copying the log will find the event there.
 INSERT INTO postroad_subscriptions (event, queue)
 SELECT ?, name FROM postroad_queues WHERE name = ? AND copied IS NULL
 ON CONFLICT DO NOTHING;
@@ -71,7 +71,7 @@ SELECT seq, content FROM postroad_outbox WHERE backend = ? ORDER BY seq LIMIT 10
 -- name: delete_from_outbox
 DELETE FROM postroad_outbox WHERE seq IN (SELECT value FROM json_each(?));
 
--- name: peek_into_outbox
+-- name: has_outbox_entries
 SELECT 1 FROM postroad_outbox WHERE backend = ? LIMIT 1;
 
 -- name: count_outbox

@@ -2,7 +2,7 @@
 CREATE FUNCTION postroad.now() RETURNS float8 LANGUAGE sql
 AS $$ SELECT date_part('epoch', clock_timestamp()) $$;
 
--- Numbers both messages and the log, so that a lane can order one by the other.
+-- Messages and log entries share one sequence, so that their positions can be compared.
 CREATE SEQUENCE postroad.seq;
 
 CREATE TABLE postroad.queues (
@@ -10,7 +10,7 @@ CREATE TABLE postroad.queues (
     spec       text NOT NULL,
     ordered    boolean NOT NULL,
     created_at float8 NOT NULL DEFAULT postroad.now(),
-    -- While a new subscription copies the log: how far it has come, and where it will stop.
+    -- While a new subscription copies the log: the last seq copied, and the last seq to copy.
     copied     bigint,
     copy_until bigint
 );
@@ -20,8 +20,9 @@ CREATE TABLE postroad.events (
     spec text NOT NULL
 );
 
--- Destinations that a sender did not find above. It only ever appends here, since a unique key
--- would make other senders wait for its transaction.
+-- Queues and events that a sender used but did not find in the two tables above. Senders only
+-- append here, because inserting under a unique key would make other senders wait for their
+-- transaction. absorb_mentions moves these rows into the catalog later.
 CREATE TABLE postroad.mentions (
     seq      bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     is_event boolean NOT NULL,
@@ -30,7 +31,8 @@ CREATE TABLE postroad.mentions (
 );
 
 CREATE TABLE postroad.subscriptions (
-    -- Drawn under the catalog lock, so whoever sees one generation sees all before it.
+    -- Numbers subscriptions in the order they were made. It is drawn under the catalog lock, so a
+    -- snapshot that sees one generation also sees all earlier ones.
     generation bigint GENERATED ALWAYS AS IDENTITY UNIQUE,
     event      text COLLATE "C" NOT NULL,
     queue      text COLLATE "C" NOT NULL,
@@ -38,7 +40,9 @@ CREATE TABLE postroad.subscriptions (
 );
 CREATE INDEX subscriptions_queue ON postroad.subscriptions (queue, generation);
 
--- Which subscriptions a publisher could see. Those made before it commits are owed its events.
+-- A fan-out copies published events into the queues that subscribe to them. Each row records the
+-- newest subscription that a publisher could see. A subscription made after that, but before the
+-- publisher commits, gets the events from complete_fan_outs.
 CREATE TABLE postroad.fan_outs (
     seq        bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     generation bigint NOT NULL,
@@ -52,24 +56,26 @@ CREATE TABLE postroad.consumers (
     expires_at float8 NOT NULL
 );
 
--- ready: may be claimed once due. leased: held until due. parked: waits for its turn in its lane.
+-- ready: may be claimed from the time in `due`.
+-- leased: held by a worker until the time in `due`.
+-- parked: waits behind an earlier message of its lane.
 CREATE TYPE postroad.state AS ENUM ('ready', 'leased', 'parked');
 
 CREATE TABLE postroad.messages (
     seq          bigint PRIMARY KEY DEFAULT nextval('postroad.seq'),
     due          float8 NOT NULL,
-    -- New at each claim, so that a former holder cannot settle.
+    -- A token that changes with each claim, so that a former holder cannot settle the message.
     lease        bigint,
-    -- An event's place in the log, which is its place in its lane however late it was copied.
+    -- An event's seq in the log. It orders the event within its lane, however late it was copied.
     log_seq      bigint,
     state        postroad.state NOT NULL DEFAULT 'ready',
     attempt      integer NOT NULL DEFAULT 1,
     crashes      integer NOT NULL DEFAULT 0,
     redelivered  boolean NOT NULL DEFAULT false,
-    -- Once claimed it keeps its lane, even if an earlier message commits late.
+    -- A message that has been claimed stays first in its lane, even if an earlier one commits late.
     started      boolean NOT NULL DEFAULT false,
     queue        text COLLATE "C" NOT NULL,
-    -- The key, where the queue is ordered.
+    -- The message's key, if the queue is ordered. Messages of one lane run one at a time, in order.
     lane         text COLLATE "C",
     id           text NOT NULL,
     name         text NOT NULL,
@@ -80,7 +86,7 @@ CREATE TABLE postroad.messages (
     headers      text,
     body         bytea NOT NULL
 ) WITH (
-    -- Claims walk past dead index entries, so vacuum by their number and not by their share.
+    -- Claims must skip dead index entries, so vacuum after a fixed number of dead rows.
     autovacuum_vacuum_scale_factor = 0,
     autovacuum_vacuum_threshold = 5000,
     autovacuum_vacuum_cost_limit = 2000,
@@ -88,7 +94,7 @@ CREATE TABLE postroad.messages (
     toast.autovacuum_vacuum_scale_factor = 0,
     toast.autovacuum_vacuum_threshold = 5000
 );
--- All partial, so that each query can use just one of them, whatever the statistics say.
+-- These indexes are partial, so each query can use only one of them, whatever the statistics say.
 CREATE INDEX messages_ready ON postroad.messages (queue, due, seq) WHERE state = 'ready';
 CREATE INDEX messages_leased ON postroad.messages (queue, due) WHERE state = 'leased';
 CREATE INDEX messages_lane ON postroad.messages (queue, lane, started DESC, coalesce(log_seq, seq))
@@ -126,10 +132,10 @@ CREATE TABLE postroad.dead (
 );
 CREATE INDEX dead_queue ON postroad.dead (queue, seq);
 
--- Calls postroad.<operation>(request) in a transaction that has ended before the answer leaves,
--- so a client that is frozen or cut off holds no lock. Every setting is local to it, so that
--- neither the role's defaults nor a connection pool matter. An operation that hands out
--- messages returns their bodies as a second column.
+-- Calls postroad.<operation>(request), and commits before the answer is sent. So a client that is
+-- frozen or cut off holds no lock. All settings are local to the transaction, so neither the role's
+-- defaults nor a pooler affect them. An operation that claims messages returns their bodies as a
+-- second column.
 CREATE PROCEDURE postroad.run(operation text, request jsonb, INOUT answer text, INOUT bodies bytea)
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -142,7 +148,8 @@ BEGIN
     END IF;
     PERFORM set_config('lock_timeout', '5s', true),
             set_config('extra_float_digits', '3', true),
-            -- A queue goes from empty to millions between two ANALYZEs. Leave only index plans.
+            -- A queue can grow from empty to millions of rows between two runs of ANALYZE, so allow
+            -- only plans that use an index.
             set_config('enable_seqscan', 'off', true),
             set_config('enable_bitmapscan', 'off', true),
             set_config('enable_hashjoin', 'off', true),
@@ -153,8 +160,8 @@ BEGIN
     COMMIT;
 END $$;
 
--- Advisory locks, whose first key spells "post" or "road". Take the catalog's before any queue's,
--- and those of queues in order of name. Senders take none.
+-- Advisory locks. Their first key spells "post" or "road" in ASCII. To avoid deadlocks, take the
+-- catalog lock before any queue's lock, and lock queues in order of name. Senders take no lock.
 CREATE FUNCTION postroad.lock_catalog() RETURNS void LANGUAGE sql
 AS $$ SELECT pg_advisory_xact_lock(1886352244, 1) $$;
 

@@ -1,4 +1,5 @@
--- The rows of a JSON array of [delay, id, name, key, tid, parent_id, published_at, headers, body].
+-- Turns a JSON array of messages into rows. Each message is an array itself:
+-- [delay, id, name, key, tid, parent_id, published_at, headers, body].
 CREATE FUNCTION postroad.unpack(messages jsonb)
 RETURNS TABLE (n bigint, delay float8, id text, name text, key text, tid text, parent_id text,
                published_at float8, headers text, body bytea)
@@ -8,8 +9,9 @@ LANGUAGE sql IMMUTABLE AS $$
     FROM jsonb_array_elements(messages) WITH ORDINALITY AS given (m, n)
 $$;
 
--- Stores runs of messages, and names the queues that got some. It may be part of a user's long
--- transaction at any isolation level, so it only inserts, and reads nothing that senders write.
+-- Stores runs of messages, each run for one destination. Returns the queues that got messages. This
+-- may be part of a user's long transaction, at any isolation level. So it only inserts, and it
+-- reads nothing that other senders write.
 CREATE FUNCTION postroad.send(runs jsonb) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     run record;
@@ -37,7 +39,8 @@ BEGIN
                 INSERT INTO postroad.mentions (is_event, name, spec)
                 VALUES (true, run.event, run.spec);
             END IF;
-            -- One statement, so that the generation it notes is the one that it fanned out to.
+            -- This is one statement, so the generation that it records matches the subscriptions
+            -- that it copies the events to.
             WITH logged AS (
                 INSERT INTO postroad.log
                     (expires_at, id, name, key, tid, parent_id, published_at, headers, body)
@@ -66,20 +69,21 @@ BEGIN
     RETURN to_json(reached);
 END $$;
 
--- The same for any driver, inside the caller's own transaction.
+-- Like postroad.send, but takes text, so that any driver can call it in the user's transaction.
 CREATE FUNCTION postroad.store(batch text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM postroad.send(batch::jsonb);
 END $$;
 
--- NOTIFY holds a server-wide lock through its commit, so it never shares one with messages.
+-- Notifies workers that these queues have new messages. NOTIFY holds a server-wide lock during its
+-- commit, so it gets a transaction of its own and never delays the commit of a message.
 CREATE FUNCTION postroad.ring(queues jsonb) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM set_config('lock_timeout', '20ms', true), set_config('synchronous_commit', 'off', true);
     PERFORM pg_notify('postroad', queue) FROM jsonb_array_elements_text(queues) AS queue;
 END $$;
 
--- Moves what senders have mentioned into the catalog. The latest word on an event stands.
+-- Moves the rows of postroad.mentions into the catalog. The latest spec of an event wins.
 CREATE FUNCTION postroad.absorb_mentions(jsonb DEFAULT NULL) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF NOT EXISTS (SELECT FROM postroad.mentions) THEN
@@ -99,7 +103,8 @@ BEGIN
     ON CONFLICT (name) DO UPDATE SET spec = excluded.spec;
 END $$;
 
--- Completes the fan-outs that saw less than this generation, and forgets them.
+-- Finishes the fan-outs whose generation is less than `below`, and deletes their records. Their
+-- events are copied to the subscriptions that the publisher could not see.
 CREATE FUNCTION postroad.complete_fan_outs(below bigint) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM postroad.lock_catalog();
@@ -124,8 +129,8 @@ END $$;
 CREATE FUNCTION postroad.complete_all_fan_outs() RETURNS void LANGUAGE sql
 AS $$ SELECT postroad.complete_fan_outs(9223372036854775807) $$;
 
--- Saves queues unless one is no longer as `known`, in which case it answers null. Otherwise it
--- names those that have history to copy.
+-- Saves queues, and returns the names of those that must copy past events from the log. If a
+-- queue's stored spec is no longer the one given as `known`, it saves nothing and returns null.
 CREATE FUNCTION postroad.declare_queues(declared jsonb) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     given record;
@@ -139,7 +144,8 @@ BEGIN
     ) THEN
         RETURN 'null';
     END IF;
-    -- What has been committed so far is history. The rest is owed to new subscriptions as live.
+    -- For a new subscription, events committed up to here are past events. Any that commit later
+    -- are live events, which it receives whatever its start.
     PERFORM postroad.complete_all_fan_outs();
     FOR given IN
         SELECT * FROM jsonb_to_recordset(declared)
@@ -162,7 +168,7 @@ BEGIN
         JOIN postroad.queues q ON q.name = d.name WHERE q.copied IS NOT NULL));
 END $$;
 
--- Copies the next stretch of the log into a new subscription. Says whether there is more.
+-- Copies the next batch of the log into a new subscription. Returns whether there is more.
 CREATE FUNCTION postroad.copy_history(request jsonb) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     target postroad.queues;
@@ -191,7 +197,7 @@ BEGIN
     RETURN reached IS NOT NULL;
 END $$;
 
--- One short step of cleaning up. Says whether there is more to do.
+-- Prunes a batch of expired consumers and log entries. Returns whether there is more to do.
 CREATE FUNCTION postroad.tidy(jsonb) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     moment float8 := postroad.now();
@@ -200,7 +206,7 @@ BEGIN
     PERFORM postroad.complete_all_fan_outs();
     DELETE FROM postroad.consumers WHERE id = ANY (ARRAY(
         SELECT id FROM postroad.consumers WHERE expires_at <= moment FOR UPDATE SKIP LOCKED));
-    -- Not what a fan-out that committed just now may still owe to a subscription.
+    -- Keep the entries that an unfinished fan-out may still have to copy to a subscription.
     DELETE FROM postroad.log
     WHERE seq = ANY (ARRAY(
               SELECT seq FROM postroad.log WHERE expires_at <= moment

@@ -1,13 +1,14 @@
--- Key order rests on one rule: the head of a lane is never parked, and nothing else is claimed.
--- Senders insert ready rows, which cannot break it. Whoever claims, parks or deletes a row of a
--- lane holds lock_lanes, and whoever deletes one wakes the new head before it commits.
+-- The head of a lane is its first message. Key order rests on one rule: the head is never parked,
+-- and only the head can be claimed. Senders insert ready rows, which cannot break that rule.
+-- Whoever claims, parks or deletes a row of a lane holds lock_lanes. Whoever deletes one also makes
+-- the new head ready before committing.
 CREATE FUNCTION postroad.head_of(of_queue text, of_lane text)
 RETURNS TABLE (seq bigint, state postroad.state) LANGUAGE sql STABLE AS $$
     SELECT seq, state FROM postroad.messages WHERE queue = of_queue AND lane = of_lane
     ORDER BY started DESC, coalesce(log_seq, seq) LIMIT 1
 $$;
 
--- Deletes messages (given a lease, only those still under it) and says how many went.
+-- Deletes messages and returns how many. Given a lease token, it deletes only those that have it.
 CREATE FUNCTION postroad.delete_messages(of_queue text, seqs bigint[], under_lease bigint)
 RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
@@ -38,6 +39,7 @@ RETURNS TABLE (next_due float8, next_lease_end float8) LANGUAGE sql STABLE AS $$
             ORDER BY due LIMIT 1)
 $$;
 
+-- Applies a worker's outcomes. Each one counts only if its rows still have its lease token.
 CREATE FUNCTION postroad.settle(of_queue text, outcomes jsonb) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     outcome record;
@@ -57,7 +59,7 @@ BEGIN
                 attempt = attempt + 1, crashes = 0, redelivered = false
             WHERE seq = ANY (outcome.seqs) AND lease = outcome.lease;
         WHEN 'release' THEN
-            -- With no delay it goes back to the front, where it came from.
+            -- A message released with no delay returns to the front of the queue.
             UPDATE postroad.messages
             SET state = 'ready', lease = NULL, redelivered = true,
                 due = CASE WHEN outcome.delay > 0 THEN moment + outcome.delay
@@ -78,7 +80,7 @@ BEGIN
                    id, name, key, tid, parent_id, published_at, headers, body
             FROM postroad.unpack(outcome.messages);
         WHEN 'unanswered' THEN
-            -- The consumer never heard of these claims, so they need not wait for their end.
+            -- The consumer never got the reply to these claims, so release them at once.
             UPDATE postroad.messages
             SET state = 'ready', lease = NULL, due = least(published_at, moment)
             WHERE queue = of_queue AND state = 'leased'
@@ -87,6 +89,7 @@ BEGIN
     END LOOP;
 END $$;
 
+-- Makes messages with an expired lease ready again. Each counts as a crash of its holder.
 CREATE FUNCTION postroad.reclaim(of_queue text, moment float8) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE postroad.messages
@@ -97,7 +100,8 @@ BEGIN
         WHERE queue = of_queue AND state = 'leased' AND due <= moment FOR UPDATE SKIP LOCKED));
 END $$;
 
--- Locks the next messages that may run, and parks those in their way that may not.
+-- Locks and returns the next messages that may run. A message that it finds on the way, but that is
+-- not the head of its lane, is parked so that later claims need not read it again.
 CREATE FUNCTION postroad.pick(of_queue text, most integer, most_bytes bigint, with_lanes boolean)
 RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
@@ -111,7 +115,8 @@ BEGIN
             SELECT seq, due, lane, octet_length(body) AS size FROM postroad.messages
             WHERE queue = of_queue AND state = 'ready' AND due <= moment
               AND (with_lanes OR lane IS NULL)
-              -- An event that is still owed to the queue may belong before any of these.
+              -- Claim nothing while a fan-out to this queue is unfinished, because its events may
+              -- belong before these messages.
               AND (SELECT min(generation) FROM postroad.fan_outs)
                   < (SELECT max(generation) FROM postroad.subscriptions WHERE queue = of_queue)
                   IS NOT TRUE
@@ -129,15 +134,15 @@ BEGIN
         INTO picked, blocked;
         EXIT WHEN blocked = '{}';
         UPDATE postroad.messages SET state = 'parked' WHERE seq = ANY (blocked);
-        -- The work of one call is bounded. A long run of one key takes several to park, once.
+        -- Bound the work of one call. A long run of one key is parked over several calls.
         EXIT WHEN cardinality(picked) = most OR reach >= 2000;
         reach := least(reach * 8, 2000);
     END LOOP;
     RETURN picked;
 END $$;
 
--- Leases messages and returns them by column, with their bodies end to end. Rows of JSON with
--- bodies in base64 would take as long to write as all the rest of a claim.
+-- Leases messages. Returns them as a JSON array for each column, and their bodies concatenated.
+-- Writing a JSON row for each message, with its body in base64, would double the cost of a claim.
 CREATE FUNCTION postroad.lease(seqs bigint[], token bigint, until float8,
                                OUT claim json, OUT bodies bytea)
 LANGUAGE plpgsql AS $$
@@ -156,14 +161,15 @@ BEGIN
     INTO claim, bodies FROM leased;
 END $$;
 
--- All that a worker has to say and to ask, for all of its queues.
+-- A worker's one round trip. For all its queues, this settles outcomes, reclaims expired leases and
+-- claims new messages. It also records that the consumer is alive, if the request asks for that.
 CREATE FUNCTION postroad.exchange(request jsonb, OUT answer json, OUT bodies bytea)
 LANGUAGE plpgsql AS $$
 DECLARE
     sources jsonb := request -> 'sources';
     moment float8 := postroad.now();
     newest bigint := (SELECT max(generation) FROM postroad.subscriptions);
-    -- Holders get a moment to renew after a restart, as it was not they who were away.
+    -- After a server restart, the holders of expired leases get a grace period to renew them.
     may_reclaim boolean := (request -> 'may_reclaim')::boolean
         AND moment > date_part('epoch', pg_postmaster_start_time()) + (request -> 'grace')::float8;
     missing text;
@@ -178,7 +184,7 @@ BEGIN
     IF (SELECT min(generation) FROM postroad.fan_outs) < newest THEN
         PERFORM postroad.complete_fan_outs(newest);
     END IF;
-    -- One that is copying its history was removed and made again, so it is missing too.
+    -- A queue that is copying the log has been removed and declared again, so it counts as missing.
     SELECT s.queue INTO missing FROM jsonb_to_recordset(sources) AS s (queue text)
     WHERE (SELECT copied IS NULL FROM postroad.queues WHERE name = s.queue) IS NOT TRUE;
 
@@ -192,7 +198,8 @@ BEGIN
            OR may_reclaim AND next_lease_end <= moment
         ORDER BY s.queue COLLATE "C"
     LOOP
-        -- Not by the queue's spec alone: senders and workers of two deploys may disagree.
+        -- Check the rows as well as the spec, because senders and workers from different deploys
+        -- may disagree on whether the queue is ordered.
         with_lanes := EXISTS (SELECT FROM postroad.queues WHERE name = source.queue AND ordered)
             OR EXISTS (SELECT FROM postroad.messages
                        WHERE queue = source.queue AND lane IS NOT NULL);
@@ -228,7 +235,7 @@ BEGIN
         WHERE s.count > 0 AND cardinality(claims) = 0));
 END $$;
 
--- Renews claims, and answers with the [seq, lease] of each message that is no longer under one.
+-- Renews leases. Returns the [seq, lease] of each message that the consumer no longer holds.
 CREATE FUNCTION postroad.extend(claims jsonb) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     claim record;

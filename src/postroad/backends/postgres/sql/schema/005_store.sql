@@ -1,4 +1,5 @@
--- Locks and records are apart, since a user's transaction holds its record's row until it ends.
+-- Locks and dedup records (postroad.done) are separate tables, because a user's transaction keeps
+-- the row of its dedup record locked until it ends.
 CREATE TABLE postroad.locks (
     name       text COLLATE "C" PRIMARY KEY,
     owner      text NOT NULL,
@@ -7,7 +8,7 @@ CREATE TABLE postroad.locks (
 
 CREATE TABLE postroad.done (
     name       text COLLATE "C" PRIMARY KEY,
-    -- The attempt whose transaction wrote it, if one did.
+    -- Identifies the attempt that wrote this record in a user's transaction. Otherwise NULL.
     token      text,
     expires_at float8 NOT NULL
 ) WITH (autovacuum_vacuum_scale_factor = 0.02);
@@ -33,8 +34,8 @@ CREATE TABLE postroad.outbox (
     PRIMARY KEY (backend, seq)
 ) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000);
 
--- Takes or renews locks. Answers the names that are ours, and those that are done. Here and below
--- rows are locked in order of name, so that no two callers can deadlock.
+-- Takes or renews locks. Returns the names that are ours, and the names whose work is done. Here
+-- and below, rows are locked in order of name, so that two callers cannot deadlock.
 CREATE FUNCTION postroad.take_locks(request jsonb) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     asked_at float8 := postroad.now();
@@ -50,7 +51,8 @@ BEGIN
         RETURNING name
     )
     SELECT ARRAY(SELECT name FROM taken) INTO ours;
-    -- Only now, and with a new snapshot: a lock's last holder wrote its record as it let go.
+    -- Read the dedup records afterwards, with a new snapshot. The previous holder of a lock may
+    -- have written one just as it released the lock.
     finished := ARRAY(
         SELECT d.name FROM jsonb_object_keys(request -> 'leases') AS wanted,
         LATERAL (SELECT * FROM postroad.done WHERE name = wanted LIMIT 1) AS d
@@ -59,7 +61,7 @@ BEGIN
     RETURN json_build_array(ours, finished);
 END $$;
 
--- Records work as done, where it comes with a time to keep that for, and frees its lock.
+-- Frees locks. A name that comes with a time to keep is also recorded as done for that long.
 CREATE FUNCTION postroad.free_locks(request jsonb) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     ended_at float8 := postroad.now();
@@ -76,7 +78,7 @@ BEGIN
         ORDER BY name FOR UPDATE));
 END $$;
 
--- Takes turns at a rate limit. Answers how many, and the wait.
+-- Reserves slots under a rate limit. Returns how many were granted, and the wait.
 CREATE FUNCTION postroad.reserve(request jsonb) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     spacing float8 := request -> 'interval';
@@ -86,12 +88,12 @@ DECLARE
     wait float8;
     granted integer;
 BEGIN
-    -- Turns mean nothing after a crash, so they need not wait for the disk.
+    -- Slots are worthless after a crash, so this commit need not wait for the disk.
     SET LOCAL synchronous_commit = off;
     INSERT INTO postroad.rates AS r VALUES (request ->> 'name', 0)
     ON CONFLICT (name) DO UPDATE SET next_at = r.next_at RETURNING next_at INTO free_at;
     asked_at := postroad.now();
-    -- Capped, or a stricter rate of the past would still be felt.
+    -- Cap the wait, so that slots reserved under an earlier, stricter rate do not linger.
     wait := least(greatest(free_at - asked_at, 0), horizon + spacing);
     granted := greatest(0, least((request -> 'count')::float8, floor((horizon - wait) / spacing) + 1));
     UPDATE postroad.rates SET next_at = asked_at + wait + granted * spacing
@@ -112,7 +114,7 @@ BEGIN
     END IF;
 END $$;
 
--- Drops some of what has expired. Says whether there may be more.
+-- Deletes a batch of expired marks, locks and dedup records. Returns whether there may be more.
 CREATE FUNCTION postroad.tidy_store(jsonb) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     tidied_at float8 := postroad.now();
@@ -133,9 +135,11 @@ BEGIN
       AND seq = ANY (ARRAY(SELECT jsonb_array_elements(request -> 'seqs')::bigint));
 END $$;
 
--- The next two run in a user's transaction, so they take one text, which every driver can pass.
+-- The next two functions run in a user's transaction. Each takes a single text argument, because
+-- every driver can pass that.
 
--- False if the work is done already. A twin that has yet to commit makes it wait for the answer.
+-- Records work as done. Returns false if it was done already. If another transaction has recorded
+-- the same work and is still open, this waits for it to end.
 CREATE FUNCTION postroad.record(given text) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     request jsonb := given;
@@ -148,7 +152,7 @@ BEGIN
     RETURN FOUND;
 END $$;
 
--- Given the backend's name, a space and the content.
+-- The argument is the backend's name, a space, and the content.
 CREATE FUNCTION postroad.add_to_outbox(given text) RETURNS void LANGUAGE sql AS $$
     INSERT INTO postroad.outbox (backend, content)
     VALUES (split_part(given, ' ', 1), substr(given, strpos(given, ' ') + 1))

@@ -17,7 +17,7 @@ BEGIN
             ARRAY(SELECT jsonb_array_elements_text(request -> 'labels')), request ->> 'content');
 END $$;
 
--- Drops some of the pages that have expired. Says whether there may be more.
+-- Deletes a batch of expired pages. Returns whether there may be more.
 CREATE FUNCTION postroad.tidy_history(jsonb) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     tidied_at float8 := postroad.now();

@@ -1,4 +1,5 @@
--- What has been declared, and the event logs. No name has ':', so these tags are no queue's.
+-- The catalog of declared queues and events, and the keys of the event logs. A queue's name cannot
+-- contain ':', so these hash tags never collide with a queue's.
 
 local LAYOUT = 1
 local CATALOG = 'postroad:{:catalog}'             -- hash: layout, epoch
@@ -21,7 +22,8 @@ if stored_layout and stored_layout > LAYOUT then
   return redis.error_reply('NEWER ' .. mismatch)
 end
 
--- Names this life of the data. It changes when the server has lost everything.
+-- The epoch is set when Postroad first writes to a database. So it changes when the server has lost
+-- all its data, which is how clients notice that.
 local function current_epoch()
   if not stored_layout then
     stored_layout = LAYOUT
@@ -31,9 +33,9 @@ local function current_epoch()
 end
 
 local function save_queue(queue, declared)
-  for _, line in ipairs(LINES) do
-    -- From id 0, since a send may have made the stream anew without its group.
-    local made = redis.pcall('XGROUP', 'CREATE', queue[line], GROUP, 0, 'MKSTREAM')
+  for _, part in ipairs(READY_STREAMS) do
+    -- Start the group at id 0, because a send may have recreated the stream without its group.
+    local made = redis.pcall('XGROUP', 'CREATE', queue[part], GROUP, 0, 'MKSTREAM')
     if made.err and not string.find(made.err, 'BUSYGROUP') then error(made) end
   end
   call('HSET', queue.settings, 'ordered', declared.ordered)

@@ -1,5 +1,6 @@
--- A claim is what one read took from one line. It is a consumer of that line's group, named
--- <line>:<token>, with one lease. It ends with its last message, so no dead consumer stays behind.
+-- A claim is the batch of messages that one read took from one of a queue's ready streams. It has
+-- one lease. Each claim is a separate consumer in the stream's group, named <stream>:<token>. That
+-- consumer is deleted with its last message, so crashed workers leave no consumers behind.
 
 local function stream_of(queue, claim)
   return queue[string.match(claim, '^%a+')]
@@ -9,14 +10,14 @@ local function is_open(queue, claim)
   return call('ZSCORE', queue.leases, claim) ~= false
 end
 
--- A stream that was deleted by hand holds nothing, which is no reason to fail for ever.
+-- The entries that a claim holds. If someone has deleted the stream, there are none.
 local function pending(queue, claim, first, last, count)
   local found = redis.pcall('XPENDING', stream_of(queue, claim), GROUP, first, last, count, claim)
   if found.err and not string.find(found.err, 'NOGROUP') then error(found) end
   return found
 end
 
--- The fence: the server itself lets anyone ack anything.
+-- Whether the claim still holds the entry. Redis itself lets any client ack any entry.
 local function holds(queue, claim, id)
   return #pending(queue, claim, id, id, 1) == 1
 end
@@ -33,8 +34,8 @@ local function close_if_empty(queue, claim)
   end
 end
 
--- Puts all that a claim holds back at the front, with this many more crashes.
-local function forfeit(queue, claim, more_crashes)
+-- Moves a claim's messages to the front stream, and adds `more_crashes` to their crash counts.
+local function release_claim(queue, claim, more_crashes)
   local stream = stream_of(queue, claim)
   for _, held in ipairs(pending(queue, claim, '-', '+', STEP_ENTRIES)) do
     local message = find(stream, held[1])
@@ -46,5 +47,5 @@ local function forfeit(queue, claim, more_crashes)
     delete(stream, held[1])
   end
   close_if_empty(queue, claim)
-  ring(queue)
+  notify(queue)
 end

@@ -1,16 +1,26 @@
--- The next stretch of a topic's log: the id at which it ends, or false past the log's end, and
--- those of its entries that are of these events and within their retention.
-local function read_history(topic, events, after, last)
-  local oldest = {}
-  for _, event in ipairs(events) do
-    oldest[event.name] = NOW - (tonumber(call('HGET', topic.retention, event.name)) or 0)
-  end
-  local entries, found = read_page(topic.log, after, last), {}
-  for _, entry in ipairs(entries) do
-    local meta, body, lane, event = entry[2][2], entry[2][4], entry[2][6], entry[2][8]
-    if oldest[event] and time_of(entry[1]) >= oldest[event] then
-      found[#found + 1] = {meta = meta, body = body, lane = lane, at = tonumber(entry[2][10])}
-    end
-  end
-  return #entries > 0 and entries[#entries][1], found
+-- The history of messages, which `postroad trace` reads. Pages are kept in a hash, by number. The
+-- index is a sorted set whose members are a label, a NUL byte and a page number.
+
+local HISTORY = STORE .. ':history'
+local INDEX, EXPIRY = HISTORY .. ':index', HISTORY .. ':expiry'
+
+-- Roughly the memory that a page takes, with its share of the index.
+local function page_size(content, labels)
+  return #content + 200 * (#labels + 1)
+end
+
+local function index_members(labels, page)
+  local members = {}
+  for i, label in ipairs(labels) do members[i] = label .. '\0' .. page end
+  return members
+end
+
+-- Deletes a page. Returns the total size of the remaining pages.
+local function drop_page(page)
+  local stored = call('HMGET', HISTORY, page, page .. ':labels')
+  local labels = cjson.decode(stored[2])
+  call('ZREM', INDEX, unpack(index_members(labels, page)))
+  call('HDEL', HISTORY, page, page .. ':labels')
+  call('ZREM', EXPIRY, page)
+  return call('HINCRBY', HISTORY, 'weight', -page_size(stored[1], labels))
 end

@@ -1,8 +1,8 @@
--- One step's worth of a stream's entries, from after one id up to another.
+-- Reads a bounded page of a stream: the entries after the id `after`, up to the id `last`.
 local function read_page(stream, after, last)
   local entries, bytes = {}, 0
   while #entries < STEP_ENTRIES and bytes < STEP_BYTES do
-    -- One at a time, since any of them may be huge.
+    -- Read one entry at a time, because any of them may be huge.
     local entry = call('XRANGE', stream, '(' .. after, last, 'COUNT', 1)[1]
     if not entry then break end
     entries[#entries + 1], after = entry, entry[1]

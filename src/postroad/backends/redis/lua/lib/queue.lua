@@ -1,10 +1,17 @@
--- A queue's keys, and how a message moves between them. A message is always one stream entry.
--- Each move gives it a new id, so an entry is delivered once and a stale id matches nothing.
+-- A queue's keys, and how a message moves between them.
+--
+-- A message is always one stream entry. Every move gives it a new id, so an entry is delivered only
+-- once, and a former holder's id matches nothing.
+--
+-- Workers read the two ready streams, `front` and `back`. In an ordered queue, the messages with
+-- one key form a lane. Only the first message of a lane can be delivered, and the others are
+-- parked.
 
 local GROUP = 'workers'
-local LINES = {'front', 'back'}
-local UNTRIED = '1 0 0' -- Marks: the attempt, the crashes, and whether it is a redelivery.
-local SMALL = 4096
+local READY_STREAMS = {'front', 'back'}
+-- The `marks` field of an entry holds its attempt, its crashes, and 1 if it is a redelivery.
+local FIRST_ATTEMPT = '1 0 0'
+local SMALL_BODY = 4096
 
 local function open_queue(name)
   local root = 'postroad:{' .. name .. '}'
@@ -12,21 +19,22 @@ local function open_queue(name)
     name = name,
     settings = root,               -- hash: ordered, declared, largest, history, copied:<topic>
     back = root .. ':back',        -- stream with a group: new messages and retries
-    front = root .. ':front',      -- stream with a group: those that have waited their turn before
+    front = root .. ':front',      -- stream with a group: released and unparked messages
     leases = root .. ':leases',    -- sorted set: claims, by when they end
-    delayed = root .. ':delayed',  -- stream
+    delayed = root .. ':delayed',  -- stream: messages that are not due yet
     due = root .. ':due',          -- sorted set: ids in `delayed`, by when they are due
-    parked = root .. ':parked',    -- stream: those behind an earlier message with their key
+    parked = root .. ':parked',    -- stream: messages behind an earlier one of their lane
     busy = root .. ':busy',        -- set: lanes whose first message is under way
     lane = root .. ':lane:',       -- a list per lane: its ids in `parked`
-    dead = root .. ':dead',        -- stream
-    bell = root .. ':bell:' .. ARGS.database, -- channel, which all databases share
+    dead = root .. ':dead',        -- stream: dead letters
+    -- All databases share one set of Pub/Sub channels, so the name includes the database.
+    channel = root .. ':bell:' .. ARGS.database,
   }
 end
 
--- Only a hint, so a user who may not publish still gets by on polling.
-local function ring(queue)
-  redis.pcall('PUBLISH', queue.bell, '')
+-- Wakes the queue's consumers. Errors are ignored: a user who may not publish relies on polling.
+local function notify(queue)
+  redis.pcall('PUBLISH', queue.channel, '')
 end
 
 local function to_message(entry)
@@ -34,10 +42,10 @@ local function to_message(entry)
   if fields[1] == 'meta' and fields[5] == 'lane' and fields[7] == 'marks' then
     return {meta = fields[2], body = fields[4], lane = fields[6], marks = fields[8]}
   end
-  -- A foreign producer wrote it. Its first id stands in for the metadata from now on.
+  -- Another program wrote this entry. Its first id takes the place of the metadata from here on.
   local named = {}
   for i = 1, #fields, 2 do named[fields[i]] = fields[i + 1] end
-  return {meta = entry[1], body = named.body or cjson.encode(named), lane = '', marks = UNTRIED}
+  return {meta = entry[1], body = named.body or cjson.encode(named), lane = '', marks = FIRST_ATTEMPT}
 end
 
 local function find(stream, id)
@@ -50,8 +58,8 @@ local function append(stream, message)
     'meta', message.meta, 'body', message.body, 'lane', message.lane, 'marks', message.marks)
 end
 
-local function postpone(queue, message, delay)
-  -- NOW is rounded down, and a delay is never early.
+local function schedule(queue, message, delay)
+  -- NOW is rounded down, so add a millisecond to make sure that a delay never ends early.
   call('ZADD', queue.due, NOW + delay + 1, append(queue.delayed, message))
 end
 
@@ -60,30 +68,32 @@ local function is_ordered(queue)
   return queue.ordered
 end
 
--- No body in the queue is larger, which tells a claim how many it can read at once.
+-- An upper bound on the size of the queue's bodies. It tells a claim how many it can read at once.
 local function largest_body(queue)
-  queue.largest = queue.largest or tonumber(call('HGET', queue.settings, 'largest')) or SMALL
+  queue.largest = queue.largest or tonumber(call('HGET', queue.settings, 'largest')) or SMALL_BODY
   return queue.largest
 end
 
--- Parking here, not at the claim, keeps a stuck key's backlog out of every claim's way.
+-- Adds a message to a queue. It is parked here if its lane is busy, so that a claim never has to
+-- read past the backlog of a stuck key.
 local function enqueue(queue, meta, body, lane, delay)
-  if #body > SMALL and #body > largest_body(queue) then
+  if #body > SMALL_BODY and #body > largest_body(queue) then
     queue.largest = #body
     call('HSET', queue.settings, 'largest', #body)
   end
   if lane ~= '' and not is_ordered(queue) then lane = '' end
-  local message = {meta = meta, body = body, lane = lane, marks = UNTRIED}
+  local message = {meta = meta, body = body, lane = lane, marks = FIRST_ATTEMPT}
   if lane ~= '' and call('SISMEMBER', queue.busy, lane) == 1 then
     call('RPUSH', queue.lane .. lane, append(queue.parked, message))
     return
   end
-  if delay > 0 then postpone(queue, message, delay) else append(queue.back, message) end
+  if delay > 0 then schedule(queue, message, delay) else append(queue.back, message) end
   if lane ~= '' then call('SADD', queue.busy, lane) end
 end
 
--- The lane's first message is done with. Says whether another has taken its place.
-local function advance(queue, lane)
+-- Call this when a lane's first message is finished. It moves the lane's next message to the front
+-- stream, and returns whether there was one.
+local function advance_lane(queue, lane)
   while lane ~= '' do
     local id = call('LINDEX', queue.lane .. lane, 0)
     if not id then

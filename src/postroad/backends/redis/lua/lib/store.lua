@@ -1,4 +1,4 @@
--- The store's keys. None has a TTL, so that no eviction policy but allkeys-* can touch them.
+-- The store's keys. None has a TTL, so only an allkeys-* eviction policy can delete them.
 
 local STORE = 'postroad:{:store}'
 local OWNERS, LOCKS, DONE = STORE .. ':owners', STORE .. ':locks', STORE .. ':done'

@@ -1,8 +1,9 @@
--- name: switched_off
+-- name: disabled_settings
 SELECT name FROM pg_settings WHERE name = ANY ($1) AND setting = 'off';
 
--- name: snapshots
--- Only a privileged role sees when another's transaction began, but any sees how far behind it is.
+-- name: long_transactions
+-- Only a privileged role can see when another role's transaction began. Any role can see how many
+-- transactions behind it is.
 SELECT pid, usename::text, application_name, seconds, behind
 FROM pg_stat_activity,
      LATERAL (SELECT extract(epoch FROM now() - xact_start)::float8 AS seconds,

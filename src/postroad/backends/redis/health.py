@@ -1,4 +1,4 @@
-"""What INFO says about a server's fitness, for the log at start-up and for `doctor`."""
+"""Checks of a server's INFO output, for the warnings at start-up and for `postroad doctor`."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ from postroad.ports.broker import Finding
 _NEARLY_FULL = 0.9
 
 
-def findings_in(url: BrokerURL, info: dict[str, str]) -> Iterator[Finding]:
+def check_health(url: BrokerURL, info: dict[str, str]) -> Iterator[Finding]:
     if not info:
         yield Finding(
             "note",

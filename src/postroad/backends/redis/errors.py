@@ -1,4 +1,4 @@
-"""The client's errors, as the ports name them."""
+"""Translating redis-py's errors into Postroad's."""
 
 import ssl
 
@@ -7,20 +7,20 @@ from redis import exceptions
 from postroad.core.errors import ConfigError, PostroadError, QueueFull, Unavailable
 from postroad.core.urls import BrokerURL
 
-FAILURES = (exceptions.RedisError, OSError)
+CLIENT_ERRORS = (exceptions.RedisError, OSError)
 
 _FORBIDDEN = ("NOPERM", "ACL failure", "The user executing the script", "No permissions")
 
 
-def no_cluster(url: BrokerURL) -> ConfigError:
+def cluster_error(url: BrokerURL) -> ConfigError:
     return ConfigError(
         f"{url} is a node of a Cluster, which Postroad does not run on. Use a single server,"
         " with Sentinel if you need failover."
     )
 
 
-def translate(error: Exception, url: BrokerURL, text: str) -> PostroadError:
-    """`text` is the error's own, without passwords."""
+def translate_error(error: Exception, url: BrokerURL, text: str) -> PostroadError:
+    """`text` is the error's message, with passwords removed."""
     if isinstance(error, exceptions.AuthenticationError) or "without any password" in text:
         return ConfigError(
             f"{url} refused the login. Check the user and password in the URL, as in"
@@ -41,20 +41,20 @@ def translate(error: Exception, url: BrokerURL, text: str) -> PostroadError:
             f"{url} has used all of its maxmemory. Let workers drain it, purge a queue, or raise"
             " maxmemory."
         )
-    if isinstance(error, exceptions.ResponseError) and (refusal := _refusal(url, text)):
+    if isinstance(error, exceptions.ResponseError) and (refusal := _config_error(url, text)):
         return refusal
     if isinstance(error, TimeoutError | exceptions.TimeoutError):
         return Unavailable(f"{url} did not answer in time.")
     return Unavailable(f"{url} is not available: {text}")
 
 
-def _refusal(url: BrokerURL, text: str) -> ConfigError | None:
+def _config_error(url: BrokerURL, text: str) -> ConfigError | None:
     if text.startswith("NEWER "):
         return ConfigError(
             f"The data in {url} has {text.removeprefix('NEWER ')}. Upgrade Postroad."
         )
     if "in cluster mode" in text or "'no-cluster' flag" in text:
-        return no_cluster(url)
+        return cluster_error(url)
     if "DB index is out of range" in text:
         return ConfigError(f"{url} names a database that the server lacks. Use a lower number.")
     if "WRONGTYPE" in text:

@@ -1,19 +1,20 @@
-"""What `doctor` says of a file and its disk."""
+"""The checks that `postroad doctor` runs on a SQLite file and its disk."""
 
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from postroad.backends.sqlite.file import File
+from postroad.backends.sqlite.file import SQLiteFile
 from postroad.ports.broker import Finding
 
-_LARGE_WAL = 64 * 2**20
-_LITTLE_ROOM = 100 * 2**20
+_MAX_WAL_BYTES = 64 * 2**20
+_MIN_FREE_BYTES = 100 * 2**20
 
 
-def check(file: File) -> Iterator[Finding]:
-    file.connection()  # Which makes the WAL exist.
-    if (size := Path(f"{file.path}-wal").stat().st_size) > _LARGE_WAL:
+def check_health(file: SQLiteFile) -> Iterator[Finding]:
+    # Opening the file creates its WAL.
+    file.connection()
+    if (size := Path(f"{file.path}-wal").stat().st_size) > _MAX_WAL_BYTES:
         yield Finding(
             "warning",
             "long-transaction",
@@ -21,7 +22,7 @@ def check(file: File) -> Iterator[Finding]:
             f"{file.path}-wal has {size / 2**20:,.0f} MiB.",
             "End the transaction or cursor that some connection leaves open.",
         )
-    if (free := shutil.disk_usage(file.path).free) < _LITTLE_ROOM:
+    if (free := shutil.disk_usage(file.path).free) < _MIN_FREE_BYTES:
         yield Finding(
             "problem",
             "broker-full",

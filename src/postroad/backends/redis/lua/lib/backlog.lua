@@ -1,7 +1,8 @@
--- What waits in a queue's two lines, the streams that workers read.
+-- Counting what waits in a queue's two ready streams.
 
--- How many entries are unread and held, and the last id that was read. Nil if the group is gone.
-local function measure(stream)
+-- Returns the number of unread entries, the number of held ones, and the last id that was read.
+-- Returns nil if the stream or its group is gone.
+local function count_entries(stream)
   local length = call('XLEN', stream)
   if length == 0 then
     if call('EXISTS', stream) == 0 then return nil end
@@ -20,9 +21,10 @@ local function time_until(moment)
   return moment and math.min(math.max(moment - NOW, 0), 2 ^ 50) or false
 end
 
--- Milliseconds until a message is ready and until a lease ends. False if it must be declared again.
-local function outlook(queue)
-  local front, back = measure(queue.front), (measure(queue.back))
+-- Returns the milliseconds until a message is ready and until a lease ends, each false for never.
+-- Returns false instead if the queue is gone or damaged, and must be declared again.
+local function queue_times(queue)
+  local front, back = count_entries(queue.front), (count_entries(queue.back))
   if not (front and back) or call('HEXISTS', queue.settings, 'declared') == 0 then return false end
   local ready_at = front + back > 0 and NOW or first_score(queue.due)
   return {time_until(ready_at), time_until(first_score(queue.leases))}

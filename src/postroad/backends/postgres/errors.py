@@ -1,4 +1,4 @@
-"""psycopg's errors in the ports' terms."""
+"""Translating psycopg's errors into Postroad's."""
 
 import re
 
@@ -8,8 +8,9 @@ from psycopg import errors
 from postroad.core.errors import ConfigError, PostroadError, QueueFull, Unavailable
 from postroad.core.urls import BrokerURL
 
-# libpq gives no SQLSTATE for a refused connection. The last of each kind are PgBouncer's words.
-_REFUSALS = {
+# libpq gives no SQLSTATE for a refused connection, so these patterns match its text. "no such
+# user", "no such database" and "unsupported startup parameter" come from PgBouncer.
+_REMEDIES = {
     r"authentication failed|no password supplied|role \".*\" (does not exist|is not permitted)"
     r"|no such user": "Check the user and the password in the URL.",
     r"database \".*\" does not exist|no such database": "Create the database, or name another.",
@@ -19,8 +20,8 @@ _REFUSALS = {
 }
 
 
-def explain(error: psycopg.Error, url: BrokerURL) -> PostroadError:
-    # The primary message alone: the details can quote a row, and so a payload.
+def translate_error(error: psycopg.Error, url: BrokerURL) -> PostroadError:
+    # Use only the primary message. The details can quote a row, and so reveal a payload.
     reason = " ".join((error.diag.message_primary or str(error)).split()).rstrip(".")
     if isinstance(error, errors.DiskFull):
         return QueueFull(f"The disk of {url} is full: {reason}. Make room on it.")
@@ -31,12 +32,12 @@ def explain(error: psycopg.Error, url: BrokerURL) -> PostroadError:
             " and its sequences."
         )
     if error.sqlstate is None:
-        for pattern, remedy in _REFUSALS.items():
+        for pattern, remedy in _REMEDIES.items():
             if re.search(pattern, reason):
                 return ConfigError(f"Cannot connect to {url}: {reason}. {remedy}")
     return Unavailable(f"{url} cannot be used for now: {reason}.")
 
 
-def spares_connection(error: psycopg.Error) -> bool:
-    """After any other error we connect afresh, which finds a new primary or a dropped schema."""
+def keeps_connection_usable(error: psycopg.Error) -> bool:
+    """Other errors cause a reconnect, which finds a new primary or recreates a dropped schema."""
     return isinstance(error, errors.DiskFull | errors.LockNotAvailable | errors.DeadlockDetected)

@@ -1,3 +1,4 @@
+-- Deletes dead letters. Returns how many were still there.
 CREATE FUNCTION postroad.discard(request jsonb) RETURNS bigint LANGUAGE sql AS $$
     WITH gone AS (
         DELETE FROM postroad.dead
@@ -7,6 +8,7 @@ CREATE FUNCTION postroad.discard(request jsonb) RETURNS bigint LANGUAGE sql AS $
     SELECT count(*) FROM gone
 $$;
 
+-- Moves dead letters to the end of their queue. Returns how many were still there.
 CREATE FUNCTION postroad.redrive(request jsonb) RETURNS bigint LANGUAGE sql AS $$
     WITH gone AS (
         DELETE FROM postroad.dead
@@ -22,7 +24,7 @@ CREATE FUNCTION postroad.redrive(request jsonb) RETURNS bigint LANGUAGE sql AS $
     SELECT count(*) FROM gone
 $$;
 
--- Deletes some of the waiting messages up to `end`, and says how many.
+-- Deletes a batch of waiting messages whose seq is at most `end`. Returns how many.
 CREATE FUNCTION postroad.purge(request jsonb) RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
     of_queue text := request ->> 'queue';
@@ -30,8 +32,8 @@ DECLARE
     seqs bigint[];
 BEGIN
     PERFORM postroad.lock_lanes(of_queue);
-    -- Parked ones first, or each step would take one of a lane and wake the next.
-    -- The + 0 keeps the planner off the primary key, which holds every queue.
+    -- Parked messages go first. Otherwise each call would delete only the head of a lane. The "+ 0"
+    -- keeps the planner from using the primary key, which covers every queue.
     seqs := ARRAY(
         SELECT seq FROM postroad.messages
         WHERE queue = of_queue AND lane IS NOT NULL AND state = 'parked' AND seq + 0 <= last

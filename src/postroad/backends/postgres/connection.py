@@ -1,4 +1,4 @@
-"""One connection to PostgreSQL: opened on demand, with the schema in place, and never hanging."""
+"""A connection to PostgreSQL that opens on demand, migrates the schema and never hangs."""
 
 import asyncio
 import math
@@ -11,39 +11,43 @@ from typing import Any
 import psycopg
 
 from postroad.backends.postgres import libpq, schema
-from postroad.backends.postgres.failures import explain, spares_connection
+from postroad.backends.postgres.errors import keeps_connection_usable, translate_error
 from postroad.backends.shared.records import check_version, to_json
 from postroad.backends.shared.sql import load_statements
 from postroad.core.errors import ConfigError, Unavailable
 from postroad.core.urls import BrokerURL
 from postroad.ports.store import Row
 
-SQL = load_statements(__package__, "session.sql")
+SQL = load_statements(__package__, "connection.sql")
 
-PATIENCE = 10.0
-_MOST_PATIENCE = 120.0
-_SLOWEST_UPLOAD = 2**20
-"""Bytes a second. A large request gets that much longer."""
-_OLDEST_SERVER = 14
+DEFAULT_TIMEOUT = 10.0
+_MAX_TIMEOUT = 120.0
+_MIN_UPLOAD_RATE = 2**20
+"""In bytes a second. A large request gets enough extra time to upload at this rate."""
+_MIN_SERVER_VERSION = 14
 
 
-class Link:
-    """Callers take turns. Each statement is its own transaction, and the session has no state."""
+class PostgresConnection:
+    """Runs one statement at a time, each in its own transaction.
 
-    def __init__(self, url: BrokerURL, patience: float = PATIENCE) -> None:
+    Whatever must not wait behind another caller needs a connection of its own. Apart from `listen`,
+    nothing leaves state in the session, so the connection works through a pooler.
+    """
+
+    def __init__(self, url: BrokerURL, timeout: float = DEFAULT_TIMEOUT) -> None:
         self.url = url
-        self._usual_patience = self._patience = patience
+        self._base_timeout = self._timeout = timeout
         self._connection: psycopg.AsyncConnection[Any] | None = None
-        self._turn = asyncio.Lock()
-        self._is_out = False
-        self._regained_at = -math.inf
+        self._lock = asyncio.Lock()
+        self._is_down = False
+        self._recovered_at = -math.inf
 
     @property
-    def steady_for(self) -> float:
-        """Seconds since the server was last out of our reach."""
+    def seconds_since_outage(self) -> float:
+        """How long the server has been reachable without a break."""
         if self._connection is not None and not _is_open(self._connection):
             return 0
-        return 0 if self._is_out else time.monotonic() - self._regained_at
+        return 0 if self._is_down else time.monotonic() - self._recovered_at
 
     async def call(self, operation: str, request: object = None) -> str:
         """Run `postroad.<operation>(request)` and commit it durably. Return its answer as text."""
@@ -51,54 +55,54 @@ class Link:
         return answer
 
     async def run(self, operation: str, request: str) -> tuple[str, bytes]:
-        """The same, given JSON, and also returning the bodies of any messages handed out."""
+        """Like `call`, but takes JSON text, and also returns the bodies of any claimed messages."""
         async with self._connected():
-            extra = len(request) / _SLOWEST_UPLOAD
+            extra = len(request) / _MIN_UPLOAD_RATE
             ((answer, bodies),) = await self._execute(SQL["run"], (operation, request), extra)
         return answer, bodies or b""
 
     async def query(self, sql: str, *parameters: object) -> list[Row]:
-        """For reading. What writes goes through `call`."""
+        """Run a statement that only reads. Writes go through `call`, which makes them durable."""
         async with self._connected():
             return await self._execute(sql, parameters)
 
     async def is_pooled(self) -> bool:
-        """Whether a pooler is in between, which makes up the process id that it greets us with."""
+        """Whether a pooler is in between. A pooler reports a made-up process id at login."""
         async with self._connected() as connection:
             ((pid,),) = await self._execute(SQL["backend_pid"])
             return bool(pid != connection.info.backend_pid)
 
-    async def listen(self, hear: Callable[[str], None], seconds: float) -> None:
-        """Pass on the payload of each notification, for this long."""
+    async def listen(self, on_notify: Callable[[str], None], seconds: float) -> None:
+        """Call `on_notify` with the payload of each notification that arrives within `seconds`."""
         async with self._connected() as connection:
             await self._execute(SQL["listen"])
             async for notification in connection.notifies(timeout=seconds):
-                hear(notification.payload)
+                on_notify(notification.payload)
 
     async def close(self) -> None:
-        async with self._turn:
+        async with self._lock:
             self._drop()
 
     @asynccontextmanager
     async def _connected(self) -> AsyncIterator[psycopg.AsyncConnection[Any]]:
-        async with self._turn:
+        async with self._lock:
             try:
                 if self._connection is not None and not _is_open(self._connection):
                     self._drop()
                 yield self._connection or await self._connect()
             except psycopg.Error as error:
-                failure = explain(error, self.url)
-                self._is_out |= isinstance(failure, Unavailable)
-                if not spares_connection(error):
+                failure = translate_error(error, self.url)
+                self._is_down |= isinstance(failure, Unavailable)
+                if not keeps_connection_usable(error):
                     self._drop()
                 raise failure from error
-            self._patience = self._usual_patience
-            if self._is_out:
-                self._is_out, self._regained_at = False, time.monotonic()
+            self._timeout = self._base_timeout
+            if self._is_down:
+                self._is_down, self._recovered_at = False, time.monotonic()
 
     async def _connect(self) -> psycopg.AsyncConnection[Any]:
         connection = self._connection = await psycopg.AsyncConnection.connect(
-            psycopg.conninfo.make_conninfo("", **_settings(self.url)), autocommit=True
+            psycopg.conninfo.make_conninfo("", **_libpq_parameters(self.url)), autocommit=True
         )
         try:
             _check_server(connection.info, self.url)
@@ -113,43 +117,45 @@ class Link:
         version = (await self._execute(schema.SQL["version"]))[0][0] if exists else 0
         check_version(self.url, version, schema.VERSION)
         if version < schema.VERSION:
-            await self._execute(schema.migration_script(), extra_time=_MOST_PATIENCE / 4)
+            await self._execute(schema.migration_script(), extra_time=_MAX_TIMEOUT / 4)
 
     async def _execute(
         self, sql: str, parameters: Sequence[object] = (), extra_time: float = 0
     ) -> list[Row]:
         assert self._connection is not None
-        patience = self._patience + extra_time
+        timeout = self._timeout + extra_time
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 return await libpq.execute(self._connection, sql, parameters)
         except asyncio.CancelledError:
             self._drop()
             raise
         except TimeoutError:
             self._drop()
-            # The server may be slow and not gone, and then the same wait would never be enough.
-            self._patience = min(2 * self._patience, _MOST_PATIENCE)
-            raise Unavailable(f"{self.url} did not answer within {patience:.1f} s.") from None
+            # The server may only be slow. Then the same timeout would fail every time, so double
+            # it.
+            self._timeout = min(2 * self._timeout, _MAX_TIMEOUT)
+            raise Unavailable(f"{self.url} did not answer within {timeout:.1f} s.") from None
 
     def _drop(self) -> None:
-        connection, self._connection, self._is_out = self._connection, None, True
+        connection, self._connection, self._is_down = self._connection, None, True
         if connection is not None:
             connection.pgconn.finish()
 
 
 def _is_open(connection: psycopg.AsyncConnection[Any]) -> bool:
-    """False if the server hung up while we were idle."""
+    """False if the server closed the connection while it was idle."""
     try:
-        connection.pgconn.consume_input()  # Its farewell,
-        connection.pgconn.consume_input()  # and then the end of the stream.
+        # The first read takes the server's last error message. The second finds the stream's end.
+        connection.pgconn.consume_input()
+        connection.pgconn.consume_input()
     except psycopg.OperationalError:
         return False
     return True
 
 
-def _settings(url: BrokerURL) -> dict[str, str]:
-    """libpq's parameters. What the URL leaves out comes from the PG* variables, as in psql."""
+def _libpq_parameters(url: BrokerURL) -> dict[str, str]:
+    """What the URL leaves out, libpq takes from the PG* environment variables, as psql does."""
     ports = [str(port or "") for _, port in url.hosts]
     given = {
         "host": ",".join(host for host, _ in url.hosts),
@@ -169,9 +175,9 @@ def _settings(url: BrokerURL) -> dict[str, str]:
 
 
 def _check_server(info: psycopg.ConnectionInfo, url: BrokerURL) -> None:
-    if (major := info.server_version // 10_000) < _OLDEST_SERVER:
+    if (major := info.server_version // 10_000) < _MIN_SERVER_VERSION:
         raise ConfigError(
-            f"{url} is PostgreSQL {major}, and Postroad needs {_OLDEST_SERVER} or later."
+            f"{url} is PostgreSQL {major}, and Postroad needs {_MIN_SERVER_VERSION} or later."
             " Upgrade it, or use another broker."
         )
     if (encoding := info.parameter_status("server_encoding")) != "UTF8":

@@ -1,4 +1,4 @@
-"""One connection that runs scripts: in bounded time, with the ports' errors, and reconnecting."""
+"""A connection to Redis that runs scripts, reconnects on demand and never hangs."""
 
 import asyncio
 from collections.abc import Sequence
@@ -8,48 +8,49 @@ import hiredis
 import msgspec
 from redis.asyncio import Connection
 
-from postroad.backends.redis.failures import FAILURES
-from postroad.backends.redis.scripts import Call, Script, milliseconds
-from postroad.backends.redis.server import Server
+from postroad.backends.redis.errors import CLIENT_ERRORS
+from postroad.backends.redis.scripts import LuaScript, ScriptCall, milliseconds
+from postroad.backends.redis.server import RedisServer
 from postroad.core.errors import Unavailable
 
-PATIENCE = 5.0
-_TRANSFER_PATIENCE = 30.0
-"""For the rest of a reply once it has begun: it may hold megabytes."""
-_SLOWEST_BYTES_PER_SECOND = 500_000
+DEFAULT_TIMEOUT = 5.0
+_TRANSFER_TIMEOUT = 30.0
+"""The time allowed for the rest of a reply once it has begun, since it may hold megabytes."""
+_MIN_UPLOAD_RATE = 500_000
+"""In bytes a second. A large request gets enough extra time to upload at this rate."""
 
 Command = tuple[Any, ...]
 
 
-class Link:
-    """Calls take turns, so whatever must not wait behind another gets a link of its own."""
+class RedisConnection:
+    """Serves one caller at a time. A caller that must not wait needs a connection of its own."""
 
-    def __init__(self, server: Server, patience: float = PATIENCE) -> None:
+    def __init__(self, server: RedisServer, timeout: float = DEFAULT_TIMEOUT) -> None:
         self._server = server
-        self._patience = patience
-        self._turn = asyncio.Lock()
+        self._timeout = timeout
+        self._lock = asyncio.Lock()
         self._connection: Connection | None = None
-        self._loaded: set[Script] = set()
+        self._loaded: set[LuaScript] = set()
 
-    async def run(self, call: Call, *, durably: bool = False) -> Any:
+    async def run(self, call: ScriptCall, *, durably: bool = False) -> Any:
         return (await self.run_all([call], durably=durably))[0]
 
-    async def run_all(self, calls: Sequence[Call], *, durably: bool = False) -> list[Any]:
+    async def run_all(self, calls: Sequence[ScriptCall], *, durably: bool = False) -> list[Any]:
         """Run scripts in one round trip. After an error, any of them may have taken effect.
 
         `durably` also waits for the replicas and the fsync that the URL asks for.
         """
         waits = self._waits() if durably else []
-        async with self._turn:
+        async with self._lock:
             try:
                 connection = await self._connect()
-                replies = await self._converse(connection, [*map(self._command, calls), *waits])
+                replies = await self._round_trip(connection, [*map(self._command, calls), *waits])
                 self._check_waits(replies[len(calls) :])
             except BaseException as error:
-                # Replies may still be on their way, or the server may be the primary no more.
+                # Start afresh: replies may still be on their way, or the primary may have changed.
                 await self.close()
-                if isinstance(error, FAILURES) and not isinstance(error, Unavailable):
-                    raise self._server.explain(error) from None
+                if isinstance(error, CLIENT_ERRORS) and not isinstance(error, Unavailable):
+                    raise self._server.translate_error(error) from None
                 raise
         return replies[: len(calls)]
 
@@ -63,10 +64,10 @@ class Link:
             await self.close()
         if self._connection is None:
             self._loaded.clear()
-            self._connection = await self._server.connect(self._patience)
+            self._connection = await self._server.connect(self._timeout)
         return self._connection
 
-    def _command(self, call: Call) -> Command:
+    def _command(self, call: ScriptCall) -> Command:
         script = call.script
         named = msgspec.json.encode(call.named | {"database": self._server.settings.database})
         if script in self._loaded:
@@ -74,18 +75,19 @@ class Link:
         self._loaded.add(script)
         return ("EVAL", script.source, 0, named, *call.raw)
 
-    async def _converse(self, connection: Connection, commands: list[Command]) -> list[Any]:
-        # The short reply to PING comes first, and tells a slow transfer from a dead connection.
+    async def _round_trip(self, connection: Connection, commands: list[Command]) -> list[Any]:
+        # The quick reply to PING shows that the connection is alive, even if the rest is slow.
         packed = b"".join(map(hiredis.pack_command, [("PING",), *commands]))
-        upload = len(packed) / _SLOWEST_BYTES_PER_SECOND
-        async with asyncio.timeout(self._patience + upload) as timeout:
+        upload = len(packed) / _MIN_UPLOAD_RATE
+        async with asyncio.timeout(self._timeout + upload) as deadline:
             await connection.send_packed_command(packed)
             await connection.read_response()
-            timeout.reschedule(asyncio.get_running_loop().time() + _TRANSFER_PATIENCE + upload)
+            deadline.reschedule(asyncio.get_running_loop().time() + _TRANSFER_TIMEOUT + upload)
             return [await connection.read_response() for _ in commands]
 
     def _waits(self) -> list[Command]:
-        settings, limit = self._server.settings, milliseconds(self._patience)
+        """The commands that wait for the fsync and the replicas that the URL asks for."""
+        settings, limit = self._server.settings, milliseconds(self._timeout)
         if settings.fsync:
             return [("WAITAOF", 1, settings.replicas, limit)]
         return [("WAIT", settings.replicas, limit)] if settings.replicas else []
@@ -104,10 +106,13 @@ class Link:
 
 
 async def _was_closed(connection: Connection) -> bool:
-    """Servers drop idle clients. Noticing it before a write spares a send an unknown fate."""
+    """Whether the server has dropped this idle connection.
+
+    This is checked before a write. After a write, we could not tell whether it had been stored.
+    """
     try:
-        # redis-py 8 renamed it.
+        # redis-py 8 renamed `can_read_destructive` to `can_read`.
         can_read = getattr(connection, "can_read", None) or connection.can_read_destructive
         return bool(await can_read())
-    except FAILURES:
+    except CLIENT_ERRORS:
         return True
