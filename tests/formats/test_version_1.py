@@ -68,7 +68,7 @@ def test_a_kafka_record():
 
 def test_an_sqs_message():
     message = {"MessageId": "1", "Body": SAMPLE.body.decode(), "MessageAttributes": WIRE["sqs"]}
-    assert sqs.from_message(message) == (SAMPLE, sqs.Progress(attempt=2))
+    assert sqs.from_message(message) == (SAMPLE, sqs.DeliveryState(attempt=2))
 
 
 def test_an_outbox_entry():

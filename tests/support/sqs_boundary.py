@@ -1,6 +1,7 @@
-"""The backend's ports, with every request to AWS in the test's hands.
+"""The `aws` fixture, which lets a test see and change every request that the backend makes.
 
-Each is checked against botocore's model and the limits that AWS documents, which moto lets pass.
+It also checks each request against botocore's model and AWS's documented limits, because moto does
+not enforce them.
 """
 
 import re
@@ -12,8 +13,8 @@ from botocore.exceptions import ClientError
 from botocore.validate import validate_parameters
 
 from postroad.backends import create_broker
-from postroad.backends.sqs import courier, holds, keeper
-from postroad.backends.sqs.aws import Aws
+from postroad.backends.sqs import received, sender, settler
+from postroad.backends.sqs.aws import AWSClient
 from postroad.core.envelope import Envelope, Outgoing, new_id
 from postroad.core.specs import EventSpec, QueueSpec
 from postroad.core.urls import BrokerURL
@@ -32,7 +33,7 @@ _TOKEN = re.compile("[!-~]{1,128}")
 
 
 def check_entry(entry):
-    """Return its size as AWS counts it."""
+    """Assert that AWS would accept the entry, and return its size as AWS counts it."""
     attributes = entry["MessageAttributes"]
     texts = [entry.get("MessageBody") or entry["Message"]]
     texts += [text for name, value in attributes.items() for text in (name, *value.values())]
@@ -44,7 +45,7 @@ def check_entry(entry):
     return sum(len(text.encode()) for text in texts)
 
 
-def _check(operation, request):
+def _check_limits(operation, request):
     entries = request.get("Entries") or request.get("PublishBatchRequestEntries") or []
     assert len(entries) <= 10
     assert all(0 <= each.get("VisibilityTimeout", 0) <= 43_200 for each in (request, *entries))
@@ -55,31 +56,36 @@ def _check(operation, request):
 
 
 def refusal(code, message="No.", status=400):
-    answer = {"Error": {"Code": code, "Message": message}}
-    return ClientError(answer | {"ResponseMetadata": {"HTTPStatusCode": status}}, "Operation")
+    """Build the exception that botocore raises for an error response."""
+    response = {"Error": {"Code": code, "Message": message}}
+    return ClientError(response | {"ResponseMetadata": {"HTTPStatusCode": status}}, "Operation")
 
 
 def envelope(body=b"{}", key=None, name="work"):
     return Envelope(new_id(), name, key, "tid", None, time.time(), body)
 
 
-class Boundary:
+class AWSInterceptor:
+    """An SQS broker with blocking methods. It records its requests in `calls`."""
+
     def __init__(self, rig, monkeypatch):
         self.broker = create_broker(BrokerURL(rig.url))
         self.calls = []
         self.hooks = {}
-        """By operation: given the request and a function that makes one, gives the answer."""
-        self.faults = []
+        """By operation name, a `hook(request, forward)` that returns the response."""
+        self.violations = []
         self.consumers = []
         self._skipped = 0
-        make_client = Aws._client
-        monkeypatch.setattr(Aws, "_client", lambda *args: _Client(self, make_client(*args)))
+        make_client = AWSClient._client
+        monkeypatch.setattr(
+            AWSClient, "_client", lambda *args: _InterceptedClient(self, make_client(*args))
+        )
         clock = SimpleNamespace(time=lambda: time.time() + self._skipped, monotonic=time.monotonic)
-        for module in (courier, holds, keeper):
+        for module in (received, sender, settler):
             monkeypatch.setattr(module, "time", clock)
 
     def skip(self, seconds):
-        """Move the backend's wall clock on."""
+        """Move the backend's wall clock forward."""
         self._skipped += seconds
 
     def requests(self, operation):
@@ -89,6 +95,7 @@ class Boundary:
         return [entry for request in self.requests(operation) for entry in request["Entries"]]
 
     def fail(self, operation, error, times=1):
+        """Make the next `times` requests for the operation raise the error."""
         errors = [error] * times
 
         def hook(request, forward):
@@ -99,15 +106,15 @@ class Boundary:
         self.hooks[operation] = hook
 
     def fail_entries(self, operation, code, which=lambda entry: True, *, sender_fault=True):
-        """As AWS does: the rest of the batch works, and the answer is a 200."""
+        """Fail some entries of each batch. As on AWS, the rest succeed and the status is 200."""
 
         def hook(request, forward):
             field = next(name for name in request if name.endswith("Entries"))
             bad = [entry for entry in request[field] if which(entry)]
             good = [entry for entry in request[field] if entry not in bad]
-            answer = forward(request | {field: good}) if good else {}
+            response = forward(request | {field: good}) if good else {}
             failed = [{"Id": e["Id"], "Code": code, "SenderFault": sender_fault} for e in bad]
-            return answer | {"Failed": answer.get("Failed", []) + failed}
+            return response | {"Failed": response.get("Failed", []) + failed}
 
         self.hooks[operation] = hook
 
@@ -121,16 +128,18 @@ class Boundary:
         return io_thread.run(self.broker.inspector.stats([queue]))[0]
 
     def consumer(self, queue, lease=30, ack_first=False):
-        self.consumers.append(_Consumer(self.broker, ConsumerSpec(queue, lease, ack_first)))
+        self.consumers.append(_BlockingConsumer(self.broker, ConsumerSpec(queue, lease, ack_first)))
         return self.consumers[-1]
 
 
-class _Client:
-    def __init__(self, boundary, client):
-        self._boundary, self._client = boundary, client
+class _InterceptedClient:
+    """Wraps a botocore client, to record, check and hook its requests."""
+
+    def __init__(self, interceptor, client):
+        self._interceptor, self._client = interceptor, client
 
     def __getattr__(self, method):
-        boundary, meta = self._boundary, self._client.meta
+        interceptor, meta = self._interceptor, self._client.meta
         operation = meta.method_to_api_mapping[method]
 
         def forward(request):
@@ -138,38 +147,41 @@ class _Client:
 
         def call(**request):
             service = meta.service_model
-            boundary.calls.append(
+            interceptor.calls.append(
                 SimpleNamespace(service=service.service_name, operation=operation, request=request)
             )
             try:
                 validate_parameters(request, service.operation_model(operation).input_shape)
-                _check(operation, request)
-            except Exception as fault:  # The backend may swallow it, so the fixture reports it.
-                boundary.faults.append((operation, fault))
-            hook = boundary.hooks.get(operation)
+                _check_limits(operation, request)
+            except Exception as violation:
+                # The backend might swallow an exception, so the fixture reports it at the end.
+                interceptor.violations.append((operation, violation))
+            hook = interceptor.hooks.get(operation)
             return hook(request, forward) if hook else forward(request)
 
         return call
 
 
-class _Consumer:
+class _BlockingConsumer:
+    """Drives a consumer from the test's thread, and acts as its listener."""
+
     def __init__(self, broker, source):
         async def open_consumer():
             return broker.consumer([source], self)
 
         self.port = io_thread.run(open_consumer())
         self.queue = source.spec.name
-        self.lost_ones = []
+        self.lost_deliveries = []
 
     def wake(self):
-        """Tests poll."""
+        """Tests poll, so they need no wake-up."""
 
     def lost(self, deliveries):
-        self.lost_ones += deliveries
+        self.lost_deliveries += deliveries
 
-    def poll(self, most=1):
+    def poll(self, limit=1):
         return io_thread.run(
-            self.port.settle_and_fetch([], [Credit(self.queue, most, 2**24, most)])
+            self.port.settle_and_fetch([], [Credit(self.queue, limit, 2**24, limit)])
         )
 
     def take(self, count=1):
@@ -189,9 +201,9 @@ class _Consumer:
 
 @pytest.fixture(name="aws")
 def aws_fixture(rig, monkeypatch):
-    boundary = Boundary(rig, monkeypatch)
-    yield boundary
-    for consumer in boundary.consumers:
+    interceptor = AWSInterceptor(rig, monkeypatch)
+    yield interceptor
+    for consumer in interceptor.consumers:
         consumer.close()
-    io_thread.run(boundary.broker.close())
-    assert boundary.faults == []
+    io_thread.run(interceptor.broker.close())
+    assert interceptor.violations == []

@@ -1,4 +1,4 @@
-"""Holding and settling, against the answers and limits of AWS that moto never shows."""
+"""Receiving, renewing and settling, with the AWS errors and limits that moto does not simulate."""
 
 import json
 import time
@@ -27,26 +27,26 @@ EITHER_KIND = pytest.mark.parametrize("queue", [PLAIN, KEYED], ids=["plain", "ke
 
 
 def counts(aws, queue):
-    """Ready, unacked, delayed and dead."""
+    """Return the numbers of ready, unacked, delayed and dead messages."""
     return astuple(aws.stats(queue))[1:5]
 
 
-def letters(aws, queue):
+def dead_letters(aws, queue):
     async def read():
         return [each async for page in aws.broker.inspector.dead_letters(queue) for each in page]
 
     return io_thread.run(read())
 
 
-def end_the_hold(rig, aws):
-    """What SQS does to the first message that was pinned, once its 12 hours are over."""
+def expire_original(rig, aws):
+    """Make the first hidden original visible, as SQS does when its 12 hours are over."""
     handle = aws.entries("ChangeMessageVisibilityBatch")[0]["ReceiptHandle"]
     rig.client("sqs").change_message_visibility(
         QueueUrl=rig.queue_url("shop-keyed.fifo"), ReceiptHandle=handle, VisibilityTimeout=0
     )
 
 
-def test_a_delete_that_fails_within_a_batch_is_made_good(aws):
+def test_a_delete_that_fails_within_a_batch_can_be_repeated(aws):
     aws.send(PLAIN, envelope(), envelope())
     consumer = aws.consumer(PLAIN)
     acks = [Ack(delivery) for delivery in consumer.take(2)]
@@ -67,7 +67,7 @@ def test_a_renewal_that_fails_within_a_batch_loses_that_message_alone(aws):
     kept, lost = consumer.take(2)
     aws.fail_entries("ChangeMessageVisibilityBatch", "MessageNotInflight", lambda e: e["Id"] == "1")
     consumer.extend(kept, lost)
-    assert consumer.lost_ones == [lost]
+    assert consumer.lost_deliveries == [lost]
     consumer.settle(Ack(kept), Dead(lost, "Error", "", 1))
     assert counts(aws, PLAIN) == (0, 1, 0, 0)
 
@@ -77,7 +77,7 @@ def test_an_original_stays_until_its_copy_is_stored_and_is_copied_once(aws, queu
     aws.send(queue, envelope(b"1", "a"), envelope(b"2", "b"))
     consumer = aws.consumer(queue)
     outcomes = [Dead(delivery, "Error", "", 1) for delivery in consumer.take(2)]
-    # The code of a bad receipt too, which must not excuse a copy.
+    # This code also stands for a bad receipt. On a send it must not be ignored.
     aws.fail_entries("SendMessageBatch", "InvalidParameterValue", lambda e: e["MessageBody"] == "2")
     with pytest.raises(ConfigError):
         consumer.settle(*outcomes)
@@ -98,17 +98,17 @@ def test_at_most_once_runs_only_what_was_surely_deleted(aws):
 
 
 @pytest.mark.parametrize("cause", ["delay", "backoff"])
-def test_a_wait_past_fifteen_minutes_goes_in_hops_and_is_never_early(aws, cause):
-    hops = []
+def test_a_wait_past_fifteen_minutes_is_split_into_delays_and_is_never_early(aws, cause):
+    delays = []
 
-    def wait_in_no_time(request, forward):
+    def skip_the_delay(request, forward):
         (entry,) = request["Entries"]
-        hops.append(entry["DelaySeconds"])
+        delays.append(entry["DelaySeconds"])
         aws.skip(entry["DelaySeconds"])
         return forward(request | {"Entries": [entry | {"DelaySeconds": 0}]})
 
     sent, consumer = envelope(), aws.consumer(PLAIN)
-    aws.hooks["SendMessageBatch"] = wait_in_no_time
+    aws.hooks["SendMessageBatch"] = skip_the_delay
     started = time.time()
     if cause == "delay":
         aws.send(PLAIN, sent, due=started + 3_000)
@@ -116,25 +116,25 @@ def test_a_wait_past_fifteen_minutes_goes_in_hops_and_is_never_early(aws, cause)
         aws.send(PLAIN, sent)
         consumer.settle(RetryLater(*consumer.take(), 3_000))
     (delivery,) = consumer.take()
-    assert [hop for hop in hops if hop][:-1] == [900, 900, 900]
-    assert 3_000 - (time.time() - started) <= sum(hops) <= 3_000
+    assert [delay for delay in delays if delay][:-1] == [900, 900, 900]
+    assert 3_000 - (time.time() - started) <= sum(delays) <= 3_000
     assert (delivery.envelope, delivery.crashes, delivery.redelivered) == (sent, 0, False)
     assert delivery.attempt == (1 if cause == "delay" else 2)
     assert counts(aws, PLAIN) == (0, 1, 0, 0)
 
 
 @EITHER_KIND
-def test_a_message_is_let_go_before_a_lease_would_pass_twelve_hours(aws, queue):
+def test_a_message_is_reported_lost_before_a_lease_would_pass_twelve_hours(aws, queue):
     aws.send(queue, envelope(key="k"))
     consumer = aws.consumer(queue, lease=HOURS)
     (delivery,) = consumer.take()
     aws.skip(10.5 * HOURS)
     consumer.extend(delivery)
-    assert consumer.lost_ones == []
+    assert consumer.lost_deliveries == []
     aws.skip(0.5 * HOURS)
     aws.calls.clear()
     consumer.extend(delivery)
-    assert consumer.lost_ones == [delivery]
+    assert consumer.lost_deliveries == [delivery]
     consumer.settle(Ack(delivery))
     assert {call.operation for call in aws.calls} <= {"ReceiveMessage"}
 
@@ -152,8 +152,8 @@ def test_a_keyed_retry_hides_its_original_for_no_more_than_is_left(aws):
     (delivery,) = consumer.take()
     aws.skip(5 * HOURS)
     consumer.settle(RetryLater(delivery, 0))
-    pin = aws.entries("ChangeMessageVisibilityBatch")[-1]
-    assert 6.5 * HOURS < pin["VisibilityTimeout"] < 7 * HOURS
+    hidden = aws.entries("ChangeMessageVisibilityBatch")[-1]
+    assert 6.5 * HOURS < hidden["VisibilityTimeout"] < 7 * HOURS
 
 
 def test_a_key_that_fails_past_twelve_hours_resumes_at_the_same_message(aws, rig):
@@ -162,17 +162,18 @@ def test_a_key_that_fails_past_twelve_hours_resumes_at_the_same_message(aws, rig
     consumer = aws.consumer(KEYED)
     consumer.settle(RetryLater(*consumer.take(), 24 * HOURS))
     aws.skip(layout.MAX_HOLD)
-    until(lambda: not consumer.poll() and counts(aws, KEYED) == (1, 1, 0, 0))  # No ticket is left.
-    end_the_hold(rig, aws)
+    # Wait until the retry copy has been deleted.
+    until(lambda: not consumer.poll() and counts(aws, KEYED) == (1, 1, 0, 0))
+    expire_original(rig, aws)
     (again,) = consumer.take()
     assert (again.envelope, again.attempt, again.redelivered) == (first, 1, True)
 
 
-def test_a_ticket_never_runs_beside_an_original_that_came_back(aws, rig):
+def test_a_retry_copy_never_runs_beside_an_original_that_came_back(aws, rig):
     aws.send(KEYED, envelope(b"1", "k"), envelope(b"2", "k"))
     consumer = aws.consumer(KEYED)
     consumer.settle(RetryLater(*consumer.take(), 0))
-    end_the_hold(rig, aws)
+    expire_original(rig, aws)
     taken = []
     until(lambda: taken.extend(consumer.poll(5)) or counts(aws, KEYED) == (1, 1, 0, 0))
     assert [(each.envelope.body, each.attempt) for each in taken] == [(b"1", 1)]
@@ -180,11 +181,11 @@ def test_a_ticket_never_runs_beside_an_original_that_came_back(aws, rig):
 
 def test_a_keyed_backoff_outlives_its_consumer_and_is_neither_early_nor_a_crash(aws):
     aws.send(KEYED, envelope(b"1", "k"), envelope(b"2", "k"))
-    leaver = aws.consumer(KEYED)
-    (delivery,) = leaver.take()
+    stopped = aws.consumer(KEYED)
+    (delivery,) = stopped.take()
     failed_at = time.time()
-    leaver.settle(RetryLater(delivery, 2.5))
-    leaver.close()
+    stopped.settle(RetryLater(delivery, 2.5))
+    stopped.close()
     (retry,) = aws.consumer(KEYED).take()
     assert time.time() - failed_at >= 2.5
     assert (retry.envelope.body, retry.attempt, retry.crashes) == (b"1", 2, 0)
@@ -200,7 +201,7 @@ def test_giving_back_is_never_counted_as_a_crash(aws, queue):
     assert (delivery.attempt, delivery.crashes, delivery.redelivered) == (1, 0, True)
 
 
-def test_a_redrive_is_no_repeat_to_a_fifo_queue_and_keeps_what_was_refused(aws):
+def test_a_redrive_gets_a_new_deduplication_id_and_keeps_refused_letters(aws):
     async def redrive_all():
         async for page in aws.broker.inspector.dead_letters(KEYED):
             try:
@@ -216,8 +217,9 @@ def test_a_redrive_is_no_repeat_to_a_fifo_queue_and_keeps_what_was_refused(aws):
     aws.fail_entries("SendMessageBatch", "AccessDenied", lambda e: e["MessageBody"] == "2")
     io_thread.run(redrive_all())
     assert len(refused) == 1
-    assert [letter.envelope.body for letter in letters(aws, KEYED)] == [b"2"]
-    # moto forgets a token with its message, and SQS only after five minutes.
+    assert [letter.envelope.body for letter in dead_letters(aws, KEYED)] == [b"2"]
+    # Check the ids themselves. SQS remembers a deduplication id for five minutes, but moto forgets
+    # it when the message is deleted.
     sends = [r for r in aws.requests("SendMessageBatch") if r["QueueUrl"].endswith("keyed.fifo")]
     assert len({e["MessageDeduplicationId"] for r in sends for e in r["Entries"]}) == 4
 
@@ -229,7 +231,7 @@ def test_dead_letters_are_found_though_a_short_poll_misses_them(aws):
     aws.hooks["ReceiveMessage"] = lambda request, forward: (
         forward(request) if request["WaitTimeSeconds"] else {}
     )
-    assert len(letters(aws, PLAIN)) == 1
+    assert len(dead_letters(aws, PLAIN)) == 1
 
 
 def test_an_idle_queue_costs_one_long_poll_however_often_it_is_asked(aws):
@@ -242,24 +244,24 @@ def test_an_idle_queue_costs_one_long_poll_however_often_it_is_asked(aws):
 
 
 def test_a_long_poll_that_is_cut_does_not_wait_its_whole_length_again(aws):
-    def cut_long_ones(request, forward):
+    def drop_long_polls(request, forward):
         if request["WaitTimeSeconds"] == 20:
             raise ConnectionClosedError(endpoint_url="")
         return forward(request)
 
     aws.declare(PLAIN)
-    aws.hooks["ReceiveMessage"] = cut_long_ones
+    aws.hooks["ReceiveMessage"] = drop_long_polls
     assert aws.consumer(PLAIN).poll() == []
     until(lambda: len(aws.requests("ReceiveMessage")) == 3)
     assert [each["WaitTimeSeconds"] for each in aws.requests("ReceiveMessage")] == [0, 20, 1]
 
 
-def test_what_a_poll_catches_after_the_stop_goes_back_unmarked(aws):
+def test_a_message_received_after_the_stop_goes_back_unchanged(aws):
     aws.declare(PLAIN)
-    leaver = aws.consumer(PLAIN)
-    assert leaver.poll() == []
+    stopped = aws.consumer(PLAIN)
+    assert stopped.poll() == []
     until(lambda: len(aws.requests("ReceiveMessage")) == 2)
-    leaver.close()
+    stopped.close()
     aws.send(PLAIN, envelope())
     until(lambda: aws.requests("DeleteMessageBatch"))
     (delivery,) = aws.consumer(PLAIN).take()

@@ -1,4 +1,4 @@
-"""Other clients, S3, and AWS's own configuration."""
+"""Working with other clients, with blobs on S3, and with AWS's own configuration."""
 
 import json
 import time
@@ -25,7 +25,7 @@ def text(value):
 
 @pytest.fixture
 def bucket(rig, monkeypatch):
-    """Gives the keys that it has."""
+    """Create a bucket, and return a function that lists its keys."""
     monkeypatch.setenv("AWS_ENDPOINT_URL_S3", rig.endpoint)
     s3 = rig.client("s3")
     s3.create_bucket(Bucket=rig.namespace, CreateBucketConfiguration={"LocationConstraint": REGION})

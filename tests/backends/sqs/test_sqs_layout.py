@@ -1,4 +1,4 @@
-"""Names, URLs, tags, attributes and errors: what needs no server."""
+"""Names, URLs, tags, attributes and errors. These tests need no server."""
 
 import re
 
@@ -10,9 +10,14 @@ from hypothesis import strategies as st
 
 from postroad.backends import create_broker
 from postroad.backends.sqs import aws, codec, layout, tags
-from postroad.backends.sqs.codec import Anchor, Failure, Progress
-from postroad.backends.sqs.failures import Busy, Gone, Refused, from_exception
-from postroad.backends.sqs.layout import Layout
+from postroad.backends.sqs.codec import DeadLetterReason, DeliveryState, OriginalReceipt
+from postroad.backends.sqs.errors import (
+    RequestRefused,
+    ResourceMissing,
+    TransientError,
+    from_exception,
+)
+from postroad.backends.sqs.layout import SQSNames
 from postroad.core.envelope import Envelope
 from postroad.core.errors import ConfigError, Unavailable
 from postroad.core.specs import EventSpec, QueueSpec
@@ -35,11 +40,16 @@ def received(entry):
 @example({"a.b", "a-b", "a_b", "a.b.dead", "a.b--dead", "a.b.-dead", "a.b.fifo", "a.b--retry"})
 @example({"a." + "x" * 150 + "1", "a." + "x" * 150 + "2"})
 def test_names_are_legal_and_never_collide(chosen):
-    places = [Layout(namespace) for namespace in ("a", "a_a", "n" * 24)]
+    namespaces = [SQSNames(prefix) for prefix in ("a", "a_a", "n" * 24)]
     ordered = [QueueSpec(name, ordered=True) for name in chosen]
-    queues = [name for place in places for queue in ordered for name in place.parts(queue)]
-    queues += [place.main(QueueSpec(name)) for place in places for name in chosen]
-    topics = [place.topic(name) for place in places for name in chosen]
+    queues = [
+        name
+        for namespace in namespaces
+        for queue in ordered
+        for name in namespace.all_queues(queue)
+    ]
+    queues += [namespace.main(QueueSpec(name)) for namespace in namespaces for name in chosen]
+    topics = [namespace.topic(name) for namespace in namespaces for name in chosen]
     for made in (queues, topics):
         assert len(set(made)) == len(made)
         assert all(re.fullmatch(r"[\w-]+(\.fifo)?", n, re.ASCII) and len(n) <= 80 for n in made)
@@ -47,14 +57,14 @@ def test_names_are_legal_and_never_collide(chosen):
 
 
 def test_the_names_of_version_1_stay_as_they_are():
-    place = Layout("postroad")
-    assert place.parts(QueueSpec("billing.card.charge", ordered=True)) == [
+    namespace = SQSNames("postroad")
+    assert namespace.all_queues(QueueSpec("billing.card.charge", ordered=True)) == [
         "postroad-billing-card-charge--dead",
         "postroad-billing-card-charge--retry.fifo",
         "postroad-billing-card-charge.fifo",
     ]
-    assert place.main(QueueSpec("my-app.run")) == "postroad-my-app-run--901fa1737d8508db"
-    assert place.topic("order.created") == "postroad-order-created.fifo"
+    assert namespace.main(QueueSpec("my-app.run")) == "postroad-my-app-run--901fa1737d8508db"
+    assert namespace.topic("order.created") == "postroad-order-created.fifo"
 
 
 @pytest.mark.parametrize(
@@ -88,23 +98,26 @@ def test_a_missing_client_library_names_the_extra(monkeypatch):
 @example(body='"\uffff"'.encode(), key="", headers={"traceparent": ""}, error="\ufffe")
 def test_any_message_travels_in_characters_that_sqs_allows(body, key, headers, error):
     sent = Envelope("id", "work", key, "tid", "parent", 1e9 + 0.1, body, headers or None)
-    progress = Progress(3, 1, True, failure=Failure(error, error, 3, 1.5))
+    progress = DeliveryState(3, 1, True, failure=DeadLetterReason(error, error, 3, 1.5))
     entry = codec.to_entry(sent, progress)
-    check_entry(entry | {"MessageGroupId": codec.group_of(key or "")})
+    check_entry(entry | {"MessageGroupId": codec.group_id(key or "")})
     assert codec.from_message(received(entry)) == (sent, progress)
 
 
 def test_the_largest_message_still_fits_as_a_retry_or_dead_letter():
     largest = envelope(b"x" * layout.MAX_BODY_BYTES, key="\1" * 255)
-    failure = Failure("\1" * 2_000, "\1" * 16_000, 15, 1e9)
-    for progress in (Progress(anchor=Anchor("h" * 1_024, 1e9)), Progress(failure=failure)):
+    failure = DeadLetterReason("\1" * 2_000, "\1" * 16_000, 15, 1e9)
+    for progress in (
+        DeliveryState(anchor=OriginalReceipt("h" * 1_024, 1e9)),
+        DeliveryState(failure=failure),
+    ):
         entry = codec.to_entry(largest, progress)
         assert check_entry(entry) <= 2**20
         assert codec.from_message(received(entry))[0] == largest
 
 
 @given(names, st.text(max_size=300))
-def test_a_spec_survives_in_tags_that_aws_allows_even_over_a_longer_one(name, key):
+def test_a_spec_round_trips_through_legal_tags_even_when_it_replaces_a_longer_one(name, key):
     spec = QueueSpec(name, (EventSpec(name, name, key),), key)
     longer = QueueSpec(name, (EventSpec(name, name, key + "x" * 500),), key + "x" * 500)
     written = tags.of_queue(spec)
@@ -117,26 +130,26 @@ def test_a_spec_survives_in_tags_that_aws_allows_even_over_a_longer_one(name, ke
 @pytest.mark.parametrize(
     ("cause", "kind"),
     [
-        (refusal("RequestThrottled", status=403), Busy),
-        (refusal("KMS.ThrottlingException"), Busy),
-        (refusal("", status=502), Busy),
-        (refusal("AWS.SimpleQueueService.NonExistentQueue"), Gone),
-        (refusal("NotFound", status=404), Gone),
+        (refusal("RequestThrottled", status=403), TransientError),
+        (refusal("KMS.ThrottlingException"), TransientError),
+        (refusal("", status=502), TransientError),
+        (refusal("AWS.SimpleQueueService.NonExistentQueue"), ResourceMissing),
+        (refusal("NotFound", status=404), ResourceMissing),
         (refusal("AWS.SimpleQueueService.QueueDeletedRecently"), Unavailable),
         (refusal("OverLimit", status=403), Unavailable),
         (refusal("ExpiredToken", status=403), Unavailable),
-        (refusal("AccessDenied", status=403), Refused),
-        (refusal("SignatureDoesNotMatch", "x-amz-security-token:hunter2", 403), Refused),
-        (boto.ConnectionClosedError(endpoint_url="http://me:hunter2@host"), Busy),
+        (refusal("AccessDenied", status=403), RequestRefused),
+        (refusal("SignatureDoesNotMatch", "x-amz-security-token:hunter2", 403), RequestRefused),
+        (boto.ConnectionClosedError(endpoint_url="http://me:hunter2@host"), TransientError),
         (boto.ReadTimeoutError(endpoint_url="http://me:hunter2@host"), Unavailable),
         (boto.ProxyConnectionError(proxy_url="http://me:hunter2@host"), Unavailable),
         (boto.CredentialRetrievalError(provider="process", error_msg="hunter2"), Unavailable),
-        (boto.IncompleteReadError(actual_bytes=1, expected_bytes=2), Busy),
-        (ResponseParserError("<html>hunter2"), Busy),
+        (boto.IncompleteReadError(actual_bytes=1, expected_bytes=2), TransientError),
+        (ResponseParserError("<html>hunter2"), TransientError),
         (boto.ProfileNotFound(profile="typo"), ConfigError),
     ],
 )
-def test_errors_tell_what_may_pass_from_what_needs_a_change_and_hold_no_secret(cause, kind):
+def test_errors_are_classified_and_contain_no_secret(cause, kind):
     error = from_exception("sqs:SendMessage", cause)
     assert type(error) is kind
     assert "sqs:SendMessage" in str(error)

@@ -1,4 +1,4 @@
-"""Sends, against the answers and limits of AWS that moto never shows."""
+"""Sending, with the AWS errors and limits that moto does not simulate."""
 
 import time
 from itertools import count
@@ -41,7 +41,7 @@ def drain(consumer, how_many):
     return bodies
 
 
-def test_an_entry_that_meets_a_passing_fault_is_sent_again_alone(aws):
+def test_only_the_entry_with_a_transient_error_is_sent_again(aws):
     tries = count()
     aws.fail_entries(
         "SendMessageBatch",
@@ -63,7 +63,7 @@ def test_an_entry_that_is_refused_fails_its_own_send_and_no_other(aws):
     assert aws.stats(PLAIN).ready == 24
 
 
-def test_an_entry_that_the_answer_leaves_out_is_not_confirmed(aws):
+def test_an_entry_that_the_response_leaves_out_is_not_confirmed(aws):
     aws.hooks["SendMessageBatch"] = lambda request, forward: {"Successful": []}
     with pytest.raises(Unavailable, match="unanswered"):
         aws.send(PLAIN, envelope())
@@ -83,14 +83,14 @@ def test_nothing_overtakes_a_failed_entry_of_its_key(aws, queue, destination, op
 
 
 @BY_QUEUE_AND_BY_TOPIC
-def test_a_send_whose_answer_was_lost_is_stored_once(aws, queue, destination, operation):
-    def lose_the_answer(request, forward):
+def test_a_send_whose_response_was_lost_is_stored_once(aws, queue, destination, operation):
+    def lose_the_response(request, forward):
         forward(request)
         aws.hooks.clear()
         raise ConnectionClosedError(endpoint_url="")
 
     aws.declare(queue)
-    aws.hooks[operation] = lose_the_answer
+    aws.hooks[operation] = lose_the_response
     assert aws.send(destination, envelope(key="k", name=CHANGED.name)) == {}
     assert len(aws.requests(operation)) == 2
     assert aws.stats(queue).ready == 1
@@ -123,7 +123,7 @@ def test_attributes_count_towards_the_limit(aws):
     assert aws.requests("SendMessageBatch") == []
 
 
-def test_a_topic_is_made_to_take_what_a_queue_takes(aws):
+def test_a_topic_is_created_with_the_size_limit_of_a_queue(aws):
     assert aws.send(CHANGED, envelope(key="k")) == {}
     assert aws.requests("CreateTopic")[0]["Attributes"]["MaximumMessageSize"] == str(2**20)
 
@@ -152,9 +152,9 @@ def test_a_missing_permission_fails_the_send_at_once_and_is_named(site, aws):
         site.work.enqueue(1)
 
 
-def test_a_sender_makes_a_deleted_queue_again(site, rig):
+def test_a_sender_recreates_a_deleted_queue(site, rig):
     site.work.enqueue(1)
     rig.client("sqs").delete_queue(QueueUrl=rig.queue_url("shop-work"))
-    site.deploy(send_timeout=90)  # SQS keeps the name from use for a minute.
+    site.deploy(send_timeout=90)  # SQS reserves a deleted name for a minute.
     site.work.enqueue(2)
     assert site.stats().ready == 1

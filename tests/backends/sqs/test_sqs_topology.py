@@ -49,7 +49,7 @@ def findings(aws):
     return sorted((f.check, f.severity) for f in io_thread.run(aws.broker.inspector.check_health()))
 
 
-def test_a_queue_admits_its_topic_alone_from_its_creation(aws, rig):
+def test_a_queue_is_created_with_a_policy_that_allows_only_its_topic(aws, rig):
     aws.declare(WATCHER)
     (statement,) = json.loads(aws.requests("CreateQueue")[-1]["Attributes"]["Policy"])["Statement"]
     assert re.fullmatch("[A-Za-z0-9]+", statement.pop("Sid"))
@@ -88,7 +88,7 @@ def test_declaring_again_changes_nothing(aws):
     aws.calls.clear()
     aws.declare(PLAIN, WATCHER)
     changes = {c.operation for c in aws.calls if not c.operation.startswith(("Get", "List"))}
-    assert changes == {"CreateTopic"}  # Which is how SNS gives a topic's ARN.
+    assert changes == {"CreateTopic"}  # This is how SNS looks up a topic's ARN.
 
 
 def test_a_subscription_gets_its_own_events_and_an_older_deploy_takes_none_away(aws, caplog):
@@ -168,7 +168,7 @@ def test_replay_is_refused_before_it_can_jam_the_outbox(site):
         site.app.publish(Changed(1, "k"))
 
 
-def test_the_checkup_names_each_setting_that_costs_a_guarantee(aws, rig):
+def test_health_checks_name_each_setting_that_weakens_a_guarantee(aws, rig):
     aws.declare(PLAIN, KEYED, WATCHER)
     assert findings(aws) == []
     target = settings_of(rig, "shop-work--dead")["QueueArn"]
@@ -188,7 +188,7 @@ def test_the_checkup_names_each_setting_that_costs_a_guarantee(aws, rig):
     ]
 
 
-def test_the_checkup_warns_before_the_in_flight_limit(aws):
+def test_health_checks_warn_before_the_in_flight_limit(aws):
     def crowd(request, forward):
         crowded = {"ApproximateNumberOfMessagesNotVisible": "110000"}
         return {"Attributes": forward(request)["Attributes"] | crowded}
@@ -199,7 +199,7 @@ def test_the_checkup_warns_before_the_in_flight_limit(aws):
 
 
 @pytest.mark.parametrize("damage", ["unsubscribed", "policy", "wrapped", "filter"])
-def test_a_broken_subscription_is_found_and_a_restart_mends_it(aws, rig, damage):
+def test_a_broken_subscription_is_found_and_a_restart_repairs_it(aws, rig, damage):
     aws.declare(WATCHER)
     sns, arn = rig.client("sns"), subscription_of(rig)
     if damage == "unsubscribed":

@@ -12,7 +12,7 @@ from urllib.parse import urlencode
 import botocore.session
 import pytest
 
-from postroad.backends.sqs.address import Address
+from postroad.backends.sqs.address import SQSAddress
 from postroad.core.urls import BrokerURL
 from tests.support.processes import ROOT
 from tests.support.proxy import Proxy
@@ -48,7 +48,7 @@ class Server:
         if not real:
             confine_aws_clients()
         self.moto = None if real else Moto()
-        self.address = Address(BrokerURL(real or _url("", self.moto.port)))
+        self.address = SQSAddress(BrokerURL(real or _url("", self.moto.port)))
         self.client = cache(self._make_client)
         self._session = botocore.session.Session(profile=self.address.profile)
 

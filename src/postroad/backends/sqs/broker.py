@@ -1,23 +1,25 @@
-"""The parts of the backend, put together."""
+"""The SQS implementation of the `Broker` port."""
 
 from collections.abc import Sequence
 
 from postroad.backends.sqs import layout
-from postroad.backends.sqs.address import Address
-from postroad.backends.sqs.aws import Aws, side_by_side
+from postroad.backends.sqs.address import SQSAddress
+from postroad.backends.sqs.aws import AWSClient, map_concurrently
 from postroad.backends.sqs.consumer import SQSConsumer
-from postroad.backends.sqs.courier import Courier
 from postroad.backends.sqs.inspector import SQSInspector
-from postroad.backends.sqs.layout import Layout
-from postroad.backends.sqs.queues import Queues
-from postroad.backends.sqs.topics import Topics
-from postroad.backends.sqs.topology import Topology
+from postroad.backends.sqs.layout import SQSNames
+from postroad.backends.sqs.queues import SQSQueues
+from postroad.backends.sqs.sender import SQSSender
+from postroad.backends.sqs.topics import SNSTopics
+from postroad.backends.sqs.topology import SQSTopology
 from postroad.core.envelope import Outgoing
 from postroad.core.specs import QueueSpec
 from postroad.ports.broker import Broker, ConsumerListener, ConsumerSpec, Features
 
 
 class SQSBroker(Broker):
+    """Creates the parts of the backend, and passes each call on to one of them."""
+
     features = Features(
         remote=True,
         replay=False,
@@ -27,26 +29,26 @@ class SQSBroker(Broker):
         stand_in="moto",
     )
 
-    def __init__(self, address: Address) -> None:
-        self._aws = aws = Aws(address)
-        self._names = names = Layout(address.namespace)
-        self._queues = queues = Queues(aws)
-        topics = Topics(aws, names)
-        self._topology = topology = Topology(queues, topics, names)
-        self._courier = Courier(queues, topics, topology, names)
-        self.inspector = SQSInspector(queues, topics, topology, self._courier, names)
+    def __init__(self, address: SQSAddress) -> None:
+        self._aws = aws = AWSClient(address)
+        self._names = names = SQSNames(address.namespace)
+        self._queues = queues = SQSQueues(aws)
+        topics = SNSTopics(aws, names)
+        self._topology = topology = SQSTopology(queues, topics, names)
+        self._sender = SQSSender(queues, topics, topology, names)
+        self.inspector = SQSInspector(queues, topics, topology, self._sender, names)
 
     async def declare(self, queues: Sequence[QueueSpec]) -> None:
-        await side_by_side(self._topology.declare, queues)
+        await map_concurrently(self._topology.declare, queues)
 
     async def send(self, messages: Sequence[Outgoing]) -> dict[int, Exception]:
-        return await self._courier.send(messages)
+        return await self._sender.send(messages)
 
     def consumer(self, sources: Sequence[ConsumerSpec], listener: ConsumerListener) -> SQSConsumer:
         return SQSConsumer(self._queues, self._names, sources, listener)
 
     async def prune(self) -> None:
-        """SQS drops what has expired itself."""
+        """There is nothing to do, because SQS deletes expired messages itself."""
 
     async def close(self) -> None:
         self._aws.close()

@@ -1,19 +1,18 @@
-"""Queue figures, dead letters, and deleting."""
+"""The SQS implementation of the `Inspector` port: statistics, dead letters, purge and remove."""
 
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 
-from postroad.backends.sqs.aws import side_by_side
-from postroad.backends.sqs.browser import Browser
-from postroad.backends.sqs.checkup import Checkup
-from postroad.backends.sqs.codec import FRESH
-from postroad.backends.sqs.courier import Courier, delayed_entry, grouped_entry
-from postroad.backends.sqs.failures import Gone
-from postroad.backends.sqs.layout import Layout
-from postroad.backends.sqs.queues import Queues
-from postroad.backends.sqs.tally import tally
-from postroad.backends.sqs.topics import Topics
-from postroad.backends.sqs.topology import Topology
+from postroad.backends.sqs.aws import map_concurrently
+from postroad.backends.sqs.codec import INITIAL_STATE
+from postroad.backends.sqs.dead_letters import DeadLetterScan
+from postroad.backends.sqs.errors import ResourceMissing
+from postroad.backends.sqs.health import SQSHealthChecks
+from postroad.backends.sqs.layout import SQSNames
+from postroad.backends.sqs.queues import SQSQueues, measure_depth
+from postroad.backends.sqs.sender import SQSSender, fifo_entry, standard_entry
+from postroad.backends.sqs.topics import SNSTopics
+from postroad.backends.sqs.topology import SQSTopology
 from postroad.core.envelope import DeadLetter, Envelope
 from postroad.core.errors import ConfigError
 from postroad.core.specs import Catalog, QueueSpec
@@ -22,45 +21,53 @@ from postroad.ports.broker import Finding, Inspector, QueueStats
 
 class SQSInspector(Inspector):
     def __init__(
-        self, queues: Queues, topics: Topics, topology: Topology, courier: Courier, names: Layout
+        self,
+        queues: SQSQueues,
+        topics: SNSTopics,
+        topology: SQSTopology,
+        sender: SQSSender,
+        names: SQSNames,
     ) -> None:
         self._queues = queues
         self._topics = topics
         self._topology = topology
-        self._courier = courier
+        self._sender = sender
         self._names = names
 
     async def catalog(self) -> Catalog:
         return await self._topology.catalog()
 
     async def stats(self, queues: Sequence[QueueSpec]) -> list[QueueStats]:
-        return await side_by_side(self._measure, queues)
+        return await map_concurrently(self._queue_stats, queues)
 
     async def check_health(self) -> list[Finding]:
-        checkup = Checkup(self._queues, self._names, self._topics, await self._topics.arns())
+        checks = SQSHealthChecks(self._queues, self._names, self._topics, await self._topics.arns())
         queues = (await self.catalog()).queues.values()
-        return [finding for queue in queues async for finding in checkup.examine(queue)]
+        return [finding for queue in queues async for finding in checks.check(queue)]
 
     def dead_letters(self, queue: QueueSpec) -> AsyncGenerator[list[DeadLetter], None]:
-        return Browser(self._queues, self._names.dead(queue)).pages()
+        return DeadLetterScan(self._queues, self._names.dead(queue)).pages()
 
     async def redrive(self, queue: QueueSpec, letters: Sequence[DeadLetter]) -> int:
         entries = [
-            # Under a token of its own, or a FIFO queue would drop it as a repeat of its first send.
-            grouped_entry(letter.envelope, letter.receipt.message_id)
+            # The dead letter's SQS id gives it a new deduplication id. Without one, a FIFO queue
+            # would drop it as a duplicate of the first send.
+            fifo_entry(letter.envelope, letter.receipt.message_id)
             if queue.ordered
-            else delayed_entry(letter.envelope, FRESH, 0)
+            else standard_entry(letter.envelope, INITIAL_STATE, 0)
             for letter in letters
         ]
-        refused = await self._courier.deliver(queue, dict(enumerate(entries)))
-        await self.discard(queue, [each for at, each in enumerate(letters) if at not in refused])
+        refused = await self._sender.deliver(queue, dict(enumerate(entries)))
+        await self.discard(
+            queue, [each for index, each in enumerate(letters) if index not in refused]
+        )
         for error in refused.values():
             raise error
         return len(letters)
 
     async def discard(self, queue: QueueSpec, letters: Sequence[DeadLetter]) -> int:
         if letters:
-            await letters[0].receipt.browser.delete([each.receipt.message_id for each in letters])
+            await letters[0].receipt.scan.delete([each.receipt.message_id for each in letters])
         return len(letters)
 
     def read_log(
@@ -71,23 +78,24 @@ class SQSInspector(Inspector):
         )
 
     async def purge(self, queue: QueueSpec) -> AsyncGenerator[int, None]:
-        found = await tally(self._queues, self._names, queue)
-        # Originals first: without its ticket, one would hold its key for hours.
-        for name in reversed(self._names.live(queue)):
-            with suppress(Gone):
+        depth = await measure_depth(self._queues, self._names, queue)
+        # Purge the main queue first. An original whose retry copy is gone would block its key for
+        # hours.
+        for name in reversed(self._names.consumed(queue)):
+            with suppress(ResourceMissing):
                 await self._queues.call("PurgeQueue", name)
-        yield found.ready + found.unacked + found.delayed
+        yield depth.ready + depth.unacked + depth.delayed
 
     async def remove(self, queue: QueueSpec) -> None:
         await self._topology.remove(queue)
 
-    async def _measure(self, queue: QueueSpec) -> QueueStats:
-        found = await tally(self._queues, self._names, queue)
+    async def _queue_stats(self, queue: QueueSpec) -> QueueStats:
+        depth = await measure_depth(self._queues, self._names, queue)
         return QueueStats(
             queue.name,
-            ready=found.ready,
-            unacked=found.unacked,
-            delayed=found.delayed,
+            ready=depth.ready,
+            unacked=depth.unacked,
+            delayed=depth.delayed,
             dead=sum(await self._queues.count(self._names.dead(queue))),
             consumers=None,
             oldest_age=None,

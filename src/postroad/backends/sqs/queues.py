@@ -1,29 +1,48 @@
-"""SQS's own verbs, on queues by their SQS names."""
+"""The SQS operations that the backend uses, and queue depths."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from postroad.backends.sqs.aws import Aws, Record
-from postroad.backends.sqs.failures import Gone
+from postroad.backends.sqs.aws import AWSClient, AWSDict
+from postroad.backends.sqs.errors import ResourceMissing
+from postroad.backends.sqs.layout import SQSNames
+from postroad.core.specs import QueueSpec
 
-_COUNTS = [f"ApproximateNumberOfMessages{kind}" for kind in ("", "NotVisible", "Delayed")]
+_COUNT_ATTRIBUTES = [f"ApproximateNumberOfMessages{kind}" for kind in ("", "NotVisible", "Delayed")]
 
 
-class Counts(NamedTuple):
+class MessageCounts(NamedTuple):
+    """The approximate counts of one SQS queue."""
+
     visible: int = 0
     hidden: int = 0
     delayed: int = 0
 
 
-class Queues:
-    def __init__(self, aws: Aws) -> None:
+class QueueDepth(NamedTuple):
+    """The approximate depth of a Postroad queue, including its retry queue."""
+
+    ready: int
+    unacked: int
+    delayed: int
+    may_be_blocked: bool = False
+    """Whether every ready message may be waiting behind the retry of an earlier one."""
+
+
+class SQSQueues:
+    """Operates on queues by their SQS names, and caches their URLs.
+
+    `send`, `hide` and `delete` do not raise. They return an error or None for each entry.
+    """
+
+    def __init__(self, aws: AWSClient) -> None:
         self._aws = aws
         self._urls: dict[str, str] = {}
 
     async def exists(self, name: str) -> bool:
         try:
             await self._look_up(name)
-        except Gone:
+        except ResourceMissing:
             return False
         return True
 
@@ -37,47 +56,51 @@ class Queues:
 
     async def create(self, name: str, attributes: dict[str, str], tags: dict[str, str]) -> None:
         request = {"tags": tags} if tags else {}
-        made = await self._aws.call(
+        response = await self._aws.call(
             "sqs:CreateQueue", QueueName=name, Attributes=attributes, **request
         )
-        self._urls[name] = made["QueueUrl"]
+        self._urls[name] = response["QueueUrl"]
 
-    async def call(self, operation: str, name: str, **request: Any) -> Record:
+    async def call(self, operation: str, name: str, **request: Any) -> AWSDict:
         return await self._aws.call(f"sqs:{operation}", QueueUrl=await self._url(name), **request)
 
     async def attributes(self, name: str, *wanted: str) -> dict[str, str]:
-        answer = await self.call("GetQueueAttributes", name, AttributeNames=wanted)
-        return dict(answer.get("Attributes", {}))
+        response = await self.call("GetQueueAttributes", name, AttributeNames=wanted)
+        return dict(response.get("Attributes", {}))
 
     async def tags(self, name: str) -> dict[str, str]:
         return dict((await self.call("ListQueueTags", name)).get("Tags", {}))
 
-    async def count(self, name: str) -> Counts:
-        """All zero for a queue that does not exist."""
+    async def count(self, name: str) -> MessageCounts:
+        """A queue that does not exist counts as empty."""
         try:
-            found = await self.attributes(name, *_COUNTS)
-        except Gone:
-            return Counts()
-        return Counts(*(int(found[count]) for count in _COUNTS))
+            found = await self.attributes(name, *_COUNT_ATTRIBUTES)
+        except ResourceMissing:
+            return MessageCounts()
+        return MessageCounts(*(int(found[count]) for count in _COUNT_ATTRIBUTES))
 
-    async def receive(self, name: str, most: int, *, hide: int, wait: int = 0) -> list[Record]:
-        answer = await self.call(
+    async def receive(
+        self, name: str, limit: int, *, visibility: int, wait: int = 0
+    ) -> list[AWSDict]:
+        response = await self.call(
             "ReceiveMessage",
             name,
-            MaxNumberOfMessages=most,
-            VisibilityTimeout=hide,
+            MaxNumberOfMessages=limit,
+            VisibilityTimeout=visibility,
             WaitTimeSeconds=wait,
             MessageAttributeNames=["All"],
             MessageSystemAttributeNames=["All"],
         )
-        return list(answer.get("Messages", ()))
+        return list(response.get("Messages", ()))
 
-    async def send(self, name: str, entries: Sequence[Record]) -> list[Exception | None]:
+    async def send(self, name: str, entries: Sequence[AWSDict]) -> list[Exception | None]:
         return await self._batch("SendMessageBatch", name, entries)
 
-    async def hide(self, name: str, spells: Sequence[tuple[str, int]]) -> list[Exception | None]:
-        """Each is a receipt handle, and the seconds from now for which its message is hidden."""
-        entries = [{"ReceiptHandle": handle, "VisibilityTimeout": time} for handle, time in spells]
+    async def hide(self, name: str, timeouts: Sequence[tuple[str, int]]) -> list[Exception | None]:
+        """For each (receipt handle, seconds), hide the message for that long from now."""
+        entries = [
+            {"ReceiptHandle": handle, "VisibilityTimeout": seconds} for handle, seconds in timeouts
+        ]
         return await self._batch("ChangeMessageVisibilityBatch", name, entries)
 
     async def delete(self, name: str, handles: Sequence[str]) -> list[Exception | None]:
@@ -85,7 +108,7 @@ class Queues:
         return await self._batch("DeleteMessageBatch", name, entries)
 
     async def _batch(
-        self, operation: str, name: str, entries: Sequence[Record]
+        self, operation: str, name: str, entries: Sequence[AWSDict]
     ) -> list[Exception | None]:
         if not entries:
             return []
@@ -101,3 +124,18 @@ class Queues:
     async def _look_up(self, name: str) -> str:
         self._urls[name] = (await self._aws.call("sqs:GetQueueUrl", QueueName=name))["QueueUrl"]
         return self._urls[name]
+
+
+async def measure_depth(queues: SQSQueues, names: SQSNames, queue: QueueSpec) -> QueueDepth:
+    if not queue.ordered:
+        return QueueDepth(*await queues.count(names.main(queue)))
+    retries = await queues.count(names.retry(queue))
+    originals = await queues.count(names.main(queue))
+    # Each retry copy has a hidden original, which must not be counted again. A hidden copy may be
+    # waiting or running. SQS cannot tell which, so it counts as delayed.
+    return QueueDepth(
+        ready=originals.visible + retries.visible,
+        unacked=max(originals.hidden - retries.visible - retries.hidden, 0),
+        delayed=retries.hidden,
+        may_be_blocked=retries.hidden > 0 and not retries.visible,
+    )

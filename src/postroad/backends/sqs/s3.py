@@ -1,6 +1,7 @@
-"""S3 as the few fsspec calls that `Blobs` makes. All of it blocks.
+"""Blob storage on S3.
 
-fsspec's own s3fs pins botocore to a few older releases, which would pin the user's boto3 too.
+The usual library for this, s3fs, pins botocore to a few older releases, which would pin the user's
+boto3 too.
 """
 
 import os
@@ -11,26 +12,30 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from postroad.backends.sqs.aws import require_boto
-from postroad.backends.sqs.failures import Refused, from_exception
+from postroad.backends.sqs.errors import RequestRefused, from_exception
 from postroad.core.errors import ConfigError
 
 _URL = re.compile(r"s3://([\w.-]+)(/[^?#@]*)?", re.ASCII)
 
 
 class S3Files:
-    """Paths are keys in one bucket, with a slash in front."""
+    """The part of fsspec's file system interface that `Blobs` uses. Every call blocks.
+
+    A path is a key in the bucket, with a slash in front.
+    """
 
     protocol = ("s3",)
 
     def __init__(self, url: str) -> None:
-        if not (parts := _URL.fullmatch(url)):  # Not shown, since it may hold a secret key.
+        # The error leaves the URL out, because it may contain a secret key.
+        if not (parts := _URL.fullmatch(url)):
             raise ConfigError(
                 "The blobs URL is not of the form s3://bucket/folder. Give credentials and an"
                 " endpoint as for any AWS client, such as by a role and AWS_ENDPOINT_URL."
             )
         require_boto("s3://")
         self._bucket, self.root = parts[1], parts[2] or ""
-        self._making = threading.Lock()
+        self._client_lock = threading.Lock()
         self._client: Any = None
 
     def pipe_file(self, path: str, data: bytes) -> None:
@@ -40,8 +45,8 @@ class S3Files:
     @contextmanager
     def open(self, path: str, mode: str) -> Iterator[Any]:
         with self._request("GetObject") as s3:
-            answer = s3.get_object(Bucket=self._bucket, Key=path[1:])
-            with closing(answer["Body"]) as body:
+            response = s3.get_object(Bucket=self._bucket, Key=path[1:])
+            with closing(response["Body"]) as body:
                 yield body
 
     def find(self, folder: str) -> list[str]:
@@ -51,7 +56,7 @@ class S3Files:
             return [f"/{each['Key']}" for page in pages for each in page.get("Contents", ())]
 
     def ls(self, folder: str, detail: bool) -> list[str]:
-        """A blob's folder has none within it."""
+        """A blob's folder has no subfolders, so this is the same as `find`."""
         return self.find(folder)
 
     def rm_file(self, path: str) -> None:
@@ -63,17 +68,19 @@ class S3Files:
             self.rm_file(path)
 
     def invalidate_cache(self) -> None:
-        """There is none."""
+        """Nothing is cached."""
 
     @contextmanager
     def _request(self, action: str) -> Iterator[Any]:
+        """Yield the client, and translate the errors of the request that is made with it."""
         try:
             yield self._connect()
         except Exception as cause:
             error = from_exception(f"s3:{action} on s3://{self._bucket}", cause)
-            if type(error) is ConfigError:  # One made without credentials never looks again.
+            # A client that was created without credentials never looks for them again.
+            if type(error) is ConfigError:
                 self._client = None
-            if isinstance(error, Refused) and error.code == "NoSuchKey":
+            if isinstance(error, RequestRefused) and error.code == "NoSuchKey":
                 raise FileNotFoundError(str(error)) from None
             raise error from None
 
@@ -81,7 +88,7 @@ class S3Files:
         import botocore.session
         from botocore.config import Config
 
-        with self._making:
+        with self._client_lock:
             if self._client is None:
                 config = Config(
                     connect_timeout=5,

@@ -1,6 +1,8 @@
-"""Specs as the tags of their queues and topics, which is all the catalog that there is.
+"""Storing queue and event specs in AWS tags, which serve as this backend's catalog.
 
-Each event has tags of its own, so processes that add different ones cannot undo each other.
+A spec is split over numbered tags, because a tag's value is short. Each event has its own tags, so
+processes that add different events cannot overwrite each other. In this module, `owner` is the name
+of the tagged queue or topic, for error messages.
 """
 
 import base64
@@ -21,56 +23,59 @@ Spec = TypeVar("Spec", QueueSpec, EventSpec)
 _VERSION = "postroad:version"
 _QUEUE = "postroad:queue"
 _EVENT = "postroad:event:"
-_LONGEST_VALUE = 256
+_MAX_VALUE_LENGTH = 256
 _END = "."
-"""Ends a spec, since a longer one that it replaced leaves its last tags behind."""
+"""Marks the end of a spec. A shorter spec leaves the last tags of a longer one behind."""
 
 
 def of_queue(queue: QueueSpec) -> dict[str, str]:
-    tags = _spread(_QUEUE, replace(queue, events=()))
+    tags = _encode(_QUEUE, replace(queue, events=()))
     for event in queue.events:
         tags |= of_event(event)
     return tags
 
 
 def of_event(event: EventSpec) -> dict[str, str]:
-    return _spread(_EVENT + layout.digest(event.name)[:16], event)
+    return _encode(_EVENT + layout.digest(event.name)[:16], event)
 
 
-def missing(wanted: Mapping[str, str], present: Mapping[str, str], owner: str) -> dict[str, str]:
+def changed(wanted: Mapping[str, str], present: Mapping[str, str], owner: str) -> dict[str, str]:
+    """Return the wanted tags that are absent or have another value."""
     _check_version(present, owner)
     return {key: value for key, value in wanted.items() if present.get(key) != value}
 
 
 def to_queue(tags: Mapping[str, str], owner: str) -> QueueSpec | None:
-    """None if Postroad has never declared it."""
+    """Decode a queue's spec, or return None if Postroad has never declared the queue."""
     events = tuple(to_events(tags, owner))
     if f"{_QUEUE}:0" not in tags:
         return None
-    return replace(_gather(tags, _QUEUE, QueueSpec, owner), events=events)
+    return replace(_decode(tags, _QUEUE, QueueSpec, owner), events=events)
 
 
 def to_events(tags: Mapping[str, str], owner: str) -> list[EventSpec]:
     _check_version(tags, owner)
-    slots = {key.rpartition(":")[0] for key in tags if key.startswith(_EVENT)}
-    events = [_gather(tags, slot, EventSpec, owner) for slot in slots]
+    prefixes = {key.rpartition(":")[0] for key in tags if key.startswith(_EVENT)}
+    events = [_decode(tags, prefix, EventSpec, owner) for prefix in prefixes]
     return sorted(events, key=lambda event: event.name)
 
 
-def _spread(slot: str, spec: QueueSpec | EventSpec) -> dict[str, str]:
-    # A tag cannot hold JSON's punctuation.
+def _encode(prefix: str, spec: QueueSpec | EventSpec) -> dict[str, str]:
+    # The JSON is encoded in base 64, because a tag cannot contain its punctuation.
     text = base64.b64encode(msgspec.json.encode(spec)).decode() + _END
-    pieces = (text[at : at + _LONGEST_VALUE] for at in range(0, len(text), _LONGEST_VALUE))
-    return {_VERSION: str(layout.VERSION)} | {f"{slot}:{n}": each for n, each in enumerate(pieces)}
+    chunks = (text[i : i + _MAX_VALUE_LENGTH] for i in range(0, len(text), _MAX_VALUE_LENGTH))
+    return {_VERSION: str(layout.VERSION)} | {
+        f"{prefix}:{n}": each for n, each in enumerate(chunks)
+    }
 
 
-def _gather(tags: Mapping[str, str], slot: str, kind: type[Spec], owner: str) -> Spec:
-    text = "".join(takewhile(bool, (tags.get(f"{slot}:{n}", "") for n in count())))
+def _decode(tags: Mapping[str, str], prefix: str, kind: type[Spec], owner: str) -> Spec:
+    text = "".join(takewhile(bool, (tags.get(f"{prefix}:{n}", "") for n in count())))
     try:
         return msgspec.json.decode(base64.b64decode(text.partition(_END)[0]), type=kind)
     except ValueError:
         raise ConfigError(
-            f"The tags {slot}:* of {owner} are not as Postroad wrote them. Delete them, and the"
+            f"The tags {prefix}:* of {owner} are not as Postroad wrote them. Delete them, and the"
             " next worker to start writes them again."
         ) from None
 

@@ -6,36 +6,38 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from postroad.backends.sqs import layout, tags
-from postroad.backends.sqs.aws import side_by_side
-from postroad.backends.sqs.failures import Gone, Refused
-from postroad.backends.sqs.layout import Layout
-from postroad.backends.sqs.queues import Queues
-from postroad.backends.sqs.topics import Topics, admitting
+from postroad.backends.sqs.aws import map_concurrently
+from postroad.backends.sqs.errors import RequestRefused, ResourceMissing
+from postroad.backends.sqs.layout import SQSNames
+from postroad.backends.sqs.queues import SQSQueues
+from postroad.backends.sqs.topics import SNSTopics, policy_allowing
 from postroad.core.errors import ConfigError
 from postroad.core.specs import Catalog, EventSpec, QueueSpec
 
-_ANY_QUEUE = {
+_QUEUE_ATTRIBUTES = {
     "MessageRetentionPeriod": str(layout.RETENTION),
     "MaximumMessageSize": str(layout.MAX_MESSAGE_BYTES),
 }
-_FIFO_QUEUE = {
+_FIFO_ATTRIBUTES = {
     "FifoQueue": "true",
     "DeduplicationScope": "messageGroup",
     "FifoThroughputLimit": "perMessageGroupId",
 }
 
 
-class Topology:
-    def __init__(self, queues: Queues, topics: Topics, names: Layout) -> None:
+class SQSTopology:
+    """Manages the AWS resources that make up each Postroad queue."""
+
+    def __init__(self, queues: SQSQueues, topics: SNSTopics, names: SQSNames) -> None:
         self._queues = queues
         self._topics = topics
         self._names = names
 
     async def ensure(self, queue: QueueSpec) -> None:
-        """For a sender: a queue that exists is left as it is."""
+        """Declare the queue only if it is missing. A sender must not change an existing queue."""
         main = self._names.main(queue)
         if await self._queues.exists(main):
-            await self._stored(main)
+            await self._read_spec(main)  # This refuses a queue of a newer format.
         else:
             await self.declare(queue)
 
@@ -46,28 +48,31 @@ class Topology:
                 " it, or use another broker."
             )
         main = self._names.main(queue)
-        with suppress(Gone):
-            await self._stored(main)  # To refuse a newer version before anything is changed.
+        with suppress(ResourceMissing):
+            # Refuse a queue of a newer format before anything is changed.
+            await self._read_spec(main)
         topics = await self._ensure_topics(queue)
         await self._create(queue, topics)
-        present = await self._queues.tags(main)
-        if new := tags.missing(tags.of_queue(queue), present, main):
+        current = await self._queues.tags(main)
+        if new := tags.changed(tags.of_queue(queue), current, main):
             await self._queues.call("TagQueue", main, Tags=new)
-        stored = tags.to_queue(present | new, main) or queue
+        stored = tags.to_queue(current | new, main) or queue
         while stored.events:
             if set(stored.events) != {event for events in topics.values() for event in events}:
                 topics = await self._ensure_topics(stored)
             await self._subscribe(main, topics)
-            # Policies and filters are written whole, so repeat if another process added an event.
-            subscribed, stored = stored, await self._stored(main) or stored
+            # Policies and filters are overwritten whole. If another process added an event
+            # meanwhile, we may have undone its change, so subscribe again.
+            subscribed, stored = stored, await self._read_spec(main) or stored
             if stored == subscribed:
                 return
 
     async def catalog(self) -> Catalog:
         queues = {}
         for name in filter(layout.is_main, await self._queues.names(self._names.prefix)):
-            with suppress(Gone):  # It stays listed for a while.
-                if queue := await self._stored(name):
+            # A deleted queue stays in the listing for a while.
+            with suppress(ResourceMissing):
+                if queue := await self._read_spec(name):
                     queues[queue.name] = queue
         subscribed = [event for queue in queues.values() for event in queue.events]
         events = {event.name: event for event in (*subscribed, *await self._topics.events())}
@@ -75,43 +80,45 @@ class Topology:
 
     async def remove(self, queue: QueueSpec) -> None:
         main = self._names.main(queue)
-        with suppress(Gone):
-            queue = await self._stored(main) or queue
-        for topic in by_topic(queue):
+        with suppress(ResourceMissing):
+            queue = await self._read_spec(main) or queue
+        for topic in events_by_topic(queue):
             await self._topics.unsubscribe(topic, main)
-        for name in self._names.parts(queue):
-            with suppress(Gone):
+        for name in self._names.all_queues(queue):
+            with suppress(ResourceMissing):
                 await self._queues.call("DeleteQueue", name)
 
-    async def _stored(self, main: str) -> QueueSpec | None:
+    async def _read_spec(self, main: str) -> QueueSpec | None:
+        """Read a queue's spec from its tags. Raises `ConfigError` if their format is too new."""
         return tags.to_queue(await self._queues.tags(main), main)
 
     async def _ensure_topics(self, queue: QueueSpec) -> dict[str, list[EventSpec]]:
-        """The queue's events, by the ARN of their topic."""
-        topics = by_topic(queue).items()
+        """Create the queue's topics if they are missing. Return its events by topic ARN."""
+        topics = events_by_topic(queue).items()
         return {await self._topics.ensure(topic, events): events for topic, events in topics}
 
     async def _create(self, queue: QueueSpec, topic_arns: Collection[str]) -> None:
         main = self._names.main(queue)
-        parts = self._names.parts(queue)
-        found = await side_by_side(self._queues.exists, parts)
-        absent = [name for name, exists in zip(parts, found, strict=True) if not exists]
+        names = self._names.all_queues(queue)
+        found = await map_concurrently(self._queues.exists, names)
+        absent = [name for name, exists in zip(names, found, strict=True) if not exists]
         if main in absent:
-            await self._refuse_other_shape(queue)
+            await self._refuse_order_change(queue)
         for name in absent:
-            attributes = _ANY_QUEUE | (_FIFO_QUEUE if layout.is_fifo(name) else {})
-            # From the start, since a later change of policy takes up to a minute to work.
-            if name == main and (policy := admitting(topic_arns, main, None)):
+            attributes = _QUEUE_ATTRIBUTES | (_FIFO_ATTRIBUTES if layout.is_fifo(name) else {})
+            # Set the policy at creation, because a later change takes up to a minute to apply.
+            if name == main and (policy := policy_allowing(topic_arns, main, None)):
                 attributes["Policy"] = policy
             try:
                 await self._queues.create(
                     name, attributes, tags.of_queue(queue) if name == main else {}
                 )
-            except Refused:  # Unless another process was first, with other settings.
+            except RequestRefused:
+                # Another process may have just created the queue, with other settings.
                 if not await self._queues.exists(name):
                     raise
 
-    async def _refuse_other_shape(self, queue: QueueSpec) -> None:
+    async def _refuse_order_change(self, queue: QueueSpec) -> None:
         if await self._queues.exists(self._names.main(replace(queue, ordered=not queue.ordered))):
             was, now = ("without", "with") if queue.ordered else ("with", "without")
             raise ConfigError(
@@ -121,14 +128,14 @@ class Topology:
             )
 
     async def _subscribe(self, main: str, topics: dict[str, list[EventSpec]]) -> None:
-        present = (await self._queues.attributes(main, "Policy")).get("Policy")
-        if policy := admitting(topics, main, present):
+        current = (await self._queues.attributes(main, "Policy")).get("Policy")
+        if policy := policy_allowing(topics, main, current):
             await self._queues.call("SetQueueAttributes", main, Attributes={"Policy": policy})
         for arn, events in topics.items():
             await self._topics.subscribe(arn, main, [event.name for event in events])
 
 
-def by_topic(queue: QueueSpec) -> dict[str, list[EventSpec]]:
+def events_by_topic(queue: QueueSpec) -> dict[str, list[EventSpec]]:
     grouped: dict[str, list[EventSpec]] = {}
     for event in queue.events:
         grouped.setdefault(event.topic, []).append(event)

@@ -1,51 +1,63 @@
-"""Settings that were changed behind Postroad's back, and that cost a guarantee."""
+"""The checks behind `postroad doctor`. They find AWS settings that weaken a guarantee."""
 
 import json
 from collections.abc import AsyncIterator, Iterator
 from functools import partial
 
 from postroad.backends.sqs import layout
-from postroad.backends.sqs.codec import NAME
-from postroad.backends.sqs.failures import Gone
-from postroad.backends.sqs.layout import Layout
-from postroad.backends.sqs.queues import Queues
-from postroad.backends.sqs.topics import Topics
-from postroad.backends.sqs.topology import by_topic
+from postroad.backends.sqs.codec import NAME_ATTRIBUTE
+from postroad.backends.sqs.errors import ResourceMissing
+from postroad.backends.sqs.layout import SQSNames
+from postroad.backends.sqs.queues import SQSQueues
+from postroad.backends.sqs.topics import SNSTopics
+from postroad.backends.sqs.topology import events_by_topic
 from postroad.core.specs import QueueSpec
 from postroad.ports.broker import Finding
 
-_RESTART = "Start a worker of the queue, which sets it up again."
-_CROWDED = 100_000
-"""Near the 120,000 messages that SQS lets be in flight, and that a FIFO queue looks ahead."""
+_RESTART_REMEDY = "Start a worker of the queue, which sets it up again."
+_CROWDED_THRESHOLD = 100_000
+"""SQS allows 120,000 messages in flight, and a FIFO queue looks only that far ahead."""
 
 
-class Checkup:
-    def __init__(self, queues: Queues, names: Layout, topics: Topics, arns: dict[str, str]) -> None:
+class SQSHealthChecks:
+    """Checks the SQS queues and SNS subscriptions of a queue. `arns` maps topic names to ARNs."""
+
+    def __init__(
+        self, queues: SQSQueues, names: SQSNames, topics: SNSTopics, arns: dict[str, str]
+    ) -> None:
         self._queues = queues
         self._names = names
         self._topics = topics
         self._arns = arns
 
-    async def examine(self, queue: QueueSpec) -> AsyncIterator[Finding]:
+    async def check(self, queue: QueueSpec) -> AsyncIterator[Finding]:
         policy = ""
-        for name in self._names.parts(queue):
+        for name in self._names.all_queues(queue):
             try:
                 attributes = await self._queues.attributes(name, "All")
-            except Gone:
+            except ResourceMissing:
                 what = "Failed messages have nowhere to go."
                 evidence = f"{name} does not exist."
-                yield Finding("problem", "sqs-missing-queue", what, evidence, _RESTART, queue.name)
+                yield Finding(
+                    "problem", "sqs-missing-queue", what, evidence, _RESTART_REMEDY, queue.name
+                )
                 continue
             policy = attributes.get("Policy", "")
-            for finding in _examine_settings(queue, name, attributes):
+            for finding in _check_settings(queue, name, attributes):
                 yield finding
-        for topic, events in by_topic(queue).items():
-            if evidence := await self._break_in(queue, topic, {e.name for e in events}, policy):
+        for topic, events in events_by_topic(queue).items():
+            if evidence := await self._subscription_fault(
+                queue, topic, {e.name for e in events}, policy
+            ):
                 what = f"Events of {topic} do not reach the queue as they should, and are lost."
-                yield Finding("problem", "sqs-subscription", what, evidence, _RESTART, queue.name)
+                yield Finding(
+                    "problem", "sqs-subscription", what, evidence, _RESTART_REMEDY, queue.name
+                )
 
-    async def _break_in(self, queue: QueueSpec, topic: str, events: set[str], policy: str) -> str:
-        """Where the way from the topic to the queue is broken, or nothing."""
+    async def _subscription_fault(
+        self, queue: QueueSpec, topic: str, events: set[str], policy: str
+    ) -> str:
+        """Say why the topic's events do not reach the queue, or return "" if they do."""
         main, name = self._names.main(queue), self._names.topic(topic)
         arn = self._arns.get(name)
         subscription = arn and await self._topics.subscription(arn, main)
@@ -55,13 +67,15 @@ class Checkup:
             return f"The policy of {main} does not name {name}."
         if subscription.get("RawMessageDelivery") != "true":
             return f"The subscription of {main} does not have RawMessageDelivery."
-        selection = json.loads(subscription.get("FilterPolicy") or "{}")
-        if selection and (left_out := [e for e in events if e not in selection.get(NAME, ())]):
-            return f"The subscription of {main} filters out {', '.join(sorted(left_out))}."
+        filter_policy = json.loads(subscription.get("FilterPolicy") or "{}")
+        if filter_policy and (
+            omitted := [e for e in events if e not in filter_policy.get(NAME_ATTRIBUTE, ())]
+        ):
+            return f"The subscription of {main} filters out {', '.join(sorted(omitted))}."
         return ""
 
 
-def _examine_settings(queue: QueueSpec, name: str, settings: dict[str, str]) -> Iterator[Finding]:
+def _check_settings(queue: QueueSpec, name: str, settings: dict[str, str]) -> Iterator[Finding]:
     warning = partial(Finding, "warning", queue=queue.name)
     if (retention := int(settings["MessageRetentionPeriod"])) < layout.RETENTION:
         yield warning(
@@ -84,11 +98,11 @@ def _examine_settings(queue: QueueSpec, name: str, settings: dict[str, str]) -> 
             f"{name} has the RedrivePolicy {settings['RedrivePolicy']}.",
             "Remove the policy: Postroad dead-letters messages itself.",
         )
-    counted = "ApproximateNumberOfMessages" + ("" if layout.is_fifo(name) else "NotVisible")
-    if (count := int(settings[counted])) > _CROWDED:
+    attribute = "ApproximateNumberOfMessages" + ("" if layout.is_fifo(name) else "NotVisible")
+    if (count := int(settings[attribute])) > _CROWDED_THRESHOLD:
         yield warning(
             "sqs-crowded",
             "The queue is close to where SQS stops handing out messages that are ready.",
-            f"{name} has {counted}={count:,}, and SQS's limit is 120,000.",
-            "Mend the keys that fail or add workers, or lower prefetch if the queue has no keys.",
+            f"{name} has {attribute}={count:,}, and SQS's limit is 120,000.",
+            "Fix the keys that fail or add workers, or lower prefetch if the queue has no keys.",
         )
