@@ -198,10 +198,10 @@ async def map_concurrently(step: Callable[[T], Awaitable[R]], items: Sequence[T]
     results: list[R] = []
     for index in range(0, len(items), _MAX_CONCURRENT_STEPS):
         steps = map(step, items[index : index + _MAX_CONCURRENT_STEPS])
-        for response in await asyncio.gather(*steps, return_exceptions=True):
-            if isinstance(response, BaseException):
-                raise response
-            results.append(response)
+        for result in await asyncio.gather(*steps, return_exceptions=True):
+            if isinstance(result, BaseException):
+                raise result
+            results.append(result)
     return results
 
 

@@ -72,16 +72,8 @@ class SQSSender:
         for indexes in _split_into_rounds(groups):
             sendable = [index for index in indexes if groups[index] not in failed_groups]
             results = await self._send_entries(target, [entries[index] for index in sendable])
-            failed_groups |= {
-                groups[index]: error
-                for index, error in zip(sendable, results, strict=True)
-                if error
-            }
-            errors |= {
-                index: failed_groups[groups[index]]
-                for index in indexes
-                if groups[index] in failed_groups
-            }
+            failed_groups |= {groups[i]: e for i, e in zip(sendable, results, strict=True) if e}
+            errors |= {i: failed_groups[groups[i]] for i in indexes if groups[i] in failed_groups}
         return errors
 
     async def _resolve_targets(
