@@ -220,8 +220,8 @@ def test_unsafe_postgres_settings_and_a_long_transaction(site, rig, monkeypatch)
 def test_a_rabbitmq_policy_that_deletes_queues(site, rig, monkeypatch):
     site.work.enqueue(1)
     policy = {"pattern": "^shop", "definition": {"expires": 3_600_000}, "apply-to": "queues"}
-    rig.node.api("PUT", f"policies/{rig.vhost}/tidy", policy)
+    rig.node.api("PUT", f"policies/{rig.vhost}/expiry", policy)
     monkeypatch.setenv("POSTROAD_RABBITMQ_API", f"http://127.0.0.1:{rig.node.api_port}")
     code, found = doctor(site)
     assert code == 1
-    assert "'tidy' sets expires" in found["unsafe-setting"]["evidence"]
+    assert "'expiry' sets expires" in found["unsafe-setting"]["evidence"]

@@ -71,7 +71,7 @@ def test_what_waits_behind_a_breaker(site):
     until(lambda: metric(client, "breaker_processes", state="open") == 1)
     until(lambda: metric(client, "ready_messages") == metric(client, "delayed_messages") == 1)
     assert metric(client, "oldest_age_seconds") > 0
-    assert client.get("/healthz").status == 200  # A restart would mend nothing.
+    assert client.get("/healthz").status == 200  # A restart would not help.
 
 
 @on_sqlite

@@ -1,4 +1,4 @@
-"""Judges a storm from the diary and the user's tables. It knows nothing of Postroad."""
+"""Finds a storm's violations in the journal and the user's tables. It knows nothing of Postroad."""
 
 import json
 from collections import Counter, defaultdict
@@ -6,28 +6,28 @@ from contextlib import suppress
 from itertools import pairwise
 
 
-def read(diary):
+def read(journal):
     entries = []
-    for line in diary.read_text().splitlines():
+    for line in journal.read_text().splitlines():
         with suppress(ValueError):  # Its writer was killed.
             entries.append(json.loads(line))
     return entries
 
 
 def violations(entries, orders, payments):
-    """The numbers of the messages that show each kind of harm."""
+    """The numbers of the messages that show each kind of violation."""
     accepted = {n for what, n, _ in entries if what == "accepted"} | set(orders)
     done = {n for what, n, _ in entries if what == "done"}
     return {
         "lost": sorted((accepted - done) | (set(orders) - set(payments))),
-        "out of order": _overtakers(entries),
+        "out of order": _out_of_order(entries),
         "repeated": [n for n, times in Counter(payments).items() if times > 1],
         "never committed": sorted(set(payments) - set(orders)),
     }
 
 
-def _overtakers(entries):
-    """Those that started before the one ahead of them had ever succeeded."""
+def _out_of_order(entries):
+    """The messages that started before the previous one of their key had ever succeeded."""
     by_key = defaultdict(list)
     for what, n, key in entries:
         if what == "accepted" and key is not None:

@@ -1,6 +1,6 @@
 """A mixed load. As a module it is the workers' app, and as a script a sender.
 
-Both append what they do to one diary, whose order is therefore the order of events.
+Both append what they do to one journal, whose order is therefore the order of events.
 """
 
 import asyncio
@@ -23,12 +23,12 @@ AT_MOST_ONCE = PLAN["ack"] == "before"
 BURST, BURST_EVERY, KEYS = 50, 0.1, 20
 
 app = App("chaos", broker=PLAN["broker"], store=PLAN["store"], send_timeout=5)
-_diary = os.open(PLAN["diary"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+_journal = os.open(PLAN["journal"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
 
 def write(*entries):
     # A kill can cut a write short, so each entry has its own line break before it.
-    os.write(_diary, "".join(f"\n{json.dumps(entry)}" for entry in entries).encode())
+    os.write(_journal, "".join(f"\n{json.dumps(entry)}" for entry in entries).encode())
 
 
 async def act(n, key, failures):
@@ -69,41 +69,41 @@ def thank(n: int):
     write(["done", n, None])
 
 
-def send_burst(chance, numbers, keys):
+def send_burst(rng, numbers, keys):
     accepted = []
     with app.batch():
         for _ in range(BURST):
-            n, key, kind = next(numbers), None, chance.random()
-            failures = chance.choice([0] * 48 + [1, 2]) * (kind < 0.5 or not AT_MOST_ONCE)
+            n, key, kind = next(numbers), None, rng.random()
+            failures = rng.choice([0] * 48 + [1, 2]) * (kind < 0.5 or not AT_MOST_ONCE)
             if kind < 0.5:
-                app.publish(Moved(n, key := f"{keys}-{chance.randrange(KEYS)}", failures))
+                app.publish(Moved(n, key := f"{keys}-{rng.randrange(KEYS)}", failures))
             elif kind < 0.55:
-                work.using(delay=chance.random() * 2).enqueue(n, failures)
+                work.using(delay=rng.random() * 2).enqueue(n, failures)
             else:
                 work.enqueue(n, failures)
             accepted.append(["accepted", n, key])
     write(*accepted)
 
 
-def place_order(chance, n):
+def place_order(rng, n):
     with ledger.connect(PLAN["database"]) as db, app.transaction(db):
         ledger.add(db, n, "orders")
-        for _ in range(chance.choice([1, 1, 2])):
+        for _ in range(rng.choice([1, 1, 2])):
             pay.using(id=f"order-{n}").enqueue(n)
-        if chance.random() < 0.1:
+        if rng.random() < 0.1:
             raise LookupError("rolled back")
 
 
 def send(sender):
-    chance, numbers = random.Random(f"{PLAN['seed']} {sender}"), count(sender * 1_000_000)
+    rng, numbers = random.Random(f"{PLAN['seed']} {sender}"), count(sender * 1_000_000)
     keys = next(numbers)
     while True:
         try:
-            send_burst(chance, numbers, keys)
+            send_burst(rng, numbers, keys)
         except PostroadError:
             keys = next(numbers)  # What failed may yet arrive, at any place in its key's order.
         with suppress(Exception):  # The table tells whether it was committed.
-            place_order(chance, next(numbers))
+            place_order(rng, next(numbers))
         time.sleep(BURST_EVERY)
 
 

@@ -1,4 +1,4 @@
-"""Runs the load with real processes, and makes one thing after another go wrong."""
+"""Runs the load with real processes, and injects one fault after another."""
 
 import json
 import os
@@ -17,38 +17,43 @@ from tests.support.waiting import until
 
 _TIMEOUT = 300
 _LONGEST_FAULT = 4
-"""Twice the lease."""
+"""Seconds: twice the lease of the load's handlers."""
 
 
 class Storm:
+    """One chaos run. `faults` lists the methods that each inject one kind of fault."""
+
     def __init__(self, site, seed, ack="after", ordered=True):
         site.use_store(transactional=True)
         for table in ("orders", "payments"):
             ledger.create(site.database, table)
-        self._site, self._rig, self._chance = site, site.rig, random.Random(seed)
-        self._diary = site.folder / "diary"
-        self._diary.touch()
+        self._site, self._rig, self._random = site, site.rig, random.Random(seed)
+        self._journal = site.folder / "journal"
+        self._journal.touch()
         remote = self._rig.features.remote
         plan = {"broker": self._rig.proxied_url if remote else self._rig.url, "store": site.store}
-        plan |= {"database": site.database, "diary": str(self._diary)}
+        plan |= {"database": site.database, "journal": str(self._journal)}
         self._env = {"CHAOS": json.dumps(plan | {"seed": seed, "ack": ack, "ordered": ordered})}
         self._sender_numbers = count(1)
         self.faults = [self.kill_sender, self.kill_worker, self.kill_worker_process]
         self.faults += [self.freeze_worker, self.fill_storage]
-        self.faults += [self.kill_broker, self.cut_connections] if remote else [self.hog_the_file]
+        self.faults += [self.kill_broker, self.cut_connections] if remote else [self.lock_the_file]
 
     def run(self, messages, faults):
-        """Until there have been that many of both. Each round has every fault, in a new order."""
+        """Send that many messages, inject that many faults, and return the violations.
+
+        Each round of faults has every kind once, in a new order.
+        """
         self._senders = [self._sender() for _ in range(2)]
         self._workers = [self._worker() for _ in range(2)]
-        coming = []
+        upcoming = []
         for done in range(faults):
-            self._let_it_recover(messages * (done + 1) / faults)
-            coming = coming or self._chance.sample(self.faults, len(self.faults))
-            fault = coming.pop()
+            self._wait_for_progress(messages * (done + 1) / faults)
+            upcoming = upcoming or self._random.sample(self.faults, len(self.faults))
+            fault = upcoming.pop()
             print(f"{time.strftime('%X')} fault {done + 1}: {fault.__name__}")
             fault()
-        return self._judge(faults)
+        return self._drain_and_check(faults)
 
     def kill_sender(self):
         self._take(self._senders).kill()
@@ -59,23 +64,23 @@ class Storm:
         self._workers.append(self._worker())
 
     def kill_worker_process(self):
-        """Its supervisor lives, and replaces it."""
-        worker = self._chance.choice(self._workers)
+        """Kill a worker process but not its supervisor, which replaces it."""
+        worker = self._random.choice(self._workers)
         with suppress(ProcessLookupError):
             os.kill(until(lambda: worker.consumers, _TIMEOUT)[-1], signal.SIGKILL)
 
     def freeze_worker(self):
-        worker = self._chance.choice(self._workers)
-        with self._lasting():
+        worker = self._random.choice(self._workers)
+        with self._for_a_while():
             worker.send_to_group(signal.SIGSTOP)
         worker.thaw()
 
     def fill_storage(self):
-        with self._rig.refusing_writes(), self._lasting():
+        with self._rig.refusing_writes(), self._for_a_while():
             pass
 
-    def hog_the_file(self):
-        with self._rig.locked(), self._lasting():
+    def lock_the_file(self):
+        with self._rig.locked(), self._for_a_while():
             pass
 
     def kill_broker(self):
@@ -83,28 +88,28 @@ class Storm:
             self._rig.proxy.cut()
 
     def cut_connections(self):
-        """With a reset, at once or after a silence."""
-        if self._chance.random() < 0.5:
-            with self._lasting():
+        """Reset every connection, either at once or after dropping its traffic for a while."""
+        if self._random.random() < 0.5:
+            with self._for_a_while():
                 self._rig.proxy.black_hole()
         self._rig.proxy.cut()
 
     @contextmanager
-    def _lasting(self):
+    def _for_a_while(self):
         yield
-        time.sleep(self._chance.uniform(0.5, _LONGEST_FAULT))  # The fault itself, not a wait.
+        time.sleep(self._random.uniform(0.5, _LONGEST_FAULT))  # The fault itself, not a wait.
 
-    def _let_it_recover(self, accepted):
-        """So that the next fault strikes work in progress."""
+    def _wait_for_progress(self, accepted):
+        """Wait until messages flow again, so that the next fault hits work in progress."""
         done_before = self._count("done")
         until(lambda: self._count("done") > done_before + 100, _TIMEOUT)
         until(lambda: self._count("accepted") >= accepted, _TIMEOUT)
 
     def _count(self, what):
-        time.sleep(0.1)  # Reading the diary costs what the workers need.
-        return self._diary.read_bytes().count(f'["{what}"'.encode())
+        time.sleep(0.1)  # Reading the journal too often would take the CPU from the workers.
+        return self._journal.read_bytes().count(f'["{what}"'.encode())
 
-    def _judge(self, faults):
+    def _drain_and_check(self, faults):
         for sender in self._senders:
             assert sender.is_running(), sender.log
             sender.kill()
@@ -114,19 +119,19 @@ class Storm:
             assert worker.stop() == 0, worker.log
         last = self._worker("--burst")
         until(lambda: not last.is_running(), _TIMEOUT)
-        entries = checker.read(self._diary)
+        entries = checker.read(self._journal)
         tables = (ledger.rows(self._site.database, name) for name in ("orders", "payments"))
         found = checker.violations(entries, *tables)
         queues = stats_of(self._site.app)
         found["dead-lettered"] = [
             e["id"] for q in queues if queues[q].dead for e in self._site.dead(q)
         ]
-        counts = ", ".join(f"{len(numbers)} {harm}" for harm, numbers in found.items())
+        counts = ", ".join(f"{len(numbers)} {kind}" for kind, numbers in found.items())
         print(f"{self._count('accepted'):,} messages, {faults} faults: {counts}")
-        return {harm: numbers for harm, numbers in found.items() if numbers}
+        return {kind: numbers for kind, numbers in found.items() if numbers}
 
     def _take(self, processes):
-        return processes.pop(self._chance.randrange(len(processes)))
+        return processes.pop(self._random.randrange(len(processes)))
 
     def _sender(self):
         command = [sys.executable, "-m", "tests.chaos.load", str(next(self._sender_numbers))]

@@ -47,12 +47,12 @@ def test_a_task_waits_for_the_deploy_that_knows_it(site):
 
 def test_sends_that_the_broker_refuses_raise_and_the_rest_are_kept(site, rig):
     site.deploy(send_timeout=0.5)
-    patient, returned = site.work, []
+    work, returned = site.work, []
 
     def send(numbers):
         for n in numbers:
             try:
-                patient.enqueue(n)
+                work.enqueue(n)
                 returned.append(n)
             except (QueueFull, TimeoutError):
                 pass

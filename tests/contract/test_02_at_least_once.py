@@ -64,7 +64,7 @@ def test_a_message_out_of_attempts_is_kept_with_its_error(site, kind):
 
 def test_the_original_stays_while_its_retry_or_dead_letter_is_refused(site, rig):
     site.deploy(lease=2)
-    site.work.enqueue(1, script=["wait:go", "fail_until:mended"])
+    site.work.enqueue(1, script=["wait:go", "fail_until:fixed"])
     site.work.enqueue(2, script=["wait:go", "reject:no"])
     worker = site.worker("--grace", "0")
     site.wait_started(2)
@@ -72,7 +72,7 @@ def test_the_original_stays_while_its_retry_or_dead_letter_is_refused(site, rig)
         site.open("go")
         until(lambda: {run.n for run in site.runs() if run.ended} == {1, 2})
         worker.stop()
-    site.open("mended")
+    site.open("fixed")
     site.worker()
     site.wait_done([1])
     assert {letter["payload"]["n"] for letter in until(site.dead)} == {2}

@@ -36,18 +36,18 @@ def test_a_suspended_worker_starts_nothing_more_cancels_and_cannot_settle(site, 
     site.work.enqueue(1, script=["wait:go"])
     site.work.enqueue(2, script=["wait:go"])
     site.work.enqueue(3, script=["wait:go"])
-    sleeper = site.worker()
+    frozen = site.worker()
     (old,) = {run.pid for run in site.wait_started(2)}
     with rig.safe_to_freeze():
-        sleeper.freeze()
+        frozen.freeze()
     successor = site.worker(concurrency=3)
     site.wait_started(3, pid=successor.consumers[0])
-    sleeper.thaw()
+    frozen.thaw()
     until(lambda: all(run.ended for run in site.runs(pid=old)))
-    assert sleeper.stop() == 0
+    assert frozen.stop() == 0
     assert [run.ok for run in site.runs(pid=old)] == [False, False]
 
-    # Had the sleeper's outcomes counted, a message would be gone or waiting by now.
+    # Had the frozen worker's outcomes counted, a message would be gone or waiting by now.
     assert site.stats().ready == 0
     site.open("go")
     site.wait_done([1, 2, 3])

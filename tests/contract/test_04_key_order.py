@@ -28,7 +28,7 @@ def test_different_keys_run_side_by_side(site):
 
 def test_a_failing_message_holds_back_its_own_key_alone(site):
     site.deploy(key="key", attempts=None)
-    site.work.enqueue(0, key="stuck", script=["fail_until:mended"])
+    site.work.enqueue(0, key="stuck", script=["fail_until:fixed"])
     site.work.enqueue(1, key="stuck")
     for n in range(2, 30):
         site.work.enqueue(n, key=f"k{n}")
@@ -36,7 +36,7 @@ def test_a_failing_message_holds_back_its_own_key_alone(site):
     site.wait_done(range(2, 30))
     site.wait_started(3, n=0)
     assert site.runs(n=1) == []
-    site.open("mended")
+    site.open("fixed")
     site.wait_done([0, 1])
     site.assert_key_order()
 
@@ -54,11 +54,11 @@ def test_a_dead_letter_frees_its_key(site):
 def test_nothing_is_skipped_when_the_worker_restarts_at_a_failing_message(site, ending):
     site.deploy(key="key", attempts=None, lease=2)
     for n in range(1, 6):
-        site.work.enqueue(n, key="k", script=["fail_until:mended"] if n == 2 else [])
+        site.work.enqueue(n, key="k", script=["fail_until:fixed"] if n == 2 else [])
     worker = site.worker()
     site.wait_started(2, n=2)
     getattr(worker, ending)()
-    site.open("mended")
+    site.open("fixed")
     site.worker()
     site.wait_done(range(1, 6))
     assert list(dict.fromkeys(site.done())) == [1, 2, 3, 4, 5]

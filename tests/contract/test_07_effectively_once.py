@@ -135,14 +135,14 @@ class TestWithATransaction:
     def test_a_holder_that_wakes_after_its_successor_is_unwound(self, site, rig):
         site.deploy(once="n", lease=2, groups={"a": {"lease": 2}})
         site.work.enqueue(1, script=["hang_first", "transaction"])
-        sleeper = site.worker()
+        frozen = site.worker()
         (first,) = site.wait_started()
         with rig.safe_to_freeze(), site.store_at_rest():
-            sleeper.freeze()
+            frozen.freeze()
         site.worker()
         site.wait_done([1])
         site.open("")
-        sleeper.thaw()
+        frozen.thaw()
         until(lambda: site.runs(pid=first.pid, n=1)[0].ended)
         assert site.runs(pid=first.pid, n=1)[0].error == "Duplicate"
         self.assert_effects(site, [1])

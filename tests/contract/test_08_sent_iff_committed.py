@@ -96,12 +96,12 @@ def test_every_committed_order_is_charged_once_whatever_is_killed(site, rig, bac
     commands += [[*POSTROAD, "worker", "tests.support.checkout:app"]] * 2
     (allowed := site.folder / "allowed").touch()
     running = [site.spawn(command) for command in commands]
-    dice, kills = random.Random(7), 0
+    rng, kills = random.Random(7), 0
 
     def progress():
         return sum(path.stat().st_size for path in site.folder.glob("progress-*"))
 
-    def revive():
+    def restart_killed():
         for at, process in enumerate(running):
             if not process.is_running() and process.wait() != 0:
                 running[at] = site.spawn(commands[at])
@@ -109,13 +109,13 @@ def test_every_committed_order_is_charged_once_whatever_is_killed(site, rig, bac
     while progress() < 6_300:
         mark = min(progress() + 300, 6_300)
         os.truncate(allowed, mark // 3 + 100)
-        until(lambda mark=mark: revive() or progress() >= mark)
-        running[dice.randrange(3) if kills % 2 else dice.choice([3, 4])].kill()
+        until(lambda mark=mark: restart_killed() or progress() >= mark)
+        running[rng.randrange(3) if kills % 2 else rng.choice([3, 4])].kill()
         kills += 1
         if kills == 5 and rig.features.remote:
             with rig.crashed():
                 pass
-    until(lambda: revive() or not any(sender.is_running() for sender in running[:3]))
+    until(lambda: restart_killed() or not any(sender.is_running() for sender in running[:3]))
     committed = sorted(set(ledger.rows(site.database, "orders")))
     assert committed == [n for n in range(2_200) if n % 11]
     assert kills >= 10

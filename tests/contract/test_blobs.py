@@ -57,10 +57,10 @@ def test_a_blob_stays_for_the_log_each_subscription_and_a_replay(site, root):
 
 def test_a_blob_stays_for_a_dead_letter_which_can_be_fed_back(site, root):
     site.deploy(blobs=str(root), key="key", attempts=1)
-    site.work.enqueue(1, key="k", script=["fail_until:mended"], pad=LARGE)
+    site.work.enqueue(1, key="k", script=["fail_until:fixed"], pad=LARGE)
     site.burst()
     sweep(site, after=30 * DAYS)
-    site.open("mended")
+    site.open("fixed")
     site.json("enqueue", "shop.work", "--file", "-", stdin=json.dumps(site.dead()).encode())
     site.burst()
     assert [(run.n, run.key) for run in site.runs(ok=True)] == [(1, "k")]

@@ -51,13 +51,13 @@ def test_a_breaker_opens_probes_and_closes(site, kind):
     site.deploy(kind=kind, breaker=[3, 1.5], concurrency=1, prefetch=50, attempts=None)
     with site.app.batch():
         for n in range(40):
-            site.work.enqueue(n, script=["fail_until:mended"])
+            site.work.enqueue(n, script=["fail_until:fixed"])
     worker = site.worker()
     until(lambda: site.json("queues")[0]["breaker"] == "open")
     runs = site.wait_started(5)
     assert runs[3].at - runs[2].ended >= 1.5
     assert runs[4].at - runs[3].ended >= 1.5
-    site.open("mended")
+    site.open("fixed")
     site.wait_done(range(40))
     assert sum(run.attempt - 1 for run in site.runs(ok=True)) == len(site.runs(ok=False))
     assert "The breaker of shop.work is open" in worker.log

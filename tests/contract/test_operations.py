@@ -29,9 +29,9 @@ def test_queues_counts_what_the_broker_can_tell(site, rig):
 
 def test_dead_letters_are_selected_by_id_or_error(site):
     site.deploy(attempts=1)
-    ids = [site.work.enqueue(n, script=["fail_until:mended"]).id for n in range(4)]
+    ids = [site.work.enqueue(n, script=["fail_until:fixed"]).id for n in range(4)]
     site.burst()
-    site.open("mended")
+    site.open("fixed")
     assert [d["id"] for d in site.json("dead", "show", "shop.work", ids[2])] == [ids[2]]
     assert site.json("dead", "redrive", "shop.work", ids[0])["count"] == 1
     assert site.json("dead", "redrive", "shop.work", "--error", "1 FAILS")["count"] == 1

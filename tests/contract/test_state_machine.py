@@ -41,7 +41,7 @@ class Client:
         self.held = []
 
     def wake(self):
-        """The machine polls."""
+        """Nothing to do: the state machine polls."""
 
     def lost(self, deliveries):
         raise AssertionError(f"lost {deliveries}")
@@ -71,10 +71,10 @@ class Machine(RuleBasedStateMachine):
             seen_keys |= {key} - {None}
         return found
 
-    def fetch(self, client, most):
-        demand = Credit(self.queue.name, most, 2**20, depth=100)
-        deliveries = io_thread.run(client.consumer.settle_and_fetch([], [demand]))
-        assert len(deliveries) <= most
+    def fetch(self, client, limit):
+        credit = Credit(self.queue.name, limit, 2**20, depth=100)
+        deliveries = io_thread.run(client.consumer.settle_and_fetch([], [credit]))
+        assert len(deliveries) <= limit
         for delivery in deliveries:
             entry = self.deliverable()[delivery.envelope.id]
             assert delivery.envelope == entry.envelope
@@ -117,16 +117,16 @@ class Machine(RuleBasedStateMachine):
         )
         self.entries += [Entry(envelope, far=far) for envelope in envelopes]
 
-    @rule(first=st.integers(0, 1), most=st.integers(1, 4))
-    def receive(self, first, most):
+    @rule(first=st.integers(0, 1), limit=st.integers(1, 4))
+    def receive(self, first, limit):
         due = bool(self.deliverable())
         clients = self.clients[first], self.clients[1 - first]
         if self.queue.ordered and self.broker.features.partitioned and self.held():
             due = False  # A partition changes hands only once its old owner has settled.
-        until(lambda: any(self.fetch(client, most) for client in clients) or not due)
+        until(lambda: any(self.fetch(client, limit) for client in clients) or not due)
 
     @rule(
-        which=st.integers(0, 99), how=st.sampled_from(["ack", "again", "later", "release", "dead"])
+        which=st.integers(0, 99), how=st.sampled_from(["ack", "retry", "later", "release", "dead"])
     )
     def settle(self, which, how):
         if not self.held():
@@ -135,7 +135,7 @@ class Machine(RuleBasedStateMachine):
         waits_in_worker = self.queue.ordered and self.broker.features.partitioned
         outcomes = {
             "ack": Ack(delivery),
-            "again": RetryLater(delivery, 0),
+            "retry": RetryLater(delivery, 0),
             "later": RetryLater(delivery, 0 if waits_in_worker else FAR),
             "release": Release(delivery),
             "dead": Dead(delivery, "Error: é", "trace", delivery.attempt),

@@ -33,7 +33,7 @@ def test_a_failed_order_is_found_traced_redriven_and_seen_to_succeed(site, page)
     site.deploy(groups={"billing": {"attempts": 2}})
     site.worker()
     site.app.publish(Changed(41, "order-41", ["reject:no such card"]))
-    site.app.publish(Changed(42, "order-42", ["fail_until:mended", "enqueue"]))
+    site.app.publish(Changed(42, "order-42", ["fail_until:fixed", "enqueue"]))
     page.goto(start_dashboard(site).url)
 
     page.get_by_role("row", name="shop.billing").locator("a.bad", has_text="2").click()
@@ -45,7 +45,7 @@ def test_a_failed_order_is_found_traced_redriven_and_seen_to_succeed(site, page)
 
     page.get_by_role("link", name="dead →").click()
     expect(page.locator("pre")).to_contain_text("raise ValueError")
-    site.open("mended")
+    site.open("fixed")
     page.get_by_role("button", name="Redrive", exact=True).click()
     expect(page.get_by_role("status")).to_have_text("Redrove 1 dead letter.")
     expect(page.locator(".lane .tag")).to_have_text(["done", "done"])  # Without a reload.

@@ -60,7 +60,7 @@ def test_every_page_and_groups_of_dead_letters_on_every_backend(site):
     site.deploy(attempts=1, groups={"audit": {}})
     site.worker()
     for n in range(3):
-        site.work.enqueue(n, script=["fail_until:mended"])
+        site.work.enqueue(n, script=["fail_until:fixed"])
     site.work.enqueue(9, script=["reject:no such card"])
     until(lambda: site.stats().dead == 4)
     client = start_dashboard(site)
@@ -70,7 +70,7 @@ def test_every_page_and_groups_of_dead_letters_on_every_backend(site):
     page = until(lambda: "2 kinds" in (page := client.get("/dead/shop.work")).text and page)
     assert "ValueError: # fails for now" in page.text
 
-    site.open("mended")
+    site.open("fixed")
     assert client.post("/dead/shop.work/redrive", forms(page, ".*?redrive")[0]).status == 303
     site.wait_done([0, 1, 2])
     assert client.post("/dead/shop.work/delete", forms(page, ".*?delete")[1]).status == 303

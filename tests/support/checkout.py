@@ -1,4 +1,4 @@
-"""Orders, charges and receipts, for killing at random. Run it to be one of the senders."""
+"""An app of orders, charges and receipts, whose processes a test kills. As a script, a sender."""
 
 import json
 import os

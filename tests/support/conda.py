@@ -15,7 +15,7 @@ _CACHE = Path(tempfile.gettempdir()) / f"postroad-test-servers-{os.getuid()}"
 
 
 def fetch(package, version=""):
-    """The folder with the package's programs. If it cannot be had, skip; but fail in CI."""
+    """The folder of the package's programs. If fetching fails the test skips, or in CI fails."""
     prefix = _CACHE / package
     _CACHE.mkdir(exist_ok=True)
     with FileLock(_CACHE / "lock"):

@@ -1,10 +1,12 @@
+"""TCP ports on loopback."""
+
 import secrets
 import socket
 from contextlib import suppress
 
 
 def free_port():
-    """Below those that outgoing connections get, so that none takes it while a server is down."""
+    """A port below the ephemeral range, so that no client takes it while its server is down."""
     while True:
         port = 20_000 + secrets.randbelow(12_000)
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):

@@ -1,4 +1,4 @@
-"""Real processes, and what became of them."""
+"""Starting, watching and killing real processes."""
 
 import os
 import re
@@ -24,6 +24,7 @@ def is_alive(pid):
 
 
 def run_cli(*args, env=None, cwd=ROOT, stdin=b""):
+    """Run the `postroad` command as a process, and return its exit code and output."""
     done = subprocess.run(
         [*POSTROAD, *map(str, args)],
         env=os.environ | (env or {}),

@@ -7,7 +7,7 @@ import pytest
 
 
 def installed(name):
-    """Its path. If it is missing, skip; but fail in CI."""
+    """The program's path. If it is missing the test skips, or in CI fails."""
     if path := shutil.which(name) or shutil.which(name, path="/usr/sbin"):
         return path
     give_up = pytest.fail if os.environ.get("CI") else pytest.skip

@@ -12,8 +12,8 @@ class Proxy:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         self._sockets = set()
-        self._swallowed = set()
-        self._swallow_new = False
+        self._muted = set()
+        self._mute_new = False
         threading.Thread(target=self._accept, daemon=True).start()
 
     def __enter__(self):
@@ -30,11 +30,12 @@ class Proxy:
 
     def black_hole(self, *, new_ones_too=False):
         """Leave connections open, but pass nothing on them ever again, not even their end."""
-        self._swallow_new = new_ones_too
-        self._swallowed |= self._sockets
+        self._mute_new = new_ones_too
+        self._muted |= self._sockets
 
     def heal(self):
-        self._swallow_new = False
+        """Pass traffic on new connections again."""
+        self._mute_new = False
 
     def _accept(self):
         with suppress(OSError):
@@ -48,17 +49,17 @@ class Proxy:
                 for each in (client, server):  # Before a cut can close them, and so end this loop.
                     each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self._sockets |= {client, server}
-                if self._swallow_new:
-                    self._swallowed |= {client, server}
+                if self._mute_new:
+                    self._muted |= {client, server}
                 for pair in ((client, server), (server, client)):
                     threading.Thread(target=self._pump, args=pair, daemon=True).start()
 
     def _pump(self, source, sink):
         with suppress(OSError):
             while data := source.recv(65_536):
-                if source not in self._swallowed:
+                if source not in self._muted:
                     sink.sendall(data)
-        if source not in self._swallowed:
+        if source not in self._muted:
             with suppress(OSError):
                 sink.shutdown(socket.SHUT_WR)
 

@@ -62,6 +62,8 @@ class PortMapper:
 
 
 class Node:
+    """One RabbitMQ server. Nodes with the same `mapper` and `folder` can form a cluster."""
+
     def __init__(self, mapper, folder, name="rabbit", config=""):
         self.name = f"{name}@localhost"
         self.folder = folder / name

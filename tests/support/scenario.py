@@ -1,6 +1,9 @@
 """The app that contract tests run. A message's `script` says what its handler does.
 
-Every run is written down, so a test can see what happened even in a process that was killed.
+A script is a list of steps such as "sleep:0.5", "fail:2" or "wait:go"; `_steps` has them all.
+A step that names a gate, as "wait:go" does, goes on once the test calls `site.open("go")`.
+
+Every run is appended to a file, so a test can see what happened even in a killed process.
 """
 
 import asyncio
@@ -103,7 +106,7 @@ class Scenario:
         return work, react
 
     def _steps(self, n, script):
-        """Act out the script. Yields each time for which the handler should wait politely."""
+        """Run the script. Yields the seconds to sleep wherever the handler can be cancelled."""
         for verb, _, argument in (step.partition(":") for step in script):
             gate = self.folder / f"gate-{argument}"
             match verb:
@@ -112,7 +115,7 @@ class Scenario:
                 case "wait":
                     while not gate.exists():
                         yield 0.02
-                case "hang" | "hang_first":  # Deaf to cancellation, and blocks an async loop.
+                case "hang" | "hang_first":  # These ignore cancellation, and block an async loop.
                     while not (gate.exists() or (verb == "hang_first" and current().redelivered)):
                         time.sleep(0.02)
                 case "block":
@@ -142,7 +145,7 @@ class Scenario:
                     ctypes.string_at(0)
                 case "publish":
                     self.app.publish(Changed(n + 1, script=argument.split()))
-                case "transaction":  # Its argument is a script to act out before the commit.
+                case "transaction":  # Its argument is a script to run before the commit.
                     with ledger.connect(self._database) as db, self.app.transaction(db):
                         ledger.add(db, n)
                         self.app.publish(Changed(-n))

@@ -13,7 +13,7 @@ def confine_aws_clients(environ=os.environ):
         del environ[name]
     exempt = environ.get("no_proxy") or environ.get("NO_PROXY")
     environ.update(
-        AWS_ENDPOINT_URL=f"http://127.0.0.1:{_nowhere().getsockname()[1]}",
+        AWS_ENDPOINT_URL=f"http://127.0.0.1:{_closed_port().getsockname()[1]}",
         AWS_ACCESS_KEY_ID="testing",
         AWS_SECRET_ACCESS_KEY=SECRET,
         AWS_DEFAULT_REGION=REGION,
@@ -26,8 +26,8 @@ def confine_aws_clients(environ=os.environ):
 
 
 @cache
-def _nowhere():
-    """Ours and never listening, so a client that was given no endpoint is refused at once."""
-    unheard = socket.socket()
-    unheard.bind(("127.0.0.1", 0))
-    return unheard
+def _closed_port():
+    """A socket that never listens, so that a client with no endpoint is refused at once."""
+    reserved = socket.socket()
+    reserved.bind(("127.0.0.1", 0))
+    return reserved

@@ -1,7 +1,8 @@
 """Serves moto's SQS, SNS and S3 on a listening socket that it inherits, until its stdin closes.
 
 moto's own server lets requests race, and its long polls spin and go by a stale view of FIFO groups.
-So this one takes requests in turn, and does the waiting itself. POST /mode/<mode> makes it fail.
+This one serves one request at a time, and does the waiting for long polls itself.
+POST /mode/<mode> sets it to "up", "down" or "refusing".
 """
 
 import io
@@ -29,8 +30,8 @@ from tests.support.sqs_environment import REGION
 _WRITES = re.compile(rb"SendMessage|Action=Publish")
 _TICK = 0.1
 
-turn = threading.Lock()
-changes = defaultdict(lambda: threading.Condition(turn))
+moto_lock = threading.Lock()
+changes = defaultdict(lambda: threading.Condition(moto_lock))
 """What the long polls of each queue wait on."""
 apps = {}
 state = {"mode": "up"}
@@ -45,7 +46,7 @@ class Handler(BaseHTTPRequestHandler):
         length = int(self.headers.get("Content-Length", 0))
         if len(body := self.rfile.read(length)) < length:
             raise ConnectionAbortedError
-        with turn:
+        with moto_lock:
             answer = self._control() if self.path.startswith("/mode/") else self._emulate(body)
         if answer is None:
             self.close_connection = True
@@ -137,7 +138,7 @@ def _queues():
 
 
 if __name__ == "__main__":
-    patches.spare_cpu()
+    patches.reduce_cpu_use()
     patches.expire_fifo_receipts()
     server = Server(None, Handler, bind_and_activate=False)
     server.socket = socket.socket(fileno=int(sys.argv[1]))

@@ -36,8 +36,8 @@ def expire_fifo_receipts():
         setattr(models.SQSBackend, name, _with_live_receipt(getattr(models.SQSBackend, name)))
 
 
-def spare_cpu():
-    """None of this changes an answer."""
+def reduce_cpu_use():
+    """Replace moto's slowest functions with faster ones that give the same answers."""
     queue = models.Queue
     queue.messages = property(ready)
     queue.approximate_number_of_messages = property(lambda q: _Count(ready(q)))
@@ -58,7 +58,7 @@ def spare_cpu():
 
 
 def answer_directly(operation, body):
-    """moto's own handler without its web framework, or None. Errors are left to the full way."""
+    """Answer a frequent request without moto's web framework. None leaves it to the framework."""
     if operation not in _FREQUENT:
         return None
     handler = SQSResponse()

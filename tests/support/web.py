@@ -40,6 +40,6 @@ class Client:
 
 
 def start_dashboard(site, *flags, env=None):
-    places = ["--broker", site.rig.url] + ["--store", site.store] * bool(site.store)
-    process = site.spawn([*POSTROAD, "dashboard", "--port=0", *places, *flags], env=env)
+    urls = ["--broker", site.rig.url] + ["--store", site.store] * bool(site.store)
+    process = site.spawn([*POSTROAD, "dashboard", "--port=0", *urls, *flags], env=env)
     return Client(int(until(lambda: re.search(r"http://127.0.0.1:(\d+)/", process.log))[1]))

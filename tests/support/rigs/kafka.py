@@ -104,7 +104,7 @@ class KafkaRig(Rig):
             return records
 
     def disconnect(self):
-        """Or this process's clients would keep dialling until they are collected."""
+        """Close this process's clients, which would keep reconnecting until they are collected."""
         for each in list(connection._open.values()):
             if self._name in each.url.secret:
                 io_thread.run(each.broker.close())
@@ -181,8 +181,8 @@ class AdvertisedProxy(Proxy):
         theirs, ours = (b"127.0.0.1" + port.to_bytes(4) for port in (self._target_port, self.port))
         with suppress(OSError):
             while data := source.recv(65_536):
-                if source not in self._swallowed:
+                if source not in self._muted:
                     sink.sendall(data.replace(theirs, ours))
-        if source not in self._swallowed:
+        if source not in self._muted:
             with suppress(OSError):
                 sink.shutdown(SHUT_WR)

@@ -1,3 +1,5 @@
+"""A private PostgreSQL server, with a database for each test."""
+
 import os
 import pwd
 import shutil
@@ -34,8 +36,8 @@ def url_of(port, database, user=USER, password=PASSWORD):
     return f"postgresql://{user}:{quote(password, safe='')}@127.0.0.1:{port}/{database}"
 
 
-class Home:
-    """A temporary folder, and programs that run in it. These refuse to be root."""
+class ServerFolder:
+    """A temporary folder that runs programs as an ordinary user: PostgreSQL refuses root."""
 
     def __init__(self):
         self.path = Path(tempfile.mkdtemp(prefix="postroad-postgres-"))
@@ -74,36 +76,40 @@ class Home:
 class Server:
     def __init__(self):
         self._bin = conda.fetch("postgresql")
-        self._home = Home()
+        self._folder = ServerFolder()
         self._numbers = count()
         self.port = free_port()
-        self._home.write("password", PASSWORD)
+        self._folder.write("password", PASSWORD)
         flags = f"-D data -U {USER} --pwfile password -A scram-sha-256 -E UTF8 --locale C --no-sync"
-        assert self._home.start(self._bin / "initdb", *flags.split()).wait() == 0, self._home.log
+        assert self._folder.start(self._bin / "initdb", *flags.split()).wait() == 0, (
+            self._folder.log
+        )
         self.start()
 
     def start(self):
         settings = ["listen_addresses=127.0.0.1", "unix_socket_directories=", "max_connections=200"]
         flags = ["-D", "data", "-p", str(self.port), *(f"--{each}" for each in settings)]
-        self._process = self._home.start(self._bin / "postgres", *flags)
-        self._home.wait_for(self._process, url_of(self.port, "postgres"))
+        self._process = self._folder.start(self._bin / "postgres", *flags)
+        self._folder.wait_for(self._process, url_of(self.port, "postgres"))
 
     def kill(self):
-        self._process.send_signal(signal.SIGSTOP)  # So that it forks no more.
+        self._process.send_signal(
+            signal.SIGSTOP
+        )  # This keeps it from forking while its children are killed.
         parent = psutil.Process(self._process.pid)
         until(lambda: parent.status() == psutil.STATUS_STOPPED)
-        family = parent.children()
-        for child in family:
+        children = parent.children()
+        for child in children:
             with suppress(psutil.NoSuchProcess):
                 child.kill()
         self._process.kill()
         self._process.wait()
-        until(lambda: not any(is_alive(child.pid) for child in family))
+        until(lambda: not any(is_alive(child.pid) for child in children))
 
     def stop(self):
         self._process.send_signal(signal.SIGQUIT)
         self._process.wait()
-        self._home.remove()
+        self._folder.remove()
 
     def execute(self, sql):
         with psycopg.connect(url_of(self.port, "postgres"), autocommit=True) as db:
@@ -141,7 +147,7 @@ class PostgresRig(Rig):
         self._alter("DROP FUNCTION refuse CASCADE")
 
     def _alter(self, sql):
-        def done():  # It locks several tables, as do the workers beside it.
+        def done():  # It locks several tables, so it can deadlock with a worker.
             with suppress(psycopg.errors.DeadlockDetected):
                 self.query(sql)
                 return True
@@ -160,20 +166,20 @@ class PostgresRig(Rig):
     def pooled(self):
         """The URL of a PgBouncer in transaction mode, with fewer sessions than clients."""
         program = installed("pgbouncer")
-        home, port = Home(), free_port()
-        home.write("users", f'"{USER}" "{PASSWORD}"\n')
-        home.write(
+        folder, port = ServerFolder(), free_port()
+        folder.write("users", f'"{USER}" "{PASSWORD}"\n')
+        folder.write(
             "pgbouncer.ini",
             f"[databases]\n{self.database} = host=127.0.0.1 port={self.server.port}\n"
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
             "auth_type = scram-sha-256\nauth_file = users\n"
             "pool_mode = transaction\ndefault_pool_size = 3\nserver_round_robin = 1\n",
         )
-        process = home.start(program, "pgbouncer.ini")
+        process = folder.start(program, "pgbouncer.ini")
         try:
-            home.wait_for(process, url_of(port, self.database))
+            folder.wait_for(process, url_of(port, self.database))
             yield url_of(port, self.database)
         finally:
             process.kill()
             process.wait()
-            home.remove()
+            folder.remove()

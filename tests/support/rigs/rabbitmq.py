@@ -1,3 +1,5 @@
+"""A private RabbitMQ node, with a virtual host for each test."""
+
 import warnings
 from contextlib import closing, contextmanager
 from itertools import count
@@ -65,7 +67,7 @@ class RabbitMQRig(Rig):
 
     @contextmanager
     def refusing_writes(self):
-        """A memory alarm."""
+        """Raise a memory alarm, which blocks every publisher."""
         self.node.control("set_vm_memory_high_watermark", "0")
         try:
             yield

@@ -1,3 +1,5 @@
+"""A SQLite file for each test."""
+
 import sqlite3
 from contextlib import closing, contextmanager
 
@@ -8,7 +10,7 @@ _WRITES += ["UPDATE OF attempt ON postroad_messages"]
 
 
 class Server:
-    """There is none."""
+    """SQLite has no server, so this only names the file."""
 
     @contextmanager
     def rig(self, folder):

@@ -21,6 +21,8 @@ from tests.support.sqs_environment import REGION, confine_aws_clients
 
 
 class Moto:
+    """The process that imitates SQS, SNS and S3."""
+
     def __init__(self):
         with socket.create_server(("127.0.0.1", 0), backlog=512) as listener:
             self.port = listener.getsockname()[1]
@@ -30,9 +32,9 @@ class Moto:
                 stdin=subprocess.PIPE,
                 pass_fds=[listener.fileno()],
             )
-        self.switch("up")
+        self.set_mode("up")
 
-    def switch(self, mode):
+    def set_mode(self, mode):
         with closing(HTTPConnection("127.0.0.1", self.port)) as connection:
             connection.request("POST", f"/mode/{mode}")
             connection.getresponse().read()
@@ -62,7 +64,7 @@ class Server:
                 with Proxy(self.moto.port) as proxy:
                     yield MotoRig(self, namespace, proxy)
         finally:
-            self._clear_away(namespace)
+            self._delete_namespace(namespace)
 
     def stop(self):
         if self.moto:
@@ -74,7 +76,7 @@ class Server:
             service, region_name=address.region, endpoint_url=address.endpoint_url
         )
 
-    def _clear_away(self, namespace):
+    def _delete_namespace(self, namespace):
         sqs, sns = self.client("sqs"), self.client("sns")
         for arn in sns.get_paginator("list_topics").paginate().search("Topics[].TopicArn"):
             if f":{namespace}-" in arn:
@@ -120,11 +122,11 @@ class MotoRig(SQSRig):
 
     @contextmanager
     def _in_mode(self, mode):
-        self._moto.switch(mode)
+        self._moto.set_mode(mode)
         try:
             yield
         finally:
-            self._moto.switch("up")
+            self._moto.set_mode("up")
 
 
 class RealRig(SQSRig):
@@ -133,11 +135,11 @@ class RealRig(SQSRig):
         options = urlencode(BrokerURL(os.environ["POSTROAD_TEST_SQS"]).query)
         self.url = f"sqs://{server.address.region or ''}/{namespace}?{options}"
 
-    def _out_of_our_hands(self):
+    def _skip(self):
         pytest.skip("the real service cannot be made to fail, and S3 is not ours to use")
 
-    refusing_writes = crashed = _out_of_our_hands
-    proxy = proxied_url = endpoint = property(_out_of_our_hands)
+    refusing_writes = crashed = _skip
+    proxy = proxied_url = endpoint = property(_skip)
 
 
 def _url(namespace, port):
