@@ -62,7 +62,7 @@ def test_a_kafka_record():
     record = SimpleNamespace(
         topic=lambda: "t", headers=lambda: headers, key=lambda: key, value=lambda: body
     )
-    arrival = kafka.to_arrival(record, QUEUE, {})
+    arrival = kafka.from_record(record, QUEUE, {})
     assert (arrival.envelope, arrival.attempt) == (SAMPLE, 2)
 
 

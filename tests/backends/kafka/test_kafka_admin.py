@@ -1,4 +1,7 @@
-"""What the mock cluster lacks, supplied at the client's boundary as Kafka documents it."""
+"""Administrative requests. The mock cluster lacks them, so they are faked as Kafka documents them.
+
+The fakes replace methods of the confluent-kafka client, and everything above those is real.
+"""
 
 import time
 from concurrent.futures import Future
@@ -22,8 +25,8 @@ pytestmark = pytest.mark.on("kafka")
 WEEK_MS = str(7 * 86_400_000)
 
 
-class Admin:
-    """The admin API. A request for a name in `refusals` fails with that code."""
+class FakeAdmin:
+    """A fake of the admin API. A request for a name in `refusals` fails with that error code."""
 
     def __init__(self, mock):
         self.mock = mock
@@ -72,14 +75,16 @@ def admin(rig, monkeypatch):
 
         return method
 
-    fake = Admin(rig.mock)
-    for name in (name for name in vars(Admin) if not name.startswith("_")):
+    fake = FakeAdmin(rig.mock)
+    for name in (name for name in vars(FakeAdmin) if not name.startswith("_")):
         monkeypatch.setattr(AdminClient, name, as_method(getattr(fake, name)))
     return fake
 
 
 @pytest.fixture
 def time_index(rig, monkeypatch):
+    """Add the lookup of offsets by timestamp, which the mock cluster lacks."""
+
     class Indexed(Consumer):
         def offsets_for_times(self, asked, timeout):
             if asked[0].offset < 0:
@@ -112,7 +117,7 @@ def findings(site):
 
 
 def next_millisecond():
-    """Kafka's timestamps are no finer."""
+    """Wait for a moment that is later than all records so far, whose timestamps are in ms."""
     moment = time.time() + 0.002
     until(lambda: time.time() > moment)
     return moment
@@ -157,11 +162,13 @@ def test_a_topic_that_exists_is_used_as_it_is(admin, site, rig):
     assert "thing has 3 partitions, not 4" in findings(site)["kafka-partitions"].evidence
 
 
-def test_a_topic_that_may_not_be_created_is_asked_for(admin, site, rig, monkeypatch):
+def test_a_topic_that_may_not_be_created_gives_an_error_with_its_settings(
+    admin, site, rig, monkeypatch
+):
     async def ignore(*_):
-        """As a cluster does without auto.create.topics.enable."""
+        """A cluster without auto.create.topics.enable ignores the request."""
 
-    monkeypatch.setattr(cluster.Cluster, "mention", ignore)
+    monkeypatch.setattr(cluster.Cluster, "auto_create", ignore)
     admin.refusals["shop.work..queue"] = KafkaError.TOPIC_AUTHORIZATION_FAILED
     with pytest.raises(ConfigError, match=rf"work\.\.queue .* --partitions 4 .*ms={WEEK_MS}"):
         site.work.enqueue(1)
@@ -306,7 +313,7 @@ def test_the_command_line_needs_no_store_and_doctor_says_what_it_could_not_check
     assert "kafka-settings-hidden" in report.stdout, report.stderr
 
 
-def test_a_subscription_starts_at_a_moment(time_index, site):
+def test_a_subscription_starts_at_a_given_time(time_index, site):
     site.app.publish(Changed(1, "k"))
     site.app.publish(Changed(1, "21"))
     between = datetime.fromtimestamp(next_millisecond(), UTC).isoformat()
@@ -320,7 +327,7 @@ def test_a_subscription_starts_at_a_moment(time_index, site):
     assert sorted(site.done(queue="shop.some")) == [2, 3, 3]
 
 
-def test_replay_appends_a_stretch_of_time_for_one_subscription(time_index, site):
+def test_replay_appends_a_time_range_for_one_subscription(time_index, site):
     site.deploy(groups={"a": {}, "b": {}})
     site.app.publish(Changed(1, "k"))
     since = next_millisecond()

@@ -1,4 +1,4 @@
-"""What goes wrong on Kafka in particular."""
+"""Failures that are particular to Kafka: rebalances, elections, refusals and expiry."""
 
 import os
 import threading
@@ -9,9 +9,9 @@ import pytest
 from confluent_kafka import KafkaError
 
 from postroad.backends.kafka import consumer
-from postroad.backends.kafka.groups import Groups
-from postroad.backends.kafka.layout import Slot
-from postroad.backends.kafka.settings import Settings
+from postroad.backends.kafka.group_offsets import GroupOffsets
+from postroad.backends.kafka.layout import PartitionId
+from postroad.backends.kafka.settings import KafkaSettings
 from postroad.core.envelope import Envelope, Outgoing
 from postroad.core.errors import ConfigError, InvalidPayload, Unavailable
 from postroad.core.outcomes import Ack, Dead
@@ -34,9 +34,9 @@ from tests.support.waiting import until
 pytestmark = pytest.mark.on("kafka")
 
 QUEUE = QueueSpec("shop.q", key="key", ordered=True, partitions=4)
-SLOT = Slot("topic", 0)
+PARTITION = PartitionId("topic", 0)
 ONE_BY_ONE = {"batch.num.messages": 1}
-MOST_IN_FLIGHT = 5
+MAX_IN_FLIGHT = 5
 
 
 def broker_of(site):
@@ -44,7 +44,7 @@ def broker_of(site):
 
 
 def send(site, keys, destination=QUEUE):
-    """Each message's body is its index."""
+    """Send one message for each key. Its body is its index."""
     envelopes = [
         Envelope(f"m{n}", destination.name, key, "tid", None, 1e9, b"%d" % n)
         for n, key in enumerate(keys)
@@ -52,8 +52,8 @@ def send(site, keys, destination=QUEUE):
     return io_thread.run(broker_of(site).send([Outgoing(destination, each) for each in envelopes]))
 
 
-class Client:
-    """A consumer at the port, and what it has been given."""
+class PortConsumer:
+    """Drives a consumer through the broker port, as a worker would, and keeps its deliveries."""
 
     def __init__(self, broker, queue, ack_first):
         async def open_consumer():
@@ -63,14 +63,14 @@ class Client:
         self.consumer, self.queue, self.got = io_thread.run(open_consumer()), queue, []
 
     def wake(self):
-        """Tests poll."""
+        """The tests poll, so they need no waking."""
 
     def lost(self, deliveries):
         raise AssertionError(f"lost {deliveries}")
 
     def fetch(self):
-        demand = Credit(self.queue.name, 100, 2**20, 100)
-        self.got += io_thread.run(self.consumer.settle_and_fetch([], [demand]))
+        credit = Credit(self.queue.name, 100, 2**20, 100)
+        self.got += io_thread.run(self.consumer.settle_and_fetch([], [credit]))
         return [delivery.envelope.id for delivery in self.got]
 
     def settle(self, *outcomes):
@@ -88,7 +88,7 @@ def join(site):
     clients = []
 
     def join(queue=QUEUE, ack_first=False):
-        clients.append(Client(broker_of(site), queue, ack_first))
+        clients.append(PortConsumer(broker_of(site), queue, ack_first))
         return clients[-1]
 
     yield join
@@ -114,15 +114,15 @@ def test_more_keys_run_at_once_than_there_are_partitions(site, rig, join):
 
 
 @pytest.mark.parametrize("protocol", [{}, NEW_PROTOCOL], ids=["classic", "consumer"])
-def test_a_newcomer_gets_partitions_but_no_key_that_still_runs(site, rig, join, protocol):
+def test_a_new_member_gets_partitions_but_no_key_that_still_runs(site, rig, join, protocol):
     site.deploy(url=rig.url_with(protocol))
     keys = [f"k{n}" for n in range(16)]
     send(site, keys * 2)
     old = join()
     until(lambda: len(old.fetch()) == 16)
     new = join()
-    holdings = new.consumer._readers[QUEUE.name]._holdings
-    until(lambda: (new.fetch(), old.fetch()) and any(each.position for each in holdings.owned))
+    assignment = new.consumer._queues[QUEUE.name]._assignment
+    until(lambda: (new.fetch(), old.fetch()) and any(each.position for each in assignment.owned))
     assert (len(old.fetch()), new.fetch()) == (16, [])
     old.settle(*map(Ack, old.got))
     until(lambda: len(old.fetch() + new.fetch()) >= 32)
@@ -147,8 +147,9 @@ def test_the_producer_stops_at_a_record_that_fails_so_that_none_overtakes_it(sit
     rig.mock.fail_next(PRODUCE, KafkaError.UNKNOWN)
     with pytest.raises(Unavailable):
         send(site, ["k"] * 50)
-    # The mock stores what was already on its way. Kafka refuses that for its sequence number.
-    assert len(rig.read("shop.q..queue")) <= 1 + MOST_IN_FLIGHT
+    # The mock stores the requests that were already in flight. Kafka would refuse them, because of
+    # the gap in their sequence numbers.
+    assert len(rig.read("shop.q..queue")) <= 1 + MAX_IN_FLIGHT
     assert send(site, ["k"]) == {}
 
 
@@ -188,7 +189,7 @@ def test_an_idle_consumer_says_that_the_cluster_is_out_of_reach(rig, join):
     until(lambda: not client.error())
 
 
-def test_a_moment_without_a_leader_is_waited_out(site, rig):
+def test_a_lookup_is_retried_while_a_partition_has_no_leader(site, rig):
     site.work.enqueue(1)
     rig.mock.fail_next(LIST_OFFSETS, *[KafkaError.OFFSET_NOT_AVAILABLE] * 4)
     assert site.stats().ready == 1
@@ -233,7 +234,7 @@ def test_records_that_expired_unhandled_are_counted_in_the_log(site, rig, join, 
 
 
 def test_an_event_that_another_deploy_has_just_subscribed_to_is_kept(site, rig, join, monkeypatch):
-    monkeypatch.setattr(consumer, "_WATCH_EVERY", 3_600)
+    monkeypatch.setattr(consumer, "_WATCH_INTERVAL", 3_600)
     old, added = EventSpec("a.old", "log"), EventSpec("a.added", "log")
     client = join(QueueSpec("shop.s", (old,)))
     send(site, ["k"], old)
@@ -268,19 +269,19 @@ def test_the_largest_message_still_fits_as_a_dead_letter(site, rig):
 
 @pytest.fixture
 def groups(rig):
-    rig.mock.create_topic(SLOT.topic, 1)
-    with closing(Groups(Settings(BrokerURL(rig.url)))) as groups:
+    rig.mock.create_topic(PARTITION.topic, 1)
+    with closing(GroupOffsets(KafkaSettings(BrokerURL(rig.url)))) as groups:
         yield groups
 
 
 def test_offsets_can_be_read_and_written_however_often_a_request_is_cut_off(rig, groups):
     async def is_stored(offset):
         with suppress(Unavailable):
-            await groups.commit("g", {SLOT: (offset, "note")})
-            return await groups.committed("g", [SLOT]) == {SLOT: (offset, "note")}
+            await groups.commit("g", {PARTITION: (offset, "note")})
+            return await groups.committed("g", [PARTITION]) == {PARTITION: (offset, "note")}
 
     for offset in range(40):
-        under_way = [io_thread.submit(groups.committed("g", [SLOT])) for _ in range(5)]
+        under_way = [io_thread.submit(groups.committed("g", [PARTITION])) for _ in range(5)]
         wait(under_way, return_when=FIRST_COMPLETED)
         with rig.crashed():
             pass
@@ -290,7 +291,7 @@ def test_offsets_can_be_read_and_written_however_often_a_request_is_cut_off(rig,
 def test_a_group_that_may_not_be_read_names_the_remedy_until_it_may(rig, groups):
     def answer():
         try:
-            return io_thread.run(groups.committed("g", [SLOT]))
+            return io_thread.run(groups.committed("g", [PARTITION]))
         except (ConfigError, Unavailable) as error:
             return str(error)
 
@@ -305,6 +306,6 @@ def test_many_groups_do_not_keep_a_client_each(groups):
 
     before = clients()
     for n in range(40):
-        io_thread.run(groups.commit(f"g{n}", {SLOT: (n, "")}))
-    assert io_thread.run(groups.committed("g1", [SLOT])) == {SLOT: (1, "")}
+        io_thread.run(groups.commit(f"g{n}", {PARTITION: (n, "")}))
+    assert io_thread.run(groups.committed("g1", [PARTITION])) == {PARTITION: (1, "")}
     until(lambda: clients() <= before + 16)

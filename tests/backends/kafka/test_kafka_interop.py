@@ -1,4 +1,4 @@
-"""Other Kafka clients take part, and some of them are newer releases of ours."""
+"""Sharing topics with other Kafka clients, and with newer releases of Postroad."""
 
 import json
 import logging
@@ -32,9 +32,9 @@ def bare(**fields):
 
 
 def declare(site):
-    service = site.app._registry
-    specs = [handler.spec for handler in service.handlers.values()]
-    io_thread.run(service.connection().broker.declare(specs))
+    registry = site.app._registry
+    specs = [handler.spec for handler in registry.handlers.values()]
+    io_thread.run(registry.connection().broker.declare(specs))
 
 
 def test_keys_go_where_javas_partitioner_puts_them(site, rig):
@@ -106,7 +106,7 @@ def test_foreign_cloudevents_are_named_by_their_type_and_ordered_by_their_key(si
     }
 
 
-def test_odd_records_are_parked_or_handled_and_harm_nothing(site, rig):
+def test_malformed_records_are_dead_lettered_or_handled(site, rig):
     declare(site)
     ours = ["version", "published-at", "attempt", "due", "wake", "error"]
     names = [f"postroad-{name}" for name in ours] + ["ce_id", "ce_type", "ce_correlationid"]
@@ -120,16 +120,16 @@ def test_odd_records_are_parked_or_handled_and_harm_nothing(site, rig):
     assert {each.envelope.body for each in dead_letters(site.app)} == {b"", b"\xff not json"}
 
 
-def test_events_that_a_subscription_does_not_take_are_passed_over_and_committed(site, rig):
+def test_events_that_a_subscription_does_not_take_are_skipped_and_committed(site, rig):
     seen = []
     site.app.on(Removed)(lambda event: seen.append(event))
     for event in (Changed(1, "k"), Removed(2, "k"), Changed(3, "k")):
         site.app.publish(event)
     work_until(site.app, lambda: site.stats("shop.thing.removed").ready == 0 and seen)
     assert seen == [Removed(2, "k")]
-    slot = TopicPartition(rig.topic("thing"), rig.read("thing")[0].partition())
+    partition_id = TopicPartition(rig.topic("thing"), rig.read("thing")[0].partition())
     with closing(rig.plain(Consumer, **{"group.id": rig.topic("shop.thing.removed")})) as theirs:
-        assert theirs.committed([slot], 10)[0].offset == 3
+        assert theirs.committed([partition_id], 10)[0].offset == 3
 
 
 def test_a_newer_record_is_refused_and_stays(site, rig, caplog):

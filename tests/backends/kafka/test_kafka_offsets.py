@@ -1,4 +1,4 @@
-"""Offset tracking, driven at random against a cluster in memory."""
+"""Offset tracking, tested by a random simulation of workers on an in-memory cluster."""
 
 import asyncio
 import math
@@ -10,15 +10,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from postroad.backends.kafka import desk, holder, ledger, partition
-from postroad.backends.kafka.catalog import QueueState
-from postroad.backends.kafka.codec import Arrival
-from postroad.backends.kafka.courier import choose_tier
-from postroad.backends.kafka.holdings import Holdings
-from postroad.backends.kafka.layout import Layout, Slot
-from postroad.backends.kafka.ledger import MOST_METADATA, WINDOW, Lease, Ledger, Mark
-from postroad.backends.kafka.ranges import Ranges
-from postroad.backends.kafka.settings import Settings
+from postroad.backends.kafka import checkpoint, in_flight, leases, partition
+from postroad.backends.kafka.assignment import Assignment
+from postroad.backends.kafka.catalog import OffsetRanges, QueueState
+from postroad.backends.kafka.checkpoint import (
+    MAX_METADATA_BYTES,
+    MAX_PENDING,
+    Checkpoint,
+    HolderLease,
+    RecordStatus,
+)
+from postroad.backends.kafka.codec import FetchedRecord
+from postroad.backends.kafka.layout import KafkaLayout, PartitionId
+from postroad.backends.kafka.router import choose_tier
+from postroad.backends.kafka.settings import KafkaSettings
 from postroad.core.envelope import Envelope
 from postroad.core.errors import ConfigError
 from postroad.core.outcomes import Ack, Dead, Release, RetryLater
@@ -29,33 +34,39 @@ from postroad.ports.broker import ConsumerSpec, Credit
 pytestmark = pytest.mark.xdist_group("kafka")
 
 QUEUE, LEASE = "a.q", 30
-SLOT = Slot("a.q..queue", 0)
+PARTITION = PartitionId("a.q..queue", 0)
 
 
-class World:
-    """One partition, the truth about its records, and as much of a cluster as workers ask for."""
+class FakeCluster:
+    """Stands in for the cluster and the catalog, with one partition whose true state it knows."""
 
     def __init__(self, ordered):
         self.spec = QueueSpec(QUEUE, ordered=ordered)
-        self.settings, self.layout = Settings(BrokerURL("kafka://")), Layout("")
+        self.settings, self.layout = KafkaSettings(BrokerURL("kafka://")), KafkaLayout("")
         self.now = 1_000.0
         self.keys, self.commits = [], {}
         self.groups = self
         self.finished = set()
         self.may_repeat = set()
-        """Those whose end a worker took with it when it died."""
+        """Records finished by a worker that then crashed, perhaps before it had stored that."""
 
-    async def slots(self, *topics, fresh):
-        return [Slot(topic, 0) for topic in topics]
+    async def partitions(self, *topics, fresh):
+        return [PartitionId(topic, 0) for topic in topics]
 
-    async def beginnings(self, slots):
-        return dict.fromkeys(slots, 0)
+    async def beginnings(self, ids):
+        return dict.fromkeys(ids, 0)
 
-    async def ends(self, slots):
-        return {slot: len(self.keys) if slot == SLOT else 0 for slot in slots}
+    async def ends(self, ids):
+        return {
+            partition_id: len(self.keys) if partition_id == PARTITION else 0 for partition_id in ids
+        }
 
-    async def committed(self, group, slots):
-        return {slot: each for slot, each in self.commits.get(group, {}).items() if slot in slots}
+    async def committed(self, group, ids):
+        return {
+            partition_id: each
+            for partition_id, each in self.commits.get(group, {}).items()
+            if partition_id in ids
+        }
 
     async def commit(self, group, commits):
         self.commits.setdefault(group, {}).update(commits)
@@ -67,117 +78,124 @@ class World:
         return QueueState(self.spec, starts=[0])
 
     def stored(self):
-        return ledger.decode(*self.commits.get(QUEUE, {}).get(SLOT, (0, "")), 0)
+        return checkpoint.decode(*self.commits.get(QUEUE, {}).get(PARTITION, (0, "")), 0)
 
 
-class Worker:
-    """The parts of a `Reader`, with its loops taken apart into steps."""
+class SimulatedWorker:
+    """The parts of a `KafkaQueueConsumer`, with its loops split into single steps."""
 
-    def __init__(self, world):
-        self.world, source = world, ConsumerSpec(world.spec, LEASE, ack_first=False)
-        self.holder = holder.Holder(world, source)
-        self.holdings = Holdings(world, world, world.spec, self.holder.name)
-        self.desk = desk.Desk(source, LEASE, self.forward, lambda: None)
-        self.tenures, self.running, self.copies, self.ended = {}, [], [], set()
+    def __init__(self, cluster):
+        self.cluster, consumer_spec = cluster, ConsumerSpec(cluster.spec, LEASE, ack_first=False)
+        self.leases = leases.LeaseReporter(cluster, consumer_spec)
+        self.assignment = Assignment(cluster, cluster, cluster.spec, self.leases.name)
+        self.in_flight = in_flight.InFlight(consumer_spec, LEASE, self.republish, lambda: None)
+        self.tokens, self.running, self.copies, self.ended = {}, [], [], set()
 
-    def forward(self, copy, then):
-        self.copies.append((int(copy.envelope.id), then))
+    def republish(self, copy, on_stored):
+        self.copies.append((int(copy.envelope.id), on_stored))
 
     def store_copy(self):
         if self.copies:
-            offset, then = self.copies.pop(0)
+            offset, on_stored = self.copies.pop(0)
             self.finish(offset)
-            then()
+            on_stored()
 
     def finish(self, offset):
-        self.world.finished.add(offset)
+        self.cluster.finished.add(offset)
         self.ended.add(offset)
 
-    async def follow(self):
-        await self.holdings.follow(self.tenures, lambda: True)
+    async def update(self):
+        await self.assignment.update(self.tokens, lambda: True)
 
-    def fetch(self, most):
-        for each in (each for each in self.holdings.owned if each.slot == SLOT):
-            for offset in range(each.position, len(self.world.keys))[:most]:
-                envelope = Envelope(str(offset), "q", self.world.keys[offset], "t", None, 0, b"x")
-                each.receive(offset, Arrival(QUEUE, envelope, 1, 0, False, None, 0, 0))
+    def fetch(self, limit):
+        for each in (each for each in self.assignment.owned if each.id == PARTITION):
+            for offset in range(each.position, len(self.cluster.keys))[:limit]:
+                envelope = Envelope(str(offset), "q", self.cluster.keys[offset], "t", None, 0, b"x")
+                each.receive(offset, FetchedRecord(QUEUE, envelope, 1, 0, False, None, 0, 0))
 
-    async def commit(self, fate="confirmed"):
-        holdings = self.holdings
-        holdings.admit()
-        claims = self.desk.claim(holdings.lanes, holdings.delays)
-        changed = {each: each.revision for each in holdings.owned if each.revision > each.committed}
-        if fate != "refused":
-            await self.world.commit(QUEUE, self.holder.write_up(changed))
-        if fate == "confirmed":
+    async def commit(self, result="confirmed"):
+        assignment = self.assignment
+        assignment.admit()
+        claims = self.in_flight.claim(assignment.lanes, assignment.delays)
+        changed = {
+            each: each.revision for each in assignment.owned if each.revision > each.committed
+        }
+        if result != "refused":
+            await self.cluster.commit(QUEUE, self.leases.encode_commits(changed))
+        if result == "confirmed":
             for each, revision in changed.items():
                 each.committed = revision
-            self.desk.clear(claims, holdings.delays)
+            self.in_flight.confirm(claims, assignment.delays)
         else:
-            self.desk.withdraw(claims)
+            self.in_flight.withdraw(claims)
 
     def settle(self, delivery, kind):
         self.running.remove(delivery)
         if kind is Ack:
             self.finish(int(delivery.envelope.id))
         extra = {RetryLater: [1], Dead: ["error", "", 1]}.get(kind, [])
-        self.desk.settle(kind(delivery, *extra))
+        self.in_flight.settle(kind(delivery, *extra))
 
-    async def mind_leases(self):
-        await self.holder.report([p for p in self.holdings.partitions.values() if p.owes_report])
-        await self.holder.watch_others(self.holdings.owned)
+    async def check_leases(self):
+        await self.leases.report([p for p in self.assignment.partitions.values() if p.needs_report])
+        await self.leases.check_other_holders(self.assignment.owned)
 
     async def renew(self):
-        await self.holder.report({claim.partition for claim in self.desk.claims_of(self.running)})
-        for claim in self.desk.claims_of(self.running):
-            claim.expires = self.world.now + LEASE
+        await self.leases.report(
+            {claim.partition for claim in self.in_flight.claims_of(self.running)}
+        )
+        for claim in self.in_flight.claims_of(self.running):
+            claim.expires = self.cluster.now + LEASE
 
 
 class Simulation:
-    def __init__(self, world, chance, crashes):
-        self.world, self.chance, self.crashes = world, chance, crashes
-        self.workers = [Worker(world) for _ in range(3)]
+    """Takes random steps with three workers, and checks the guarantees after each."""
+
+    def __init__(self, cluster, rng, crashes):
+        self.cluster, self.rng, self.crashes = cluster, rng, crashes
+        self.workers = [SimulatedWorker(cluster) for _ in range(3)]
         self.deliveries = 0
 
-    def take(self, worker, most):
-        world = self.world
-        for delivery in worker.desk.hand_over(Credit(QUEUE, most, 2**20, most)):
+    def take(self, worker, limit):
+        cluster = self.cluster
+        for delivery in worker.in_flight.deliver(Credit(QUEUE, limit, 2**20, limit)):
             offset, key = int(delivery.envelope.id), delivery.envelope.key
             busy = {int(d.envelope.id) for each in self.workers for d in each.running}
             busy |= {at for each in self.workers for at, _ in each.copies}
             assert offset not in busy, "it runs twice at once"
-            assert offset not in world.finished - world.may_repeat, "a needless repeat"
+            assert offset not in cluster.finished - cluster.may_repeat, "a needless repeat"
             assert self.crashes or delivery.crashes == 0
-            if world.spec.ordered and key is not None:
-                same = {at for at, other in enumerate(world.keys) if other == key}
+            if cluster.spec.ordered and key is not None:
+                same = {at for at, other in enumerate(cluster.keys) if other == key}
                 assert not same & busy, "two of a key run at once"
-                assert {at for at in same if at < offset} <= world.finished, "it overtook"
+                assert {at for at in same if at < offset} <= cluster.finished, "it overtook"
             worker.running.append(delivery)
             self.deliveries += 1
 
-    async def rebalance(self, heir):
+    async def rebalance(self, new_owner):
         for worker in self.workers:
-            worker.tenures = {}
-            await worker.follow()
-        heir.tenures = {0: object()}
+            worker.tokens = {}
+            await worker.update()
+        new_owner.tokens = {0: object()}
 
     async def pass_time(self):
-        for worker in self.workers:  # A live worker gets round to all this within its lease.
-            worker.desk.hand_over(None)
+        # A live worker does all of this within its lease.
+        for worker in self.workers:
+            worker.in_flight.deliver(None)
             while worker.copies:
                 worker.store_copy()
-            await worker.mind_leases()
+            await worker.check_leases()
             await worker.renew()
-        self.world.now += LEASE / 3
+        self.cluster.now += LEASE / 3
 
     async def step(self):
-        pick, worker = self.chance.choice, self.chance.choice(self.workers)
-        worker = pick([worker, *(each for each in self.workers if each.tenures)])
-        match pick(["send", "fetch", "commit", "commit", "take", "settle", "mind", "rare"]):
+        pick, worker = self.rng.choice, self.rng.choice(self.workers)
+        worker = pick([worker, *(each for each in self.workers if each.tokens)])
+        match pick(["send", "fetch", "commit", "commit", "take", "settle", "leases", "rare"]):
             case "send":
-                self.world.keys += [pick([None, "a", "b", "c"]) for _ in range(pick([1, 2]))]
+                self.cluster.keys += [pick([None, "a", "b", "c"]) for _ in range(pick([1, 2]))]
             case "fetch":
-                await worker.follow()
+                await worker.update()
                 worker.fetch(pick([1, 3, 20]))
             case "commit":
                 await worker.commit(pick(["confirmed"] * 4 + ["refused", "stored, unconfirmed"]))
@@ -187,105 +205,105 @@ class Simulation:
                 worker.settle(
                     pick(worker.running), pick([Ack, Ack, Ack, RetryLater, Release, Dead])
                 )
-            case "mind":
+            case "leases":
                 worker.store_copy()
-                await worker.mind_leases()
+                await worker.check_leases()
             case "rare":
-                await self.upset(worker, pick(["rebalance", "time", "crash", None, None]))
+                await self.disrupt(worker, pick(["rebalance", "time", "crash", None, None]))
 
-    async def upset(self, worker, how):
+    async def disrupt(self, worker, how):
         if how == "rebalance":
-            await self.rebalance(self.chance.choice(self.workers))
+            await self.rebalance(self.rng.choice(self.workers))
         elif how == "time":
             await self.pass_time()
         elif how == "crash" and self.crashes:
-            self.world.may_repeat |= worker.ended
-            self.workers[self.workers.index(worker)] = heir = Worker(self.world)
-            await self.rebalance(heir)
+            self.cluster.may_repeat |= worker.ended
+            self.workers[self.workers.index(worker)] = new_owner = SimulatedWorker(self.cluster)
+            await self.rebalance(new_owner)
 
     async def run(self):
-        world = self.world
+        cluster = self.cluster
         await self.rebalance(self.workers[0])
         for _ in range(400):
             await self.step()
-            stored = world.stored()
-            unfinished = set(range(len(world.keys))) - world.finished
-            assert stored.offset <= min(unfinished, default=len(world.keys)), "it jumped a gap"
-            assert all(stored.mark_of(offset) is not None for offset in unfinished)
-        for _ in range(len(world.keys) * 2 + 20):
-            if world.stored().offset == len(world.keys):
+            stored = cluster.stored()
+            unfinished = set(range(len(cluster.keys))) - cluster.finished
+            assert stored.offset <= min(unfinished, default=len(cluster.keys)), "it jumped a gap"
+            assert all(stored.status_of(offset) is not None for offset in unfinished)
+        for _ in range(len(cluster.keys) * 2 + 20):
+            if cluster.stored().offset == len(cluster.keys):
                 return
             await self.pass_time()
             for worker in self.workers:
-                await worker.follow()
+                await worker.update()
                 worker.fetch(100)
                 self.take(worker, 100)
                 await worker.commit()
                 self.take(worker, 100)
                 for delivery in list(worker.running):
                     worker.settle(delivery, Ack)
-        raise AssertionError(f"it is stuck at {world.stored()}")
+        raise AssertionError(f"it is stuck at {cluster.stored()}")
 
 
 @pytest.mark.parametrize("crashes", [False, True], ids=["rebalances", "crashes"])
 @pytest.mark.parametrize("ordered", [False, True], ids=["plain", "ordered"])
 def test_no_record_is_lost_overlapped_or_overtaken(ordered, crashes, monkeypatch):
-    monkeypatch.setattr(partition, "WINDOW", 8)
+    monkeypatch.setattr(partition, "MAX_PENDING", 8)
     names = count()
-    monkeypatch.setattr(holder, "secrets", SimpleNamespace(token_hex=lambda _: f"h{next(names)}"))
+    monkeypatch.setattr(leases, "secrets", SimpleNamespace(token_hex=lambda _: f"h{next(names)}"))
     for seed in range(25):
-        world = World(ordered)
-        clock = SimpleNamespace(time=lambda w=world: w.now, monotonic=lambda w=world: w.now)
-        for module in (desk, holder):
+        cluster = FakeCluster(ordered)
+        clock = SimpleNamespace(time=lambda w=cluster: w.now, monotonic=lambda w=cluster: w.now)
+        for module in (in_flight, leases):
             monkeypatch.setattr(module, "time", clock)
         print("seed", seed)
-        simulation = Simulation(world, random.Random(seed), crashes)
+        simulation = Simulation(cluster, random.Random(seed), crashes)
         asyncio.run(simulation.run())
-        assert world.finished == set(range(len(world.keys)))
-        assert simulation.deliveries >= len(world.keys) > 0
+        assert cluster.finished == set(range(len(cluster.keys)))
+        assert simulation.deliveries >= len(cluster.keys) > 0
 
 
-def test_the_fullest_ledger_fits_in_a_commit_and_keeps_who_holds_what():
-    chance = random.Random(1)
-    holders = [chance.randbytes(6).hex() for _ in range(16)]
-    offsets = sorted(chance.sample(range(2**40), WINDOW))
-    marks = {
-        at: Mark(chance.choice(holders), at % 5, True, at % 999, 1e9 * (1 + chance.random()))
+def test_the_largest_checkpoint_fits_in_a_commit_and_keeps_its_holders():
+    rng = random.Random(1)
+    holders = [rng.randbytes(6).hex() for _ in range(16)]
+    offsets = sorted(rng.sample(range(2**40), MAX_PENDING))
+    pending = {
+        at: RecordStatus(rng.choice(holders), at % 5, True, at % 999, 1e9 * (1 + rng.random()))
         for at in offsets
     }
-    leases = {name: Lease(2**40, 30.0, 1e9 + chance.random(), False) for name in holders}
-    offset, text = ledger.encode(Ledger(0, 2**40, marks, leases))
-    assert len(text.encode()) <= MOST_METADATA
-    read = ledger.decode(offset, text, 0)
-    assert (read.offset, read.frontier, read.leases) == (offsets[0], 2**40, leases)
-    assert [(at, m.holder) for at, m in read.marks.items()] == [
-        (at, m.holder) for at, m in marks.items()
+    held = {name: HolderLease(2**40, 30.0, 1e9 + rng.random(), False) for name in holders}
+    offset, text = checkpoint.encode(Checkpoint(0, 2**40, pending, held))
+    assert len(text.encode()) <= MAX_METADATA_BYTES
+    read = checkpoint.decode(offset, text, 0)
+    assert (read.offset, read.frontier, read.leases) == (offsets[0], 2**40, held)
+    assert [(at, m.holder) for at, m in read.pending.items()] == [
+        (at, m.holder) for at, m in pending.items()
     ]
 
 
 @pytest.mark.parametrize("text", ["", "theirs", "postroad:1:", "postroad:1:é", "postroad:x:y"])
-def test_a_commit_by_another_client_counts_for_its_offset(text):
-    assert ledger.decode(7, text, 2) == Ledger(2, 7, idle_until=math.inf)
+def test_only_the_offset_of_another_clients_commit_counts(text):
+    assert checkpoint.decode(7, text, 2) == Checkpoint(2, 7, idle_until=math.inf)
 
 
-def test_a_reset_that_keeps_the_metadata_counts_for_its_offset():
-    _, text = ledger.encode(Ledger(0, 90, {80: Mark()}))
-    assert ledger.decode(5, text, 0).mark_of(6) == Mark()
+def test_only_the_offset_counts_after_a_reset_that_keeps_the_metadata():
+    _, text = checkpoint.encode(Checkpoint(0, 90, {80: RecordStatus()}))
+    assert checkpoint.decode(5, text, 0).status_of(6) == RecordStatus()
 
 
 def test_a_newer_commit_is_refused():
     with pytest.raises(ConfigError, match=r"version 2.*Upgrade Postroad"):
-        ledger.decode(7, "postroad:2:anything", 0)
+        checkpoint.decode(7, "postroad:2:anything", 0)
 
 
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 30)), max_size=8))
 def test_ranges_behave_like_a_set(pairs):
-    ranges, model = Ranges(), set()
+    ranges, model = OffsetRanges(), set()
     for pair in pairs:
         ranges.add(*pair)
         model.update(range(*pair))
     assert {n for n in range(32) if n in ranges} == model
-    assert ranges.pairs() == Ranges(model).pairs()
+    assert ranges.pairs() == OffsetRanges(model).pairs()
     assert len(ranges.pairs()) == sum(n - 1 not in model for n in model)
     assert ranges.count_in(range(5, 20)) == len(model & set(range(5, 20)))
     assert ranges.first_outside(5) == min(set(range(5, 32)) - model)
@@ -294,6 +312,6 @@ def test_ranges_behave_like_a_set(pairs):
 @pytest.mark.parametrize("partitions", [1, 2, 4, 8, 50])
 @pytest.mark.parametrize("delay", [0.1, 2, 9, 3_600, 400 * 86_400])
 def test_only_the_first_delay_tier_is_ever_left_early(delay, partitions):
-    tier, stay = choose_tier(delay, partitions)
+    tier, wait = choose_tier(delay, partitions)
     assert 0 <= tier < partitions
-    assert stay <= min(delay, 86_400) or (tier, stay) == (0, 2)
+    assert wait <= min(delay, 86_400) or (tier, wait) == (0, 2)

@@ -1,4 +1,4 @@
-"""From a URL to the client's configuration, and from names to topics."""
+"""How a URL becomes the client's configuration, and how names become topics."""
 
 import logging
 import re
@@ -8,9 +8,9 @@ import pytest
 from confluent_kafka import KafkaError
 
 from postroad import App
-from postroad.backends.kafka.failures import explain
-from postroad.backends.kafka.layout import Layout
-from postroad.backends.kafka.settings import Settings
+from postroad.backends.kafka.errors import explain
+from postroad.backends.kafka.layout import KafkaLayout
+from postroad.backends.kafka.settings import KafkaSettings
 from postroad.core.errors import ConfigError
 from postroad.core.specs import QueueSpec
 from postroad.core.urls import BrokerURL
@@ -22,7 +22,7 @@ SECRET = "s3cr/et@#word"
 
 
 def settings(url):
-    return Settings(BrokerURL(url))
+    return KafkaSettings(BrokerURL(url))
 
 
 def test_a_login_means_sasl_over_tls_unless_the_query_says_otherwise():
@@ -85,7 +85,7 @@ def test_topics_are_legal_and_never_shared():
     ]
     topics = [
         topic.name
-        for layout in map(Layout, ["", "a", "n" * 40])
+        for layout in map(KafkaLayout, ["", "a", "n" * 40])
         for name in names
         for topic in layout.owned_by(QueueSpec(name), 1)
     ]
@@ -99,6 +99,12 @@ def test_a_secret_that_the_client_repeats_is_masked(name):
     error = explain(given, KafkaError(KafkaError._AUTHENTICATION, f"refused {SECRET}"))
     assert isinstance(error, ConfigError)
     assert "refused ***" in str(error)
+
+
+def test_a_secret_that_ends_up_in_a_numeric_option_is_masked():
+    secret = quote(SECRET, safe="")
+    with pytest.raises(ConfigError, match=r"socket\.timeout\.ms=\*\*\* .*whole number"):
+        settings(f"kafka://me:{secret}@h?socket.timeout.ms={secret}")
 
 
 @pytest.mark.on("kafka")

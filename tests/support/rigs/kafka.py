@@ -9,7 +9,7 @@ from urllib.parse import urlencode, urlsplit
 from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient
 
-from postroad.backends.kafka.settings import Settings
+from postroad.backends.kafka.settings import KafkaSettings
 from postroad.client import connections as connection
 from postroad.core.urls import BrokerURL
 from postroad.runtime import io_thread
@@ -78,7 +78,7 @@ class KafkaRig(Rig):
 
     def plain(self, kind, **config):
         """A client that knows nothing of Postroad."""
-        return kind(Settings(BrokerURL(self.url)).admin() | config)
+        return kind(KafkaSettings(BrokerURL(self.url)).admin() | config)
 
     def produce(self, topic, *records):
         """Each record is a value, or the arguments of `Producer.produce`."""

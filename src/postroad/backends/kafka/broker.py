@@ -1,16 +1,16 @@
-"""The parts of the backend, put together."""
+"""The broker port for Kafka, which connects the parts of this backend."""
 
 from collections.abc import Sequence
 
-from postroad.backends.kafka.catalog import StoredCatalog
+from postroad.backends.kafka.catalog import KafkaCatalog
 from postroad.backends.kafka.cluster import Cluster
 from postroad.backends.kafka.consumer import KafkaConsumer
-from postroad.backends.kafka.courier import Consignment, Courier
 from postroad.backends.kafka.inspector import KafkaInspector
 from postroad.backends.kafka.layout import QUEUE_RETENTION
-from postroad.backends.kafka.producer import Producer
-from postroad.backends.kafka.settings import Settings
-from postroad.backends.kafka.topology import Topology
+from postroad.backends.kafka.producer import KafkaProducer
+from postroad.backends.kafka.router import KafkaRouter, RoutedEnvelope
+from postroad.backends.kafka.settings import KafkaSettings
+from postroad.backends.kafka.topology import KafkaTopology
 from postroad.core.envelope import Outgoing
 from postroad.core.specs import QueueSpec
 from postroad.ports.broker import Broker, ConsumerListener, ConsumerSpec, Features
@@ -20,32 +20,30 @@ class KafkaBroker(Broker):
     features = Features(
         remote=True,
         partitioned=True,
-        # Kafka takes 1 MiB, which must also hold a dead letter's headers and traceback.
+        # Kafka's default limit of 1 MiB must also hold a dead letter's headers and traceback.
         max_body_bytes=900 * 2**10,
         expiry=QUEUE_RETENTION,
         stand_in="librdkafka's mock cluster",
     )
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: KafkaSettings) -> None:
         self._cluster = cluster = Cluster(settings)
-        self._producer = producer = Producer(settings)
-        self._catalog = catalog = StoredCatalog(cluster, producer)
-        self._topology = Topology(cluster, catalog)
-        self._courier = Courier(cluster, self._topology, producer)
-        self.inspector = KafkaInspector(cluster, catalog, self._topology, self._courier)
+        self._producer = producer = KafkaProducer(settings)
+        self._catalog = catalog = KafkaCatalog(cluster, producer)
+        self._topology = KafkaTopology(cluster, catalog)
+        self._router = KafkaRouter(cluster, self._topology, producer)
+        self.inspector = KafkaInspector(cluster, catalog, self._topology, self._router)
 
     async def declare(self, queues: Sequence[QueueSpec]) -> None:
         await self._topology.declare(queues)
 
     async def send(self, messages: Sequence[Outgoing]) -> dict[int, Exception]:
-        return await self._courier.send(
-            [Consignment(each.destination, each.envelope, each.due) for each in messages]
+        return await self._router.send(
+            [RoutedEnvelope(each.destination, each.envelope, each.due) for each in messages]
         )
 
-    def consumer(
-        self, sources: Sequence[ConsumerSpec], listener: ConsumerListener
-    ) -> KafkaConsumer:
-        return KafkaConsumer(self._cluster, self._catalog, self._courier, sources, listener)
+    def consumer(self, specs: Sequence[ConsumerSpec], listener: ConsumerListener) -> KafkaConsumer:
+        return KafkaConsumer(self._cluster, self._catalog, self._router, specs, listener)
 
     async def prune(self) -> None:
         """Kafka trims its topics itself."""

@@ -1,63 +1,103 @@
-"""What has been declared, purged and removed: a topic with an entry for each change."""
+"""The catalog: a topic with one entry for each declaration, purge and removal.
+
+Each process reads the entries in order, and so arrives at the same view of every queue.
+"""
 
 import asyncio
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
 from contextlib import aclosing, suppress
 
 import msgspec
 from msgspec import Struct
 
 from postroad.backends.kafka.cluster import Cluster
-from postroad.backends.kafka.fetcher import Fetcher
-from postroad.backends.kafka.layout import VERSION, Slot
-from postroad.backends.kafka.producer import Producer, Record
-from postroad.backends.kafka.ranges import Ranges
+from postroad.backends.kafka.fetcher import RecordFetcher
+from postroad.backends.kafka.layout import VERSION, PartitionId
+from postroad.backends.kafka.producer import KafkaProducer, ProducerRecord
 from postroad.backends.shared.records import Versioned, check_version, merged
 from postroad.core.specs import EventSpec, QueueSpec
 
 Offsets = dict[str, list[int]]
-"""One for each partition, by topic."""
+"""For each topic, one offset per partition, in the order of the partitions."""
 
 
-class Entry(Struct, omit_defaults=True):
-    """One change. Fields are only ever added."""
+class CatalogEntry(Struct, omit_defaults=True):
+    """One change to the catalog. It is stored as JSON, so fields may only be added."""
 
     version: int
     event: EventSpec | None = None
     declared: QueueSpec | None = None
     starts: list[int] = []
-    """Where the queue begins in its lead topic. The first declaration decides."""
+    """The offsets at which the queue begins in its lead topic. The first declaration decides."""
     queue: str | None = None
-    """The one that the next three are about."""
+    """The queue that `floors`, `discarded` and `removed` apply to."""
     floors: Offsets = {}
-    """What lies before these is purged."""
+    """Records before these offsets have been purged."""
     discarded: list[tuple[int, int]] = []
-    """Dead letters that are gone, as ranges of offsets."""
+    """Dead letters that were purged or redriven, as ranges of offsets."""
     removed: bool = False
     recreated: str | None = None
-    """A topic whose offsets begin at 0 again."""
+    """A topic that was deleted and created again, so that its offsets restart at 0."""
+
+
+class OffsetRanges:
+    """A set of offsets, kept as ranges so that a million in a row take no more room than one."""
+
+    def __init__(self, offsets: Iterable[int] = ()) -> None:
+        self._edges: list[int] = []
+        """The start and the stop of each range, in ascending order."""
+        for offset in offsets:
+            self.add(offset, offset + 1)
+
+    def __contains__(self, offset: int) -> bool:
+        return bisect_right(self._edges, offset) % 2 == 1
+
+    def add(self, start: int, stop: int) -> None:
+        if start < stop:
+            low, high = bisect_left(self._edges, start), bisect_right(self._edges, stop)
+            self._edges[low:high] = [start] * (low % 2 == 0) + [stop] * (high % 2 == 0)
+
+    def pairs(self) -> list[tuple[int, int]]:
+        return list(zip(self._edges[::2], self._edges[1::2], strict=True))
+
+    def count_in(self, offsets: range) -> int:
+        overlaps = (min(b, offsets.stop) - max(a, offsets.start) for a, b in self.pairs())
+        return sum(overlap for overlap in overlaps if overlap > 0)
+
+    def first_outside(self, start: int) -> int:
+        """The lowest offset from `start` on that is not in the set."""
+        return self._edges[bisect_right(self._edges, start)] if start in self else start
 
 
 class QueueState(Struct):
-    """It outlives the queue, since its topics and its group may."""
+    """The sum of the catalog's entries about one queue.
+
+    The state is kept after the queue is removed, because its topics and its group may still exist.
+    """
 
     spec: QueueSpec | None = None
+    """None if the queue was never declared, or has been removed."""
     epoch: int = 0
+    """How many times the queue has been removed."""
     starts: list[int] = []
     floors: Offsets = {}
-    discarded: Ranges = msgspec.field(default_factory=Ranges)
+    discarded: OffsetRanges = msgspec.field(default_factory=OffsetRanges)
 
-    def floor(self, slot: Slot) -> int:
-        floors = self.floors.get(slot.topic, ())
-        return floors[slot.number] if slot.number < len(floors) else 0
+    def floor(self, partition: PartitionId) -> int:
+        """The offset before which this partition's records have been purged."""
+        floors = self.floors.get(partition.topic, ())
+        return floors[partition.number] if partition.number < len(floors) else 0
 
 
-class StoredCatalog:
-    def __init__(self, cluster: Cluster, producer: Producer) -> None:
+class KafkaCatalog:
+    """This process's copy of the catalog. It is as recent as the last `refresh`."""
+
+    def __init__(self, cluster: Cluster, producer: KafkaProducer) -> None:
         self._cluster = cluster
         self._producer = producer
         self._topic = cluster.layout.catalog.name
-        self._fetcher = Fetcher(cluster.settings, cluster.layout.reader_group)
+        self._fetcher = RecordFetcher(cluster.settings, cluster.layout.reader_group)
         self._reading = asyncio.Lock()
         self._position = 0
         self.states: dict[str, QueueState] = {}
@@ -72,17 +112,19 @@ class StoredCatalog:
 
     async def refresh(self) -> None:
         async with self._reading:
-            slots = (await self._cluster.slots(self._topic))[:1]
-            end = sum((await self._cluster.ends(slots)).values())
+            partitions = (await self._cluster.partitions(self._topic))[:1]
+            end = sum((await self._cluster.ends(partitions)).values())
             if end < self._position:  # The topic was deleted.
                 self._position, self.states, self.events = 0, {}, {}
             if end > self._position:
-                await self._read(slots[0], end)
+                await self._read(partitions[0], end)
 
-    async def record(self, entries: Sequence[Entry]) -> None:
-        """They are read back, since what others have recorded meanwhile comes first."""
+    async def record(self, entries: Sequence[CatalogEntry]) -> None:
+        """Append entries, then read them back, since other processes may have appended first."""
         if entries:
-            records = [Record(self._topic, msgspec.json.encode(e), partition=0) for e in entries]
+            records = [
+                ProducerRecord(self._topic, msgspec.json.encode(e), partition=0) for e in entries
+            ]
             for error in (await self._producer.write(records)).values():
                 raise error
             await self.refresh()
@@ -90,22 +132,23 @@ class StoredCatalog:
     def close(self) -> None:
         self._fetcher.close()
 
-    async def _read(self, slot: Slot, end: int) -> None:
-        start = max(self._position, (await self._cluster.beginnings([slot]))[slot])
-        async with aclosing(self._fetcher.scan({slot: range(start, end)})) as pages:
+    async def _read(self, partition: PartitionId, end: int) -> None:
+        start = max(self._position, (await self._cluster.beginnings([partition]))[partition])
+        async with aclosing(self._fetcher.scan({partition: range(start, end)})) as pages:
             async for page in pages:
                 for message in page:
-                    self._take_in(message.value() or b"")
+                    self._apply_record(message.value() or b"")
                     self._position = (message.offset() or 0) + 1
         self._position = end
 
-    def _take_in(self, record: bytes) -> None:
-        with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):  # Not one of ours.
+    def _apply_record(self, record: bytes) -> None:
+        # A record that cannot be decoded was not written by Postroad, and is skipped.
+        with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             version = msgspec.json.decode(record, type=Versioned).version
             check_version(f"The catalog on {self._cluster.settings.url}", version, VERSION)
-            self._apply(msgspec.json.decode(record, type=Entry))
+            self._apply(msgspec.json.decode(record, type=CatalogEntry))
 
-    def _apply(self, entry: Entry) -> None:
+    def _apply(self, entry: CatalogEntry) -> None:
         if entry.event:
             self.events[entry.event.name] = entry.event
         if entry.declared:
@@ -130,4 +173,4 @@ class StoredCatalog:
             if topic == topics.lead:
                 state.starts = [0] * len(state.starts)
             if topic == topics.dead:
-                state.discarded = Ranges()
+                state.discarded = OffsetRanges()

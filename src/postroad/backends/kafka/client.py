@@ -1,4 +1,4 @@
-"""A librdkafka client on a thread of its own, since its calls block."""
+"""Calling a librdkafka client from asyncio. Its calls block, so each client has its own thread."""
 
 import asyncio
 import threading
@@ -6,100 +6,109 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from queue import SimpleQueue
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from confluent_kafka import KafkaError, KafkaException
 
-from postroad.backends.kafka.failures import explain
-from postroad.backends.kafka.settings import Config, Settings
+from postroad.backends.kafka.errors import explain
+from postroad.backends.kafka.settings import Config, KafkaSettings
 from postroad.core.errors import ConfigError, PostroadError, Unavailable
+from postroad.runtime.threads import ThreadPool
 
 C = TypeVar("C")
 T = TypeVar("T")
 
+_CLIENT = "postroad_kafka_client"
 
-class Client(Generic[C]):
-    """Created at its first call. Only its thread refers to it, so a fork never destroys it."""
+
+class KafkaClient(Generic[C]):
+    """One librdkafka producer, consumer or admin client, which is created by its first call.
+
+    A forked child must never destroy a client that it inherited, because that would wait for
+    librdkafka threads that the child does not have. So the only reference to the client is on its
+    thread's `Thread` object, which Python never frees in a child. A `threading.local` would not
+    do: Python clears those in the child.
+    """
 
     def __init__(
         self,
-        settings: Settings,
+        settings: KafkaSettings,
         kind: Callable[[Config], C],
         config: Config,
         dispose: Callable[[C], object],
     ) -> None:
         self._settings = settings
-        self._create: Callable[[], C] = lambda: kind(config | {"error_cb": self._note})
+        self._create: Callable[[], C] = lambda: kind(config | {"error_cb": self._on_error})
         self._dispose = dispose
-        self._calls: SimpleQueue[tuple[Callable[[C], Any], Future[Any]] | None] = SimpleQueue()
-        self._thread: threading.Thread | None = None
-        self._gone: Future[None] = Future()
-        self._gone.set_running_or_notify_cancel()
-        self._closed = False
-        self._trouble: tuple[float, KafkaError] | None = None
+        self._thread = ThreadPool("postroad-kafka", max_threads=1)
+        self._disposed: Future[None] = Future()
+        self._disposed.set_running_or_notify_cancel()  # A waiter that gives up cannot cancel it.
+        self._is_used = self._is_closed = False
+        self._last_error: tuple[float, KafkaError] | None = None
+        """When librdkafka last called the error callback, and with which error."""
         self.is_broken = False
-        """After a fatal error, from which only a new client recovers."""
+        """Whether there was a fatal error, after which only a new client works."""
 
     async def call(self, work: Callable[[C], T], subject: str = "") -> T:
-        if self._closed:
+        """Run `work` on the client's thread. `subject` names the topic or group in errors."""
+        if self._is_closed:
             raise Unavailable(f"The connection to {self._settings.url} was closed.")
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._serve, name="postroad-kafka", daemon=True)
-            self._thread.start()
-        result: Future[T] = Future()
-        self._calls.put((work, result))
+        self._is_used = True
         try:
-            # Longer than any call's own timeout, which gives the better error.
-            async with asyncio.timeout(self._settings.patience + 1):
-                return await asyncio.wrap_future(result)
+            # This outlasts the call's own timeout, because that one gives the better error.
+            async with asyncio.timeout(self._settings.timeout + 1):
+                return await self._thread.run(self._call_on_thread, work)
         except TimeoutError:
-            raise self.silence() from None
+            raise self.timeout_error() from None
         except KafkaException as failure:
             raise self.explain(failure.args[0], subject) from None
 
     def explain(self, error: KafkaError, subject: str = "") -> PostroadError:
-        """A call that fails on a wrong password only times out. The cause comes separately."""
-        explained = explain(self._settings, error, subject)
-        return (isinstance(explained, Unavailable) and self._cause()) or explained
+        """The error to raise for a failed call.
 
-    def silence(self) -> PostroadError:
-        url, patience = self._settings.url, self._settings.patience
-        return self._cause() or Unavailable(f"{url} did not answer within {patience:g} s.")
+        With a wrong password, for example, the call only times out. The real cause goes to the
+        error callback, so a recent error from there is preferred.
+        """
+        explained = explain(self._settings, error, subject)
+        return (isinstance(explained, Unavailable) and self._recent_cause()) or explained
+
+    def timeout_error(self) -> PostroadError:
+        """The error to raise when the cluster has not answered in time."""
+        url, timeout = self._settings.url, self._settings.timeout
+        return self._recent_cause() or Unavailable(f"{url} did not answer within {timeout:g} s.")
 
     def close(self) -> None:
-        """After the calls under way, and without waiting for them."""
-        if not self._closed:
-            self._closed = True
-            self._calls.put(None)
+        """Dispose of the client after the calls that are under way. This does not wait."""
+        if self._is_used and not self._is_closed:
+            self._thread.submit(self._dispose_on_thread)
+            self._thread.close()
+        self._is_closed = True
 
-    async def closed(self) -> None:
-        if self._thread is not None:
-            await asyncio.wrap_future(self._gone)
+    async def wait_closed(self) -> None:
+        if self._is_used:
+            await asyncio.wrap_future(self._disposed)
 
-    def _cause(self) -> PostroadError | None:
-        if self._trouble and time.monotonic() - self._trouble[0] < self._settings.patience:
-            return explain(self._settings, self._trouble[1])
+    def _recent_cause(self) -> PostroadError | None:
+        if self._last_error and time.monotonic() - self._last_error[0] < self._settings.timeout:
+            return explain(self._settings, self._last_error[1])
         return None
 
-    def _note(self, error: KafkaError) -> None:
+    def _on_error(self, error: KafkaError) -> None:
         self.is_broken |= error.fatal()
-        if error.code() != KafkaError._ALL_BROKERS_DOWN and not isinstance(
-            self._cause(), ConfigError
-        ):
-            self._trouble = time.monotonic(), error
+        # "All brokers are down" names no cause, and a configuration error is the best one to keep.
+        is_vague = error.code() == KafkaError._ALL_BROKERS_DOWN
+        if not is_vague and not isinstance(self._recent_cause(), ConfigError):
+            self._last_error = time.monotonic(), error
 
-    def _serve(self) -> None:
-        client = None
-        while (call := self._calls.get()) is not None:
-            work, result = call
-            if result.set_running_or_notify_cancel():
-                try:
-                    client = self._create() if client is None else client
-                    result.set_result(work(client))
-                except Exception as error:
-                    result.set_exception(error)
-        if client is not None:
+    def _call_on_thread(self, work: Callable[[C], T]) -> T:
+        attributes = vars(threading.current_thread())
+        if _CLIENT not in attributes:
+            attributes[_CLIENT] = self._create()
+        return work(attributes[_CLIENT])
+
+    def _dispose_on_thread(self) -> None:
+        if (client := vars(threading.current_thread()).pop(_CLIENT, None)) is not None:
             with suppress(KafkaException):
                 self._dispose(client)
-        self._gone.set_result(None)
+            del client  # This destroys the client, before `wait_closed` returns.
+        self._disposed.set_result(None)

@@ -1,4 +1,4 @@
-"""Looking things up on the cluster, and administering it."""
+"""Metadata, offset lookups and administrative requests."""
 
 import asyncio
 import time
@@ -17,66 +17,79 @@ from confluent_kafka import (
 from confluent_kafka.admin import AdminClient, ConfigResource  # type: ignore[attr-defined]
 from confluent_kafka.cimpl import NewTopic
 
-from postroad.backends.kafka.client import Client
-from postroad.backends.kafka.failures import MISSING, NOT_ALLOWED, may_pass
-from postroad.backends.kafka.groups import Groups, errors_in
-from postroad.backends.kafka.layout import Layout, Slot, Topic
-from postroad.backends.kafka.settings import Settings
+from postroad.backends.kafka.client import KafkaClient
+from postroad.backends.kafka.errors import MISSING, NOT_ALLOWED, is_transient
+from postroad.backends.kafka.group_offsets import GroupOffsets, errors_in
+from postroad.backends.kafka.layout import KafkaLayout, PartitionId, TopicSpec
+from postroad.backends.kafka.settings import KafkaSettings
 
 T = TypeVar("T")
 
 Replicas = list[int]
-"""How many each partition of a topic has."""
+"""The number of replicas of each partition of a topic."""
 
 _LATEST, _EARLIEST = -1, -2
-"""What stands for these in place of a time, in Kafka's protocol."""
-_TRUST_FOR = 10.0
-_PAUSE = 0.1
+"""In Kafka's protocol, these timestamps ask for the end and the beginning of a partition."""
+_METADATA_TTL = 10.0
+_RETRY_DELAY = 0.1
 
 
 class Cluster:
-    def __init__(self, settings: Settings) -> None:
+    """Looks up, creates and deletes topics and groups. It reads and writes no records."""
+
+    def __init__(self, settings: KafkaSettings) -> None:
         self.settings = settings
-        self.layout = Layout(settings.namespace)
-        self.groups = Groups(settings)
-        self._patience = settings.patience
-        self._admin = Client(settings, AdminClient, settings.admin(), lambda _: None)
-        # Not the admin client's list_offsets, which can abort the process when it finds no leader.
+        self.layout = KafkaLayout(settings.namespace)
+        self.groups = GroupOffsets(settings)
+        self._timeout = settings.timeout
+        self._admin = KafkaClient(settings, AdminClient, settings.admin(), lambda _: None)
+        # Offsets are looked up with a consumer, because the admin client's `list_offsets` can abort
+        # the process when a partition has no leader.
         config = settings.fetcher(self.layout.reader_group)
-        self._finder: Client[Consumer] = Client(settings, Consumer, config, Consumer.close)
-        self._prompter = Client(settings, Producer, settings.prompter(), lambda _: None)
+        self._lookup_client: KafkaClient[Consumer] = KafkaClient(
+            settings, Consumer, config, Consumer.close
+        )
+        self._auto_creator = KafkaClient(
+            settings, Producer, settings.auto_creator(), lambda _: None
+        )
         self._replicas: dict[str, tuple[float, Replicas]] = {}
 
     async def replicas(self, topic: str, *, fresh: bool = False) -> Replicas:
-        """Empty if there is no such topic."""
+        """Empty if the topic does not exist. The answer may be cached, unless `fresh` is set."""
         seen_at, replicas = self._replicas.get(topic, (0, []))
-        if fresh or not replicas or time.monotonic() - seen_at > _TRUST_FOR:
-            replicas = await self._find(partial(_list_replicas, topic, self._patience), topic)
+        if fresh or not replicas or time.monotonic() - seen_at > _METADATA_TTL:
+            replicas = await self._look_up(partial(_list_replicas, topic, self._timeout), topic)
             self._replicas[topic] = time.monotonic(), replicas
         return replicas
 
-    async def slots(self, *topics: str, fresh: bool = False) -> list[Slot]:
+    async def partitions(self, *topics: str, fresh: bool = False) -> list[PartitionId]:
         counts = {topic: len(await self.replicas(topic, fresh=fresh)) for topic in topics}
-        return [Slot(topic, number) for topic in topics for number in range(counts[topic])]
+        return [PartitionId(topic, number) for topic in topics for number in range(counts[topic])]
 
-    async def beginnings(self, slots: Collection[Slot]) -> dict[Slot, int]:
-        return await self._offsets(slots, _EARLIEST)
+    async def beginnings(self, partitions: Collection[PartitionId]) -> dict[PartitionId, int]:
+        return await self._offsets(partitions, _EARLIEST)
 
-    async def ends(self, slots: Collection[Slot]) -> dict[Slot, int]:
-        return await self._offsets(slots, _LATEST)
+    async def ends(self, partitions: Collection[PartitionId]) -> dict[PartitionId, int]:
+        return await self._offsets(partitions, _LATEST)
 
-    async def offsets_at(self, slots: Collection[Slot], moment: float) -> dict[Slot, int]:
-        """Of the first record from that moment on, or the end where there is none."""
+    async def offsets_at(
+        self, partitions: Collection[PartitionId], moment: float
+    ) -> dict[PartitionId, int]:
+        """Each partition's first offset at or after a time, or its end if there is none."""
         if moment <= 0:
-            return await self.beginnings(slots)
-        ends = await self.ends(slots)  # First, so that what arrives in between is not skipped.
-        found = await self._offsets(slots, int(moment * 1_000))
-        return {slot: ends[slot] if offset < 0 else offset for slot, offset in found.items()}
+            return await self.beginnings(partitions)
+        # The ends are read first, so that a record that arrives between the two requests is not
+        # skipped.
+        ends = await self.ends(partitions)
+        found = await self._offsets(partitions, int(moment * 1_000))
+        return {
+            partition: ends[partition] if offset < 0 else offset
+            for partition, offset in found.items()
+        }
 
-    async def create(self, topic: Topic) -> bool:
-        """Say whether it exists now. It does not if creating it is not allowed."""
-        retention = -1 if topic.retention is None else round(topic.retention * 1_000)
-        config = {"retention.ms": str(retention), "cleanup.policy": "delete"}
+    async def create(self, topic: TopicSpec) -> bool:
+        """Create a topic unless it exists. Return False if the cluster does not allow that."""
+        config = {"retention.ms": str(topic.retention_ms), "cleanup.policy": "delete"}
         new = NewTopic(
             topic.name,
             topic.partitions,
@@ -84,37 +97,47 @@ class Cluster:
             config=config | self.settings.topic_config,
         )
         tolerated = NOT_ALLOWED | {KafkaError.TOPIC_ALREADY_EXISTS}
-        answer = await self._ask(topic.name, AdminClient.create_topics, [new], tolerated)
+        answer = await self._admin_request(topic.name, AdminClient.create_topics, [new], tolerated)
         return not isinstance(answer, KafkaError) or answer.code() not in NOT_ALLOWED
 
-    async def mention(self, topic: str) -> None:
-        """Which creates the topic on a cluster with auto.create.topics.enable."""
-        await self._prompter.call(lambda client: client.list_topics(topic, self._patience), topic)
+    async def auto_create(self, topic: str) -> None:
+        """Ask for a topic's metadata, which creates it if `auto.create.topics.enable` is on."""
+        await self._auto_creator.call(
+            lambda client: client.list_topics(topic, self._timeout), topic
+        )
 
     async def delete_topic(self, topic: str) -> bool:
-        """Say whether it is gone."""
-        answer = await self._ask(topic, AdminClient.delete_topics, [topic], NOT_ALLOWED | MISSING)
+        """Delete a topic if the cluster allows that, and return whether it is gone."""
+        answer = await self._admin_request(
+            topic, AdminClient.delete_topics, [topic], NOT_ALLOWED | MISSING
+        )
         self._replicas.pop(topic, None)
         return not isinstance(answer, KafkaError) or answer.code() in MISSING
 
     async def delete_group(self, group: str) -> None:
-        """If it exists, is empty, and may be deleted."""
+        """Delete a group if it exists, has no members, and the cluster allows that."""
         tolerated = NOT_ALLOWED | {KafkaError.GROUP_ID_NOT_FOUND, KafkaError.NON_EMPTY_GROUP}
-        # Asking a cluster that lacks the group API to delete one corrupts librdkafka's memory.
+        # Counting the members also shows whether the cluster has the group API. A request to delete
+        # a group on a cluster without it corrupts librdkafka's memory.
         if await self.members(group) == 0:
-            await self._ask(group, AdminClient.delete_consumer_groups, [group], tolerated)
+            await self._admin_request(group, AdminClient.delete_consumer_groups, [group], tolerated)
 
     async def members(self, group: str) -> int | None:
+        """The number of a group's members, or None if the cluster does not allow asking."""
         tolerated = NOT_ALLOWED | {KafkaError.GROUP_ID_NOT_FOUND}
-        answer = await self._ask(group, AdminClient.describe_consumer_groups, [group], tolerated)
+        answer = await self._admin_request(
+            group, AdminClient.describe_consumer_groups, [group], tolerated
+        )
         if isinstance(answer, KafkaError):
             return None if answer.code() in NOT_ALLOWED else 0
         return len(answer.members)
 
     async def topic_config(self, topic: str) -> dict[str, str] | None:
-        """None if reading it is not allowed."""
+        """A topic's settings, or None if the cluster does not allow reading them."""
         request = [ConfigResource("topic", topic)]
-        answer = await self._ask(topic, AdminClient.describe_configs, request, NOT_ALLOWED)
+        answer = await self._admin_request(
+            topic, AdminClient.describe_configs, request, NOT_ALLOWED
+        )
         if isinstance(answer, KafkaError):
             return None
         return {name: entry.value for name, entry in answer.items()}
@@ -122,79 +145,85 @@ class Cluster:
     def close(self) -> None:
         self.groups.close()
         self._admin.close()
-        self._finder.close()
-        self._prompter.close()
+        self._lookup_client.close()
+        self._auto_creator.close()
 
-    async def _offsets(self, slots: Collection[Slot], when: int) -> dict[Slot, int]:
-        if not slots:
+    async def _offsets(
+        self, partitions: Collection[PartitionId], when: int
+    ) -> dict[PartitionId, int]:
+        if not partitions:
             return {}
         try:
-            return await self._find(partial(_list_offsets, slots, when, self._patience))
+            return await self._look_up(partial(_list_offsets, partitions, when, self._timeout))
         except Exception:
             self._replicas.clear()  # One of the topics may be gone.
             raise
 
-    async def _find(self, question: Callable[[Consumer], T], subject: str = "") -> T:
-        """It waits out the moment in which a new topic or an election leaves no leader."""
+    async def _look_up(self, lookup: Callable[[Consumer], T], subject: str = "") -> T:
+        """Run a lookup, and retry it while a new topic or an election leaves no leader."""
 
         def ask(consumer: Consumer) -> T:
-            deadline = time.monotonic() + self._patience / 2
+            deadline = time.monotonic() + self._timeout / 2
             while True:
                 try:
-                    return question(consumer)
+                    return lookup(consumer)
                 except KafkaException as failure:
-                    if not may_pass(failure.args[0]) or time.monotonic() > deadline:
+                    if not is_transient(failure.args[0]) or time.monotonic() > deadline:
                         raise
                 finally:
-                    consumer.consume(100, 0)  # For the errors that say why it failed.
-                time.sleep(_PAUSE)
+                    # Polling runs the error callback, which learns why a lookup failed.
+                    consumer.consume(100, 0)
+                time.sleep(_RETRY_DELAY)
 
-        return await self._finder.call(ask, subject)
+        return await self._lookup_client.call(ask, subject)
 
-    async def _ask(
+    async def _admin_request(
         self,
         subject: str,
         method: Callable[..., Mapping[Any, Future[Any]]],
         request: list[Any],
         tolerated: Collection[int] = (),
     ) -> Any:
-        """The answer, or the `KafkaError` if that is tolerated."""
+        """Make an admin request. An error whose code is `tolerated` is returned, not raised."""
 
         def start(admin: AdminClient) -> Future[Any]:
             admin.poll(0)
-            (answer,) = method(admin, request, request_timeout=self._patience).values()
+            (answer,) = method(admin, request, request_timeout=self._timeout).values()
             return answer
 
-        deadline = time.monotonic() + self._patience / 2
+        deadline = time.monotonic() + self._timeout / 2
         while True:
             answer = await self._admin.call(start, subject)
             try:
-                async with asyncio.timeout(self._patience + 1):
+                async with asyncio.timeout(self._timeout + 1):
                     return await asyncio.wrap_future(answer)
             except TimeoutError:
-                raise self._admin.silence() from None
+                raise self._admin.timeout_error() from None
             except KafkaException as failure:
                 (error,) = failure.args
             if error.code() in tolerated:
                 return error
-            if not may_pass(error) or time.monotonic() > deadline:
+            if not is_transient(error) or time.monotonic() > deadline:
                 raise self._admin.explain(error, subject)
-            await asyncio.sleep(_PAUSE)
+            await asyncio.sleep(_RETRY_DELAY)
 
 
-def _list_replicas(topic: str, patience: float, consumer: Consumer) -> Replicas:
-    found = consumer.list_topics(topic, patience).topics[topic]
+def _list_replicas(topic: str, timeout: float, consumer: Consumer) -> Replicas:
+    found = consumer.list_topics(topic, timeout).topics[topic]
     if found.error is not None and found.error.code() not in MISSING:
         raise KafkaException(found.error)
     return [len(partition.replicas) for partition in found.partitions.values()]
 
 
 def _list_offsets(
-    slots: Collection[Slot], when: int, patience: float, consumer: Consumer
-) -> dict[Slot, int]:
-    found = consumer.offsets_for_times([TopicPartition(*slot, when) for slot in slots], patience)
+    partitions: Collection[PartitionId], when: int, timeout: float, consumer: Consumer
+) -> dict[PartitionId, int]:
+    found = consumer.offsets_for_times(
+        [TopicPartition(*partition, when) for partition in partitions], timeout
+    )
     for error in errors_in(found):
         raise KafkaException(error)
-    if when < 0 and any(each.offset < 0 for each in found):  # Or it would seem to have shrunk.
+    # A negative offset must not be returned, or the partition would seem to have shrunk.
+    if when < 0 and any(each.offset < 0 for each in found):
         raise KafkaException(KafkaError(KafkaError.OFFSET_NOT_AVAILABLE))
-    return {Slot(each.topic, each.partition): each.offset for each in found}
+    return {PartitionId(each.topic, each.partition): each.offset for each in found}

@@ -1,4 +1,7 @@
-"""Envelopes as CloudEvents in binary mode. What arrives may come from any producer."""
+"""Converting between envelopes and Kafka records, which are CloudEvents in binary mode.
+
+A record may come from any producer, so every header is checked before it is used.
+"""
 
 import hashlib
 import math
@@ -10,7 +13,7 @@ from datetime import UTC, datetime
 from confluent_kafka import Message
 
 from postroad.backends.kafka.layout import VERSION
-from postroad.backends.kafka.producer import ANY_PARTITION, Record
+from postroad.backends.kafka.producer import ANY_PARTITION, ProducerRecord
 from postroad.backends.shared.foreign import carried, key_in
 from postroad.backends.shared.records import check_version
 from postroad.core.envelope import DeadLetter, Delivery, Envelope, is_label, tid_in, to_key
@@ -37,21 +40,22 @@ _CONSTANT = {
 }
 _NOT_CARRIED = {*_CONSTANT, _ID, _TYPE, _TID, _PARENT_ID, "ce_time"}
 _NAMELESS = "postroad:unnamed"
-"""CloudEvents requires a type."""
-_LAST_MOMENT = 2**37
+"""The `ce_type` of a message without a name, because CloudEvents requires a type."""
+_MAX_NUMBER = 2**37
 
 
-class Arrival(Delivery, eq=False, gc=False):
-    """A record as it was read."""
+class FetchedRecord(Delivery, eq=False, gc=False):
+    """A decoded record that has not been delivered yet."""
 
     due: float
+    """When a delayed message may run, or 0."""
     wake: float
-    """When it leaves its delay tier."""
+    """When a delayed message leaves its current delay tier, or 0."""
 
 
 def to_record(
     topic: str, envelope: Envelope, more: Headers | None = None, partition: int = ANY_PARTITION
-) -> Record:
+) -> ProducerRecord:
     headers = (envelope.headers or {}) | _CONSTANT
     headers[_ID], headers[_TYPE] = envelope.id, envelope.name or _NAMELESS
     headers[_TID] = envelope.tid
@@ -60,7 +64,9 @@ def to_record(
     if envelope.parent_id is not None:
         headers[_PARENT_ID] = envelope.parent_id
     key = None if envelope.key is None else envelope.key.encode()
-    return Record(topic, envelope.body, key, list((headers | (more or {})).items()), partition)
+    return ProducerRecord(
+        topic, envelope.body, key, list((headers | (more or {})).items()), partition
+    )
 
 
 def attempt_headers(attempt: int) -> Headers:
@@ -80,13 +86,19 @@ def failure_headers(dead: Dead) -> Headers:
     }
 
 
-def to_arrival(message: Message, queue: QueueSpec, events: Mapping[str, EventSpec]) -> Arrival:
-    """`events` are all that are known, so that another's event is not taken for a nameless one."""
+def from_record(
+    message: Message, queue: QueueSpec, events: Mapping[str, EventSpec]
+) -> FetchedRecord:
+    """Decode a record for a queue.
+
+    `events` must hold all declared events, not only the queue's. Otherwise a foreign record of
+    another subscription's event would count as nameless, and this queue would get it too.
+    """
     headers = _text_headers(message)
     envelope = _to_envelope(message, headers, queue, events)
     attempt = int(_number(headers.get(_ATTEMPT))) or 1
     due, wake = _number(headers.get(_DUE)), _number(headers.get(_WAKE))
-    return Arrival(queue.name, envelope, attempt, 0, False, None, due, wake)
+    return FetchedRecord(queue.name, envelope, attempt, 0, False, None, due, wake)
 
 
 def to_dead_letter(message: Message, queue: QueueSpec) -> DeadLetter:
@@ -103,7 +115,7 @@ def to_dead_letter(message: Message, queue: QueueSpec) -> DeadLetter:
 
 
 def is_for(queue: QueueSpec, envelope: Envelope) -> bool:
-    """A topic may carry events that a subscription does not take."""
+    """Whether a subscription takes this event. Its topic may carry other events as well."""
     return not envelope.name or any(event.name == envelope.name for event in queue.events)
 
 
@@ -122,7 +134,7 @@ def _to_envelope(
         key = key_in(body, queue, name) if key is None else key
         tid = tid_in(body) or tid
         published_at = _number(str(message.timestamp()[1] / 1_000))
-    message_id = _label(headers, _ID) or _id_of_place(message)
+    message_id = _label(headers, _ID) or _id_from_position(message)
     return Envelope(
         message_id, name, key, tid or message_id, parent_id, published_at, body, _carried(headers)
     )
@@ -130,7 +142,8 @@ def _to_envelope(
 
 def _text_headers(message: Message) -> Headers:
     headers = {}
-    with suppress(UnicodeDecodeError, SystemError):  # The client's, for a name that is not UTF-8.
+    # The client raises one of these errors for a header name that is not UTF-8.
+    with suppress(UnicodeDecodeError, SystemError):
         for name, value in dict(message.headers() or ()).items():
             with suppress(UnicodeDecodeError):
                 if isinstance(value, bytes):
@@ -138,10 +151,10 @@ def _text_headers(message: Message) -> Headers:
     return headers
 
 
-def _id_of_place(message: Message) -> str:
-    """The same at each reading, so that `once` and a dead letter's id hold across crashes."""
-    place = message.topic(), message.partition(), message.offset(), message.timestamp()[1]
-    return hashlib.sha256(repr(place).encode()).hexdigest()[:32]
+def _id_from_position(message: Message) -> str:
+    """An id that is the same at every reading, so `once` and dead letters survive crashes."""
+    position = message.topic(), message.partition(), message.offset(), message.timestamp()[1]
+    return hashlib.sha256(repr(position).encode()).hexdigest()[:32]
 
 
 def _key(raw: bytes | None) -> str | None:
@@ -149,7 +162,8 @@ def _key(raw: bytes | None) -> str | None:
         return None
     try:
         return to_key("key", raw.decode())
-    except ValueError:  # Such as a Java long. Equal keys must still share a lane.
+    # The key is not valid text: a Java long, for example. Hashing keeps equal keys equal.
+    except ValueError:
         return hashlib.sha256(raw).hexdigest()[:32]
 
 
@@ -166,9 +180,9 @@ def _label(headers: Headers, name: str) -> str | None:
 
 
 def _number(text: str | None) -> float:
-    """0 for what is missing or makes no sense."""
+    """Parse a numeric header. A value that is missing, malformed or out of range gives 0."""
     try:
         number = float(text or 0)
     except ValueError:
         return 0
-    return number if 0 <= number < _LAST_MOMENT else 0
+    return number if 0 <= number < _MAX_NUMBER else 0

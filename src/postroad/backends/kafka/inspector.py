@@ -1,4 +1,4 @@
-"""Queue figures, dead letters, the log, and deleting."""
+"""The inspector port for Kafka: queue statistics, dead letters, replay, purge and removal."""
 
 import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
@@ -7,29 +7,30 @@ from contextlib import aclosing
 from confluent_kafka import Message
 
 from postroad.backends.kafka import codec
-from postroad.backends.kafka.catalog import Entry, StoredCatalog
-from postroad.backends.kafka.checkup import check_topics
+from postroad.backends.kafka.catalog import CatalogEntry, KafkaCatalog, OffsetRanges
 from postroad.backends.kafka.cluster import Cluster
-from postroad.backends.kafka.courier import Consignment, Courier
-from postroad.backends.kafka.fetcher import Fetcher, offset_of
-from postroad.backends.kafka.layout import VERSION, Slot
-from postroad.backends.kafka.ranges import Ranges
-from postroad.backends.kafka.survey import Standing, survey
-from postroad.backends.kafka.topology import Topology, by_topic
+from postroad.backends.kafka.fetcher import RecordFetcher, offset_of
+from postroad.backends.kafka.health import check_topics
+from postroad.backends.kafka.layout import VERSION, PartitionId
+from postroad.backends.kafka.progress import PartitionProgress, read_progress
+from postroad.backends.kafka.router import KafkaRouter, RoutedEnvelope
+from postroad.backends.kafka.topology import KafkaTopology, by_topic
 from postroad.core.envelope import DeadLetter, Envelope
 from postroad.core.specs import Catalog, QueueSpec
 from postroad.ports.broker import Finding, Inspector, QueueStats
 
 
 class KafkaInspector(Inspector):
+    """Kafka cannot delete single records, so purges and discards are entries in the catalog."""
+
     def __init__(
-        self, cluster: Cluster, catalog: StoredCatalog, topology: Topology, courier: Courier
+        self, cluster: Cluster, catalog: KafkaCatalog, topology: KafkaTopology, router: KafkaRouter
     ) -> None:
         self._cluster = cluster
         self._layout = cluster.layout
         self._catalog = catalog
         self._topology = topology
-        self._courier = courier
+        self._router = router
 
     async def catalog(self) -> Catalog:
         await self._catalog.refresh()
@@ -52,27 +53,32 @@ class KafkaInspector(Inspector):
                     yield [codec.to_dead_letter(each, queue) for each in kept]
 
     async def redrive(self, queue: QueueSpec, letters: Sequence[DeadLetter]) -> int:
-        refused = await self._courier.send([Consignment(queue, each.envelope) for each in letters])
+        refused = await self._router.send(
+            [RoutedEnvelope(queue, each.envelope) for each in letters]
+        )
         await self.discard(queue, [each for at, each in enumerate(letters) if at not in refused])
         for error in refused.values():
             raise error
         return len(letters)
 
     async def discard(self, queue: QueueSpec, letters: Sequence[DeadLetter]) -> int:
-        if ranges := Ranges(letter.receipt for letter in letters).pairs():
-            await self._catalog.record([Entry(VERSION, queue=queue.name, discarded=ranges)])
+        if ranges := OffsetRanges(letter.receipt for letter in letters).pairs():
+            await self._catalog.record([CatalogEntry(VERSION, queue=queue.name, discarded=ranges)])
         return len(letters)
 
     async def read_log(
         self, queue: QueueSpec, since: float, until: float
     ) -> AsyncGenerator[list[Envelope], None]:
         await self._catalog.refresh()
-        slots = await self._cluster.slots(self._layout.topics(queue).lead)
-        # To the end, whatever `until` is: an outbox relays events long after they were published.
-        starts, ends = await self._cluster.offsets_at(slots, since), await self._cluster.ends(slots)
-        async with aclosing(self._scan({s: range(starts[s], ends[s]) for s in slots})) as pages:
+        partitions = await self._cluster.partitions(self._layout.topics(queue).lead)
+        # Read to the end whatever `until` is, because an outbox can relay an event long after it
+        # was published.
+        starts = await self._cluster.offsets_at(partitions, since)
+        ends = await self._cluster.ends(partitions)
+        ranges = {each: range(starts[each], ends[each]) for each in partitions}
+        async with aclosing(self._scan(ranges)) as pages:
             async for page in pages:
-                events = (codec.to_arrival(m, queue, self._catalog.events).envelope for m in page)
+                events = (codec.from_record(m, queue, self._catalog.events).envelope for m in page)
                 wanted = [
                     each
                     for each in events
@@ -83,17 +89,16 @@ class KafkaInspector(Inspector):
 
     async def purge(self, queue: QueueSpec) -> AsyncGenerator[int, None]:
         await self._catalog.refresh()
-        standings = await self._survey(queue)
-        floors = by_topic({slot: standing.end for slot, standing in standings.items()})
-        await self._catalog.record([Entry(VERSION, queue=queue.name, floors=floors)])
-        yield sum(each.unfinished - _held(each) for each in standings.values())
+        by_partition = await self._read_progress(queue)
+        floors = by_topic({partition: progress.end for partition, progress in by_partition.items()})
+        await self._catalog.record([CatalogEntry(VERSION, queue=queue.name, floors=floors)])
+        yield sum(each.unfinished - _count_held(each) for each in by_partition.values())
 
     async def remove(self, queue: QueueSpec) -> None:
         await self._topology.remove(queue)
 
-    async def _survey(self, queue: QueueSpec) -> dict[Slot, Standing]:
-        slots = await self._cluster.slots(*self._layout.topics(queue).consumed)
-        return await survey(self._cluster, queue, self._catalog.state(queue.name), slots)
+    async def _read_progress(self, queue: QueueSpec) -> dict[PartitionId, PartitionProgress]:
+        return await read_progress(self._cluster, queue, self._catalog.state(queue.name))
 
     async def _measure(self, queue: QueueSpec) -> QueueStats:
         state, delay = self._catalog.state(queue.name), self._layout.topics(queue).delay
@@ -101,14 +106,14 @@ class KafkaInspector(Inspector):
             return QueueStats(queue.name, 0, 0, 0, 0, 0, None)
         ready = unacked = delayed = 0
         now = time.time()
-        for slot, standing in (await self._survey(queue)).items():
-            if slot.topic == delay:
-                delayed += standing.unfinished
+        for partition, progress in (await self._read_progress(queue)).items():
+            if partition.topic == delay:
+                delayed += progress.unfinished
             else:
-                held = _held(standing)
-                retrying = sum(mark.due > now for mark in standing.ledger.marks.values())
+                held = _count_held(progress)
+                retrying = sum(each.due > now for each in progress.checkpoint.pending.values())
                 unacked, delayed = unacked + held, delayed + retrying
-                ready += standing.unfinished - held - retrying
+                ready += progress.unfinished - held - retrying
         dead = sum(
             len(offsets) - state.discarded.count_in(offsets)
             for offsets in (await self._dead_offsets(queue)).values()
@@ -116,24 +121,34 @@ class KafkaInspector(Inspector):
         consumers = await self._cluster.members(self._layout.group(queue.name))
         return QueueStats(queue.name, ready, unacked, delayed, dead, consumers, oldest_age=None)
 
-    async def _dead_offsets(self, queue: QueueSpec) -> dict[Slot, range]:
+    async def _dead_offsets(self, queue: QueueSpec) -> dict[PartitionId, range]:
         state = self._catalog.state(queue.name)
-        slots = (await self._cluster.slots(self._layout.topics(queue).dead))[:1]
-        beginnings, ends = await self._cluster.beginnings(slots), await self._cluster.ends(slots)
-        firsts = {slot: max(beginnings[slot], state.floor(slot)) for slot in slots}
-        return {s: range(state.discarded.first_outside(firsts[s]), ends[s]) for s in slots}
+        partitions = (await self._cluster.partitions(self._layout.topics(queue).dead))[:1]
+        beginnings, ends = (
+            await self._cluster.beginnings(partitions),
+            await self._cluster.ends(partitions),
+        )
+        firsts = {
+            partition: max(beginnings[partition], state.floor(partition))
+            for partition in partitions
+        }
+        return {s: range(state.discarded.first_outside(firsts[s]), ends[s]) for s in partitions}
 
-    async def _scan(self, stretches: Mapping[Slot, range]) -> AsyncGenerator[list[Message], None]:
-        if any(stretches.values()):
-            fetcher = Fetcher(self._cluster.settings, self._layout.reader_group)
+    async def _scan(
+        self, ranges: Mapping[PartitionId, range]
+    ) -> AsyncGenerator[list[Message], None]:
+        if any(ranges.values()):
+            fetcher = RecordFetcher(self._cluster.settings, self._layout.reader_group)
             try:
-                async for page in fetcher.scan(stretches):
+                async for page in fetcher.scan(ranges):
                     yield page
             finally:
                 fetcher.close()
 
 
-def _held(standing: Standing) -> int:
-    """By workers whose leases have not ended."""
-    ledger, now = standing.ledger, time.time()
-    return sum(len(ledger.held_by(h)) for h in ledger.holders() if ledger.leases[h].ends > now)
+def _count_held(progress: PartitionProgress) -> int:
+    """The number of records that are held by workers whose leases have not ended."""
+    checkpoint, now = progress.checkpoint, time.time()
+    return sum(
+        len(checkpoint.held_by(h)) for h in checkpoint.holders() if checkpoint.leases[h].ends > now
+    )

@@ -1,4 +1,7 @@
-"""The names of topics and groups. No name of a user's has two dots in a row, so none collide."""
+"""The names and settings of Postroad's topics and groups.
+
+The names that Postroad adds have two dots in a row. A user's name cannot, so they never collide.
+"""
 
 import hashlib
 import re
@@ -8,34 +11,41 @@ from postroad.core.specs import EventSpec, QueueSpec
 
 VERSION = 1
 QUEUE_RETENTION = 7 * 86_400.0
-"""No longer than Kafka remembers an idle group's offsets, or handled messages would come again."""
+"""Kafka keeps an idle group's offsets this long. Messages that outlived them would run again."""
 DEAD_RETENTION = 30 * 86_400.0
 DELAY_TIERS = 8
 
-_LONGEST_STEM = 180
+_MAX_STEM_LENGTH = 180
 _ILLEGAL = re.compile(r"[^A-Za-z0-9._-]")
 
 
-class Slot(NamedTuple):
-    """A partition of a topic."""
+class PartitionId(NamedTuple):
+    """Identifies one partition of one topic."""
 
     topic: str
     number: int
 
 
-class Topic(NamedTuple):
+class TopicSpec(NamedTuple):
+    """The settings with which a topic is created."""
+
     name: str
     partitions: int
     retention: float | None
-    """None is for ever."""
+    """In seconds. None keeps records forever."""
+
+    @property
+    def retention_ms(self) -> int:
+        return -1 if self.retention is None else round(self.retention * 1_000)
 
 
-class Topics(NamedTuple):
-    """A queue's topics, by name."""
+class QueueTopics(NamedTuple):
+    """The names of a queue's topics."""
 
     lead: str
-    """The one whose partitions the group shares out: a subscription's log, or else `own`."""
+    """The topic whose partitions the group assigns: a subscription's event log, or else `own`."""
     own: str
+    """A task's messages, or a subscription's retries, replays and redrives."""
     delay: str
     dead: str
 
@@ -44,38 +54,41 @@ class Topics(NamedTuple):
         return list(dict.fromkeys([self.lead, self.own, self.delay]))
 
 
-class Layout:
+class KafkaLayout:
+    """Names the topics and groups of one namespace."""
+
     def __init__(self, namespace: str) -> None:
         self._prefix = namespace and f"{namespace}..."
-        self.catalog = Topic(f"{self._prefix}postroad..catalog", 1, None)
+        self.catalog = TopicSpec(f"{self._prefix}postroad..catalog", 1, None)
         self.reader_group = f"{self._prefix}postroad:reader"
 
-    def log(self, event: EventSpec) -> Topic:
-        return Topic(self._stem(event.topic), event.partitions, event.retention)
+    def log(self, event: EventSpec) -> TopicSpec:
+        return TopicSpec(self._stem(event.topic), event.partitions, event.retention)
 
-    def topics(self, queue: QueueSpec) -> Topics:
+    def topics(self, queue: QueueSpec) -> QueueTopics:
         stem = self._stem(queue.name)
         own = f"{stem}..queue"
         lead = self._stem(queue.events[0].topic) if queue.events else own
-        return Topics(lead, own, f"{stem}..delay", f"{stem}..dead")
+        return QueueTopics(lead, own, f"{stem}..delay", f"{stem}..dead")
 
-    def owned_by(self, queue: QueueSpec, partitions: int) -> list[Topic]:
+    def owned_by(self, queue: QueueSpec, partitions: int) -> list[TopicSpec]:
         topics = self.topics(queue)
         return [
-            Topic(topics.own, partitions, QUEUE_RETENTION),
-            Topic(topics.delay, DELAY_TIERS, QUEUE_RETENTION),
-            Topic(topics.dead, 1, DEAD_RETENTION),
+            TopicSpec(topics.own, partitions, QUEUE_RETENTION),
+            TopicSpec(topics.delay, DELAY_TIERS, QUEUE_RETENTION),
+            TopicSpec(topics.dead, 1, DEAD_RETENTION),
         ]
 
     def group(self, queue: str) -> str:
         return f"{self._prefix}{queue}"
 
     def reports(self, queue: str, holder: str) -> str:
-        """A group with no members, whose offsets only that holder writes."""
+        """The group for one worker's lease reports. It has no members, and no other writer."""
         return f"{self.group(queue)}:holder:{holder}"
 
     def _stem(self, name: str) -> str:
-        legal = _ILLEGAL.sub("-", name)[:_LONGEST_STEM]
+        """A legal topic name. One that had to be changed ends in a hash, to keep it unique."""
+        legal = _ILLEGAL.sub("-", name)[:_MAX_STEM_LENGTH]
         if legal != name:
             legal = f"{legal.rstrip('.')}..{hashlib.sha256(name.encode()).hexdigest()[:16]}"
         return self._prefix + legal

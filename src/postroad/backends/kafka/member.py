@@ -1,15 +1,15 @@
-"""Being in a queue's consumer group, which says who owns a partition and fences its commits."""
+"""Membership in a queue's consumer group, which assigns partitions and fences commits."""
 
 import time
 from collections.abc import Mapping
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
-from postroad.backends.kafka.client import Client
-from postroad.backends.kafka.failures import MISSING
-from postroad.backends.kafka.groups import Commit, errors_in, to_offsets
-from postroad.backends.kafka.layout import Slot
-from postroad.backends.kafka.settings import Settings
+from postroad.backends.kafka.client import KafkaClient
+from postroad.backends.kafka.errors import MISSING
+from postroad.backends.kafka.group_offsets import Commit, errors_in, to_offsets
+from postroad.backends.kafka.layout import PartitionId
+from postroad.backends.kafka.settings import KafkaSettings
 from postroad.core.errors import ConfigError, QueueMissing
 
 _REBALANCING = {
@@ -20,54 +20,68 @@ _REBALANCING = {
     KafkaError._ASSIGNMENT_LOST,
 }
 
-Tenures = dict[int, object]
-"""Our partitions. One that we lost and got back has another value, as others may have had it."""
+OwnershipTokens = dict[int, object]
+"""A token for each partition number that this worker owns.
+
+A partition that was lost and regained has a new token, because another worker may have owned it.
+"""
 
 
-class Member:
-    """It fetches nothing, so polling is quick and a commit never waits for a fetch.
+class GroupMember:
+    """A group member that only polls and commits, so that neither ever waits for a fetch.
 
-    Kafka takes a member's commit for any partition. But ours go elsewhere only after a `poll` has
-    let go of them, so a commit that succeeds for those of the last `poll` is their owner's.
+    Kafka accepts a member's commit for any partition, even one that it does not own. But a
+    partition moves to another member only after our `poll` has given it up. So if a commit succeeds
+    for the partitions of the last `poll`, we still owned them.
     """
 
-    def __init__(self, settings: Settings, group: str, topic: str, lease: float) -> None:
+    def __init__(self, settings: KafkaSettings, group: str, topic: str, lease: float) -> None:
         self._group = group
         self._topic = topic
         config = settings.member(group, lease)
-        self._client: Client[Consumer] = Client(settings, Consumer, config, Consumer.close)
-        self._tenures: Tenures = {}
+        self._client: KafkaClient[Consumer] = KafkaClient(
+            settings, Consumer, config, Consumer.close
+        )
+        self._tokens: OwnershipTokens = {}
         self._subscribed = False
         self._session = settings.session(lease)
-        self._quiet_until = 0.0
-        """A commit that waits behind our joining comes too late, and can cost us our partitions."""
-        self._refusal: ConfigError | None = None
-        """Why it may not join. The client says so once, and then keeps trying in silence."""
+        self._no_commit_until = 0.0
+        """No commit is sent before this time, because the group is rebalancing.
+
+        A commit would wait behind our request to rejoin. It would then arrive too late, which can
+        cost us our partitions.
+        """
+        self._config_error: ConfigError | None = None
+        """Why we may not join. librdkafka reports that once, and then retries silently."""
 
     @property
     def is_broken(self) -> bool:
         return self._client.is_broken
 
-    async def poll(self) -> Tenures:
-        tenures, errors = await self._client.call(self._poll, self._group)
+    async def poll(self) -> OwnershipTokens:
+        """Join the group or take part in its rebalance, and return the partitions that we own."""
+        tokens, errors = await self._client.call(self._poll, self._group)
         for error in errors:
             self._client.is_broken |= error.fatal()
             explained = self._client.explain(error, self._group)
             if error.code() in MISSING:
                 raise QueueMissing(self._topic)
             if isinstance(explained, ConfigError):
-                self._refusal = explained
-            if error.fatal() or explained is self._refusal:
+                self._config_error = explained
+            if error.fatal() or explained is self._config_error:
                 raise explained
-        if self._refusal is not None and not tenures:
-            raise self._refusal.with_traceback(None)
-        return tenures
+        if self._config_error is not None and not tokens:
+            raise self._config_error.with_traceback(None)
+        return tokens
 
-    async def commit(self, commits: Mapping[Slot, Commit]) -> bool:
-        """False if the group is changing. Some may have been stored then, or after an error."""
+    async def commit(self, commits: Mapping[PartitionId, Commit]) -> bool:
+        """Commit offsets, or return False if the group is rebalancing.
+
+        Some of the offsets may have been stored even after False or an error.
+        """
 
         def commit(consumer: Consumer) -> bool:
-            if time.monotonic() < self._quiet_until:
+            if time.monotonic() < self._no_commit_until:
                 return False
             try:
                 errors = errors_in(consumer.commit(offsets=to_offsets(commits), asynchronous=False))
@@ -76,7 +90,7 @@ class Member:
             if errors and errors[0].code() not in _REBALANCING:
                 raise KafkaException(errors[0])
             if errors and errors[0].code() == KafkaError.REBALANCE_IN_PROGRESS:
-                self._quiet_until = time.monotonic() + self._session
+                self._no_commit_until = time.monotonic() + self._session
             return not errors
 
         return await self._client.call(commit, self._group)
@@ -84,23 +98,23 @@ class Member:
     def leave(self) -> None:
         self._client.close()
 
-    async def left(self) -> None:
-        await self._client.closed()
+    async def wait_until_left(self) -> None:
+        await self._client.wait_closed()
 
-    def _poll(self, consumer: Consumer) -> tuple[Tenures, list[KafkaError]]:
+    def _poll(self, consumer: Consumer) -> tuple[OwnershipTokens, list[KafkaError]]:
         if not self._subscribed:
-            consumer.subscribe([self._topic], on_assign=self._gain, on_revoke=self._lose)
+            consumer.subscribe([self._topic], on_assign=self._on_assign, on_revoke=self._on_revoke)
             self._subscribed = True
         errors = [error for each in consumer.consume(100, 0) if (error := each.error()) is not None]
-        return dict(self._tenures), errors
+        return dict(self._tokens), errors
 
-    def _gain(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
-        self._tenures |= {each.partition: object() for each in partitions}
-        self._refusal = None
-        self._quiet_until = 0
+    def _on_assign(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
+        self._tokens |= {each.partition: object() for each in partitions}
+        self._config_error = None
+        self._no_commit_until = 0
         consumer.incremental_assign([])
 
-    def _lose(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
+    def _on_revoke(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         for each in partitions:
-            self._tenures.pop(each.partition, None)
+            self._tokens.pop(each.partition, None)
         consumer.incremental_unassign([])

@@ -1,194 +1,211 @@
-"""One worker's dealings with one partition, while it owns it and after. No I/O happens here.
+"""One worker's state for one partition, while it owns it and afterwards. No I/O happens here.
 
-A record is claimed in the ledger before it is delivered. So whoever owns the partition next knows
-what may still be running and with whom, and what was held in a crash.
+A record is fetched, then admitted to the checkpoint and the lanes, then claimed, and then
+delivered. The claim is committed before the delivery. So the partition's next owner knows which
+records may still be running and where, and which were held during a crash.
 """
 
 import math
 from collections import deque
 from typing import NamedTuple
 
-from postroad.backends.kafka.codec import Arrival
-from postroad.backends.kafka.layout import Slot
-from postroad.backends.kafka.ledger import WINDOW, Lease, Ledger, Mark
+from postroad.backends.kafka.checkpoint import MAX_PENDING, Checkpoint, HolderLease, RecordStatus
+from postroad.backends.kafka.codec import FetchedRecord
+from postroad.backends.kafka.layout import PartitionId
 from postroad.backends.shared.lanes import EntryState, LaneEntry, Lanes
 
-_MOST_BYTES = 4 * 2**20
-_MOST_UNADMITTED = 1_000
+_MAX_BUFFERED_BYTES = 4 * 2**20
+_MAX_BUFFERED_RECORDS = 1_000
 
 
-class Claim:
-    """Our hold on a record, and the receipt of its delivery."""
+class RecordClaim:
+    """This worker's hold on one record. It also serves as the receipt of the record's delivery."""
 
-    __slots__ = ("arrival", "expires", "mark", "place")
+    __slots__ = ("entry", "expires", "record", "status")
 
-    def __init__(self, place: LaneEntry["Partition"], mark: Mark, expires: float) -> None:
-        assert isinstance(place.delivery, Arrival)
-        self.place = place
-        self.arrival = place.delivery
-        self.mark = mark
-        """As it was before the claim."""
+    def __init__(
+        self, entry: LaneEntry["PartitionState"], status: RecordStatus, expires: float
+    ) -> None:
+        assert isinstance(entry.delivery, FetchedRecord)
+        self.entry = entry
+        self.record = entry.delivery
+        self.status = status
+        """The record's status before it was claimed."""
         self.expires = expires
 
     @property
-    def partition(self) -> "Partition":
-        return self.place.partition
+    def partition(self) -> "PartitionState":
+        return self.entry.partition
 
     @property
     def is_ours(self) -> bool:
-        """As far as the ledger is known. Whether the lease has lasted is for the caller to say."""
-        return self.partition.claims.get(self.place.position) is self
+        """Whether the checkpoint still has this claim. The caller must also check `expires`."""
+        return self.partition.claims.get(self.entry.position) is self
 
 
-class _Unadmitted(NamedTuple):
+class _BufferedRecord(NamedTuple):
+    """A fetched record that waits for room in the checkpoint."""
+
     offset: int
-    arrival: Arrival | None
-    """None for a record that is not for this queue, or an offset that has none."""
+    record: FetchedRecord | None
+    """None if the record is not for this queue, or if there is no record at this offset."""
 
 
-class Partition:
-    def __init__(self, slot: Slot, lanes: Lanes["Partition"], holder: str) -> None:
-        self.slot = slot
+class PartitionState:
+    """A partition's checkpoint, with the records that were fetched from it and our claims."""
+
+    def __init__(
+        self, partition_id: PartitionId, lanes: Lanes["PartitionState"], holder: str
+    ) -> None:
+        self.id = partition_id
         self.lanes = lanes
         self._holder = holder
-        self.ledger = Ledger(0, 0)
-        self.claims: dict[int, Claim] = {}
+        self.checkpoint = Checkpoint(0, 0)
+        self.claims: dict[int, RecordClaim] = {}
         self.reading: object | None = None
-        """Another value each time that it is opened, and None while it is not ours."""
+        """A new token each time the partition is opened, and None while we do not own it."""
         self.position = 0
         """The offset to fetch next."""
         self.revision = self.committed = self.reported = 0
-        """A count of the ledger's changes, and how far each kind of write has got."""
+        """Counts the checkpoint's changes. The others are its value at the last commit and report.
+
+        The checkpoint has unsaved changes while `revision` is ahead of them.
+        """
         self.has_claimed = False
         self.is_throttled = False
-        self._unadmitted: deque[_Unadmitted] = deque()
+        self._buffer: deque[_BufferedRecord] = deque()
         self._admitted_to = 0
-        self._elsewhere: dict[int, Arrival] = {}
-        """Records that were read while an earlier owner still held them."""
+        self._held_elsewhere: dict[int, FetchedRecord] = {}
+        """Records that were fetched while an earlier owner still held them."""
         self._bytes = 0
 
-    def open(self, ledger: Ledger) -> None:
-        """Begin as its owner, from what the last one committed."""
+    def open(self, checkpoint: Checkpoint) -> None:
+        """Start as the partition's owner, from the checkpoint that the last owner committed."""
         self.close()
-        if ledger.epoch == self.ledger.epoch:
-            ledger.take_from(self._holder, self.ledger)
-        still_ours = set(ledger.held_by(self._holder))
+        if checkpoint.epoch == self.checkpoint.epoch:
+            checkpoint.copy_statuses(self._holder, self.checkpoint)
+        still_ours = set(checkpoint.held_by(self._holder))
         self.claims = {at: claim for at, claim in self.claims.items() if at in still_ours}
-        self.ledger, self.reading = ledger, object()
-        self.position = self._admitted_to = ledger.offset
+        self.checkpoint, self.reading = checkpoint, object()
+        self.position = self._admitted_to = checkpoint.offset
         self.revision += 1
 
     def close(self) -> None:
-        """What we hold stays ours, and is reported on until it ends."""
+        """Stop being the owner. Our claims stay valid, and lease reports carry their outcomes."""
         self.lanes.revoke(self)
-        self._unadmitted.clear()
-        self._elsewhere.clear()
+        self._buffer.clear()
+        self._held_elsewhere.clear()
         self.reading, self._bytes, self.is_throttled = None, 0, False
 
     @property
-    def owes_report(self) -> bool:
+    def needs_report(self) -> bool:
+        """Whether we have given the partition up, and have changes to it that are not stored."""
         is_unsaved = self.revision > max(self.committed, self.reported)
         return self.reading is None and self.has_claimed and is_unsaved
 
     @property
-    def is_shared(self) -> bool:
-        """Whether something of it may still be running from before it was opened."""
+    def has_earlier_claims(self) -> bool:
+        """Whether a record that was claimed before we opened the partition may still be running."""
         return any(
-            mark.holder and (offset not in self.claims or self.claims[offset].place.revoked)
-            for offset, mark in self.ledger.marks.items()
+            status.holder and (offset not in self.claims or self.claims[offset].entry.revoked)
+            for offset, status in self.checkpoint.pending.items()
         )
 
-    def receive(self, offset: int, arrival: Arrival | None) -> None:
+    def receive(self, offset: int, record: FetchedRecord | None) -> None:
         if offset >= self.position:
             self.position = offset + 1
-            self._unadmitted.append(_Unadmitted(offset, arrival))
-            self._bytes += _size(arrival)
+            self._buffer.append(_BufferedRecord(offset, record))
+            self._bytes += _size(record)
 
     def admit(self) -> None:
-        """Move what has been read into the lanes, as far as the ledger has room."""
-        ledger = self.ledger
-        for offset in list(self._elsewhere):
-            self._place(offset, self._elsewhere.pop(offset))
-        while self._unadmitted:
-            offset, arrival = self._unadmitted[0]
+        """Move fetched records into the lanes, as long as the checkpoint has room for them."""
+        checkpoint = self.checkpoint
+        for offset in list(self._held_elsewhere):
+            self._add_to_lanes(offset, self._held_elsewhere.pop(offset))
+        while self._buffer:
+            offset, record = self._buffer[0]
             if offset > self._admitted_to:
-                self._pass_over(range(self._admitted_to, offset))
-            if offset >= ledger.frontier:
-                if arrival is not None and len(ledger.marks) >= WINDOW:
+                self._skip(range(self._admitted_to, offset))
+            if offset >= checkpoint.frontier:
+                if record is not None and len(checkpoint.pending) >= MAX_PENDING:
                     break
-                ledger.put(offset, None if arrival is None else Mark())
-                ledger.frontier = offset + 1
+                checkpoint.put(offset, None if record is None else RecordStatus())
+                checkpoint.frontier = offset + 1
                 self.revision += 1
-            self._unadmitted.popleft()
+            self._buffer.popleft()
             self._admitted_to = offset + 1
-            if arrival is None:
-                self._pass_over(range(offset, offset + 1))
+            if record is None:
+                self._skip(range(offset, offset + 1))
             else:
-                self._place(offset, arrival)
+                self._add_to_lanes(offset, record)
 
     def throttle(self) -> None:
-        """Stop fetching when much is waiting, and go on when half of that is left."""
-        load = max(self._bytes / _MOST_BYTES, len(self._unadmitted) / _MOST_UNADMITTED)
+        """Pause fetching when the buffer is full, and resume when it is half empty."""
+        load = max(self._bytes / _MAX_BUFFERED_BYTES, len(self._buffer) / _MAX_BUFFERED_RECORDS)
         is_throttled = load >= (0.5 if self.is_throttled else 1)
         self.revision += is_throttled != self.is_throttled
         self.is_throttled = is_throttled
 
-    def claim(self, place: LaneEntry["Partition"], expires: float) -> Claim:
-        """It counts once the ledger has been committed."""
-        mark = self.ledger.marks[place.position]
-        claim = self.claims[place.position] = Claim(place, mark, expires)
-        self.ledger.put(place.position, mark._replace(holder=self._holder))
+    def claim(self, entry: LaneEntry["PartitionState"], expires: float) -> RecordClaim:
+        """Claim a record. The claim counts only once the checkpoint has been committed."""
+        status = self.checkpoint.pending[entry.position]
+        claim = self.claims[entry.position] = RecordClaim(entry, status, expires)
+        self.checkpoint.put(entry.position, status._replace(holder=self._holder))
         self.has_claimed = True
         self.revision += 1
         return claim
 
-    def conclude(self, claim: Claim, mark: Mark | None) -> None:
-        """End a claim: its record is finished, or waits again with this mark."""
-        place = claim.place
+    def end_claim(self, claim: RecordClaim, status: RecordStatus | None) -> None:
+        """End a claim. The record waits again with this status, or is finished if it is None."""
+        entry = claim.entry
         if claim.is_ours:
-            del self.claims[place.position]
-            self.ledger.put(place.position, mark)
+            del self.claims[entry.position]
+            self.checkpoint.put(entry.position, status)
             self.revision += 1
-        if mark is not None and not place.revoked:
-            self.lanes.put_back(place, mark.due)
+        if status is not None and not entry.revoked:
+            self.lanes.put_back(entry, status.due)
         else:
-            self._bytes -= 0 if place.revoked else _size(claim.arrival)
-            self.lanes.remove(place)
+            self._bytes -= 0 if entry.revoked else _size(claim.record)
+            self.lanes.remove(entry)
 
     def has_waiting(self, now: float) -> bool:
-        places = self.lanes.entries(self)
-        return any(place.state is EntryState.WAITING and place.due <= now for place in places)
+        entries = self.lanes.entries(self)
+        return any(entry.state is EntryState.WAITING and entry.due <= now for entry in entries)
 
-    def snapshot(self, lease: Lease) -> Ledger:
-        """The ledger, ready to be written."""
-        ledger = self.ledger
-        ledger.leases = {holder: ledger.leases.get(holder, lease) for holder in ledger.holders()}
-        ledger.leases[self._holder] = lease
-        is_all_known = len(self.lanes.entries(self)) == len(ledger.marks)
+    def snapshot(self, lease: HolderLease) -> Checkpoint:
+        """Update the checkpoint's leases and summary fields, and return it for writing."""
+        checkpoint = self.checkpoint
+        checkpoint.leases = {
+            holder: checkpoint.leases.get(holder, lease) for holder in checkpoint.holders()
+        }
+        checkpoint.leases[self._holder] = lease
+        is_all_known = len(self.lanes.entries(self)) == len(checkpoint.pending)
         if is_all_known or self.is_throttled:
-            ledger.idle_until = self.lanes.next_move(self)
+            checkpoint.idle_until = self.lanes.next_move(self)
         else:
-            ledger.idle_until = min((mark.due for mark in ledger.marks.values()), default=math.inf)
-        ledger.is_full = self.is_throttled or len(ledger.marks) >= WINDOW
-        return ledger
+            checkpoint.idle_until = min(
+                (status.due for status in checkpoint.pending.values()), default=math.inf
+            )
+        checkpoint.is_full = self.is_throttled or len(checkpoint.pending) >= MAX_PENDING
+        return checkpoint
 
-    def _place(self, offset: int, arrival: Arrival) -> None:
-        mark = self.ledger.marks.get(offset)
-        if mark is None:
-            self._bytes -= _size(arrival)
-        elif mark.holder:
-            self._elsewhere[offset] = arrival
+    def _add_to_lanes(self, offset: int, record: FetchedRecord) -> None:
+        status = self.checkpoint.pending.get(offset)
+        if status is None:
+            self._bytes -= _size(record)
+        elif status.holder:
+            self._held_elsewhere[offset] = record
         else:
-            self.lanes.add(self, offset, arrival, max(mark.due, arrival.wake))
+            self.lanes.add(self, offset, record, max(status.due, record.wake))
             self.revision += 1
 
-    def _pass_over(self, offsets: range) -> None:
-        """There is nothing to run at these: retention or compaction has taken what there was."""
-        for offset in [offset for offset in self.ledger.marks if offset in offsets]:
-            del self.ledger.marks[offset]
+    def _skip(self, offsets: range) -> None:
+        """Finish offsets with nothing to run, as after retention or compaction."""
+        for offset in [offset for offset in self.checkpoint.pending if offset in offsets]:
+            del self.checkpoint.pending[offset]
             self.claims.pop(offset, None)
             self.revision += 1
 
 
-def _size(arrival: Arrival | None) -> int:
-    return 0 if arrival is None else len(arrival.envelope.body)
+def _size(record: FetchedRecord | None) -> int:
+    return 0 if record is None else len(record.envelope.body)

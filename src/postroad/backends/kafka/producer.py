@@ -1,4 +1,4 @@
-"""Writing records, in order and with confirmation."""
+"""Writing records in order, and waiting until the cluster has confirmed them."""
 
 import asyncio
 import time
@@ -10,15 +10,17 @@ from typing import NamedTuple
 import confluent_kafka
 from confluent_kafka import KafkaError, KafkaException, Message
 
-from postroad.backends.kafka.client import Client
-from postroad.backends.kafka.settings import Settings
+from postroad.backends.kafka.client import KafkaClient
+from postroad.backends.kafka.settings import KafkaSettings
 from postroad.core.errors import PostroadError, Unavailable
 
 ANY_PARTITION = -1
-_POLL = 0.1
+_POLL_INTERVAL = 0.1
 
 
-class Record(NamedTuple):
+class ProducerRecord(NamedTuple):
+    """A record to write."""
+
     topic: str
     value: bytes
     key: bytes | None = None
@@ -26,21 +28,21 @@ class Record(NamedTuple):
     partition: int = ANY_PARTITION
 
 
-class Producer:
-    """Batches go one after another, each as a whole.
+class KafkaProducer:
+    """Writes one batch at a time, so that the records of a key stay in order.
 
-    The client retries without end, and stops at a record that fails. When our patience ends it is
-    thrown away with all that it holds. So what each partition stored is the start of what was sent,
-    and sending it again keeps order.
+    librdkafka is set to retry forever, and to stop at a record that is refused. After a timeout or
+    an error, the client is discarded with everything that it still holds. Each partition has then
+    stored a prefix of what was sent to it, so sending the batch again keeps the order.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: KafkaSettings) -> None:
         self._settings = settings
         self._client = self._new_client()
         self._writing = asyncio.Lock()
 
-    async def write(self, records: Sequence[Record]) -> dict[int, PostroadError]:
-        """Return the errors of those that can never be stored, by index."""
+    async def write(self, records: Sequence[ProducerRecord]) -> dict[int, PostroadError]:
+        """Store records, and return the errors of those that can never be stored, by index."""
         refused: dict[int, PostroadError] = {}
         left = dict(enumerate(records))
         while left:
@@ -49,32 +51,35 @@ class Producer:
             left = {at: left[at] for at in sorted(errors) if isinstance(errors[at], Unavailable)}
             if left and len(left) == len(errors):
                 raise errors[min(left)]
-            # The others were only stopped by a refusal, and would be stopped by it again.
+            # The remaining records failed only because a refused one stopped the client. They are
+            # sent again without it.
             refused |= {at: error for at, error in errors.items() if at not in left}
         return refused
 
     def close(self) -> None:
         self._client.close()
 
-    async def _attempt(self, records: Mapping[int, Record]) -> dict[int, PostroadError]:
+    async def _attempt(self, records: Mapping[int, ProducerRecord]) -> dict[int, PostroadError]:
         client, errors = self._client, None
         try:
-            errors = await client.call(partial(_produce, records, self._settings.patience))
+            errors = await client.call(partial(_produce, records, self._settings.timeout))
             return {at: client.explain(error, records[at].topic) for at, error in errors.items()}
         finally:
             if errors != {}:
                 client.close()
                 self._client = self._new_client()
 
-    def _new_client(self) -> Client[confluent_kafka.Producer]:
+    def _new_client(self) -> KafkaClient[confluent_kafka.Producer]:
         settings = self._settings
-        return Client(settings, confluent_kafka.Producer, settings.producer(), _drop_everything)
+        return KafkaClient(
+            settings, confluent_kafka.Producer, settings.producer(), _drop_everything
+        )
 
 
 def _produce(
-    records: Mapping[int, Record], patience: float, client: confluent_kafka.Producer
+    records: Mapping[int, ProducerRecord], timeout: float, client: confluent_kafka.Producer
 ) -> dict[int, KafkaError]:
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     reports: dict[int, KafkaError | None] = {}
 
     def report(at: int, error: KafkaError | None, _: Message) -> None:
@@ -91,25 +96,29 @@ def _produce(
                 confirm = partial(report, at)
                 client.produce(topic, value, key, partition, confirm, headers=list(headers))
             except BufferError:
-                _serve(client.poll, _POLL)
+                _run_callbacks(client.poll, _POLL_INTERVAL)
                 check_deadline()
                 continue
             except KafkaException as failure:
                 reports[at] = failure.args[0]
             break
-    _serve(client.flush, 0)  # No more is coming, so there is no point in lingering.
+    # The batch is complete, so send it without waiting for `linger.ms`.
+    _run_callbacks(client.flush, 0)
     while len(reports) < len(records):
         check_deadline()
-        _serve(client.poll, _POLL)
+        _run_callbacks(client.poll, _POLL_INTERVAL)
     return {at: error for at, error in reports.items() if error is not None}
 
 
 def _drop_everything(client: confluent_kafka.Producer) -> None:
     client.purge(blocking=False)
-    _serve(client.poll, 0)
+    _run_callbacks(client.poll, 0)
 
 
-def _serve(wait: Callable[[float], int], seconds: float) -> None:
-    """A client that stops raises that here. The reports follow, and say which record stopped it."""
+def _run_callbacks(wait: Callable[[float], int], seconds: float) -> None:
+    """Run delivery callbacks, and ignore the fatal error of a client that has stopped.
+
+    The delivery reports that follow say which record stopped it.
+    """
     with suppress(KafkaException):
         wait(seconds)

@@ -1,8 +1,9 @@
-"""From a URL to the configuration of each client."""
+"""Turning a kafka:// URL into the configuration of each librdkafka client."""
 
 import re
 from typing import Any
 
+from postroad.backends.shared.url_options import read_option
 from postroad.core.errors import ConfigError
 from postroad.core.urls import BrokerURL
 
@@ -15,22 +16,22 @@ _DEFAULTS: Config = {
     "socket.nagle.disable": True,
     "reconnect.backoff.max.ms": 2_000,
     "log_level": 0,
-    # A deleted topic must not come back unnoticed, since stored offsets would hide its records.
+    # A deleted topic must not be recreated unnoticed, since stored offsets would hide its records.
     "allow.auto.create.topics": False,
 }
 _PRODUCING_DEFAULTS: Config = {
     "linger.ms": 1,
     "message.max.bytes": 2**20,
-    # Or a burst of tasks would all go to one partition, and so to one worker.
+    # Otherwise a burst of tasks would all go to one partition, and so to one worker.
     "sticky.partitioning.linger.ms": 0,
 }
 _PRODUCING: Config = {
     "enable.idempotence": True,
     "acks": "all",
     "partitioner": "murmur2_random",
-    # A record that timed out alone would let the next of its key overtake it.
+    # If one record could time out by itself, the next one with its key would overtake it.
     "message.timeout.ms": 0,
-    # So would one that a broker refused.
+    # The same goes for a record that a broker refuses, so the client must stop there.
     "enable.gapless.guarantee": True,
 }
 _CONSUMING: Config = {
@@ -47,15 +48,18 @@ _RESERVED = {
     *("auto.commit.enable", "delivery.report.only.error", "allow.auto.create.topics"),
     *("retries", "message.send.max.retries"),
 }
+"""The properties that the guarantees depend on, which a URL may not set."""
 _CALLBACK = re.compile(r".*_cb|on_.*|logger|default\.topic\.config")
 _TOPIC_PREFIX = "topic."
 _TOPIC_OPTIONS = {"topic.replication.factor", "topic.min.insync.replicas"}
 _SECRET = re.compile(r"password|secret|passphrase|\.pem$|jaas|oauthbearer\.config|private")
-_SHORTEST_SESSION, _LONGEST_SESSION = 6.0, 45.0
-"""Brokers refuse a shorter one unless they were told otherwise."""
+_MIN_SESSION, _MAX_SESSION = 6.0, 45.0
+"""In seconds. By default, brokers refuse a session timeout below the minimum."""
 
 
-class Settings:
+class KafkaSettings:
+    """A checked kafka:// URL. Its query may set any librdkafka property that is not reserved."""
+
     def __init__(self, url: BrokerURL) -> None:
         self.url = url
         self.namespace = _namespace(url)
@@ -73,8 +77,8 @@ class Settings:
         self._given = _login(url) | given | {"bootstrap.servers": _servers(url)}
         secrets = [url.password, *(v for name, v in url.query.items() if _SECRET.search(name))]
         self._secrets = sorted(filter(None, secrets), key=len, reverse=True)
-        self.patience = self._number("socket.timeout.ms", _DEFAULTS["socket.timeout.ms"]) / 1_000
-        """How long any call waits for the cluster."""
+        self.timeout = self._number("socket.timeout.ms", _DEFAULTS["socket.timeout.ms"]) / 1_000
+        """How many seconds any one call waits for the cluster."""
         self.replicas = self._number("topic.replication.factor", -1)
         self.topic_config = {
             name.removeprefix(_TOPIC_PREFIX): str(self._number(name, 0))
@@ -83,6 +87,7 @@ class Settings:
         self._session_ms = self._number("session.timeout.ms", 0)
 
     def scrub(self, text: str) -> str:
+        """Mask the URL's secrets in a text that is about to be shown."""
         for secret in self._secrets:
             text = text.replace(secret, "***")
         return text
@@ -90,43 +95,45 @@ class Settings:
     def admin(self) -> Config:
         return _DEFAULTS | self._given
 
-    def prompter(self) -> Config:
-        """For a client whose mention of a topic has the cluster create it."""
+    def auto_creator(self) -> Config:
+        """For a client that makes the cluster create a topic by asking for its metadata."""
         return self.admin() | {"allow.auto.create.topics": True}
 
     def producer(self) -> Config:
         return _DEFAULTS | _PRODUCING_DEFAULTS | self._given | _PRODUCING
 
     def fetcher(self, group: str) -> Config:
-        """The client insists on a group, though this one never joins it."""
+        """For a consumer that never joins its group. librdkafka requires a group id anyway."""
         buffering = {"queued.max.messages.kbytes": 16 * 1_024, "fetch.queue.backoff.ms": 20}
         return _DEFAULTS | buffering | self._given | _CONSUMING | {"group.id": group}
 
-    def outsider(self, group: str) -> Config:
-        """For a group's offsets. In the newer protocol, only a member could ask for them."""
+    def non_member(self, group: str) -> Config:
+        """For access to a group's offsets, which the newer protocol allows only to members."""
         return self.fetcher(group) | {"group.protocol": "classic"}
 
     def member(self, group: str, lease: float) -> Config:
         config = self.fetcher(group)
-        if config.get("group.protocol") == "consumer":  # The brokers then decide the rest.
+        # With Kafka 4's group protocol, the brokers choose the timing and the assignor.
+        if config.get("group.protocol") == "consumer":
             return config
         session_ms = int(self.session(lease) * 1_000)
         timing = {"session.timeout.ms": session_ms, "heartbeat.interval.ms": session_ms // 10}
         return timing | config | {"partition.assignment.strategy": "cooperative-sticky"}
 
     def session(self, lease: float) -> float:
-        """Half of the lease to find that a worker is gone, and half to see that it stays silent."""
-        return self._session_ms / 1_000 or min(max(lease / 2, _SHORTEST_SESSION), _LONGEST_SESSION)
+        """The group's session timeout, in seconds.
+
+        It is half of the lease, within limits. The group needs that long to notice a dead worker,
+        and the partition's next owner uses the other half to see that the worker stays silent.
+        """
+        return self._session_ms / 1_000 or min(max(lease / 2, _MIN_SESSION), _MAX_SESSION)
 
     def _number(self, name: str, default: int) -> int:
-        text = self.url.query.get(name)
-        if text is None:
-            return default
-        if not re.fullmatch(r"[1-9][0-9]{0,8}", text):
-            raise ConfigError(
-                f"The URL of {self.url} has {name}={self.scrub(text)}. Give a whole number above 0."
-            )
-        return int(text)
+        try:
+            text = read_option(self.url, name, r"[1-9][0-9]{0,8}", "a whole number above 0")
+        except ConfigError as error:
+            raise ConfigError(self.scrub(str(error))) from None
+        return int(text or default)
 
 
 def _namespace(url: BrokerURL) -> str:

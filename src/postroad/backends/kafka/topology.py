@@ -1,12 +1,12 @@
-"""Creating and removing what queues and events need."""
+"""Creating and removing the topics of queues and events, and recording that in the catalog."""
 
 import asyncio
 import time
 from collections.abc import Mapping, Sequence
 
-from postroad.backends.kafka.catalog import Entry, Offsets, StoredCatalog
+from postroad.backends.kafka.catalog import CatalogEntry, KafkaCatalog, Offsets
 from postroad.backends.kafka.cluster import Cluster
-from postroad.backends.kafka.layout import VERSION, Slot, Topic
+from postroad.backends.kafka.layout import VERSION, PartitionId, TopicSpec
 from postroad.backends.shared.records import merged
 from postroad.core.errors import ConfigError, Unavailable
 from postroad.core.specs import EventSpec, QueueSpec
@@ -14,69 +14,71 @@ from postroad.core.specs import EventSpec, QueueSpec
 Destination = QueueSpec | EventSpec
 
 
-class Topology:
-    def __init__(self, cluster: Cluster, catalog: StoredCatalog) -> None:
+class KafkaTopology:
+    """Creates topics on demand, and refuses a declaration that conflicts with the catalog."""
+
+    def __init__(self, cluster: Cluster, catalog: KafkaCatalog) -> None:
         self._cluster = cluster
         self._layout = cluster.layout
         self._catalog = catalog
-        self._building = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._prepared: set[Destination] = set()
 
     async def declare(self, queues: Sequence[QueueSpec]) -> None:
-        async with self._building:
+        async with self._lock:
             await self._open_catalog()
             entries = []
             for event in dict.fromkeys(event for queue in queues for event in queue.events):
-                entries += await self._build_event(event)
+                entries += await self._ensure_event(event)
             for queue in queues:
-                entries += await self._build_queue(queue)
+                entries += await self._ensure_queue(queue)
             await self._catalog.record(entries)
 
     async def prepare(self, destination: Destination) -> None:
-        """For a send: create what does not exist, and leave alone what does."""
+        """Before a send, create what is missing. An existing declaration is not changed."""
         if destination in self._prepared:
             return
-        async with self._building:
+        async with self._lock:
             await self._open_catalog()
             if isinstance(destination, EventSpec):
                 known = self._catalog.events.get(destination.name)
                 is_same = known is not None and known.topic == destination.topic
-                entries = await self._build_event(known if known and is_same else destination)
+                entries = await self._ensure_event(known if known and is_same else destination)
             else:
                 queue = self._catalog.state(destination.name).spec or destination
-                entries = await self._build_queue(queue)
+                entries = await self._ensure_queue(queue)
             await self._catalog.record(entries)
             self._prepared.add(destination)
 
-    def doubt(self) -> None:
-        """After a failed send, whose topic may have been deleted."""
+    def forget_prepared(self) -> None:
+        """Have the next sends check their topics again, because one may have been deleted."""
         self._prepared.clear()
 
     async def remove(self, queue: QueueSpec) -> None:
-        """Topics that may not be deleted stay, and what they hold is passed over from now on."""
-        async with self._building:
+        """Remove a queue. A topic that may not be deleted stays, and its records are skipped."""
+        async with self._lock:
             await self._open_catalog()
             topics = self._layout.topics(queue)
             own = topics.own, topics.delay, topics.dead
             kept = [topic for topic in own if not await self._cluster.delete_topic(topic)]
-            floors = by_topic(await self._cluster.ends(await self._cluster.slots(*kept)))
-            entry = Entry(VERSION, queue=queue.name, floors=floors, removed=True)
+            floors = by_topic(await self._cluster.ends(await self._cluster.partitions(*kept)))
+            entry = CatalogEntry(VERSION, queue=queue.name, floors=floors, removed=True)
             await self._catalog.record([entry])
             await self._cluster.delete_group(self._layout.group(queue.name))
-            self.doubt()
+            self.forget_prepared()
 
     async def _open_catalog(self) -> None:
-        await self._build(self._layout.catalog)
+        await self._ensure_topic(self._layout.catalog)
         await self._catalog.refresh()
 
-    async def _build_event(self, event: EventSpec) -> list[Entry]:
+    async def _ensure_event(self, event: EventSpec) -> list[CatalogEntry]:
         log, known = self._layout.log(event), self._catalog.events.get(event.name)
-        await self._build(log)
+        await self._ensure_topic(log)
         if known and known.topic == event.topic:
             await self._check_partitions(event.name, log, known.partitions)
-        return [] if known == event else [Entry(VERSION, event=event)]
+        return [] if known == event else [CatalogEntry(VERSION, event=event)]
 
-    async def _build_queue(self, queue: QueueSpec) -> list[Entry]:
+    async def _ensure_queue(self, queue: QueueSpec) -> list[CatalogEntry]:
         known, topics = self._catalog.state(queue.name).spec, self._layout.topics(queue)
         if known and self._layout.topics(known).lead != topics.lead:
             raise ConfigError(
@@ -85,29 +87,32 @@ class Topology:
                 " then `postroad remove` it."
             )
         partitions = queue.partitions
-        if queue.events:  # As many as the log has, so that a key has the same number in both.
-            await self._build(self._layout.log(queue.events[0]))
+        # The queue gets as many partitions as the log, so that a key has the same partition number
+        # in both.
+        if queue.events:
+            await self._ensure_topic(self._layout.log(queue.events[0]))
             partitions = len(await self._cluster.replicas(topics.lead))
         own, *others = self._layout.owned_by(queue, partitions)
         for topic in (own, *others):
-            await self._build(topic)
+            await self._ensure_topic(topic)
         if known is None:
-            return [Entry(VERSION, declared=queue, starts=await self._starts(queue))]
+            return [CatalogEntry(VERSION, declared=queue, starts=await self._starts(queue))]
         if known.ordered and queue.ordered and not queue.events:
             await self._check_partitions(queue.name, own, known.partitions)
-        return [] if merged(known, queue) == known else [Entry(VERSION, declared=queue)]
+        return [] if merged(known, queue) == known else [CatalogEntry(VERSION, declared=queue)]
 
     async def _starts(self, queue: QueueSpec) -> list[int]:
-        slots = await self._cluster.slots(self._layout.topics(queue).lead)
+        """The offsets in its lead topic at which a new queue begins."""
+        partitions = await self._cluster.partitions(self._layout.topics(queue).lead)
         if not queue.events:
-            return [0] * len(slots)
+            return [0] * len(partitions)
         if queue.start is None:
-            starts = await self._cluster.ends(slots)
+            starts = await self._cluster.ends(partitions)
         else:
-            starts = await self._cluster.offsets_at(slots, queue.start)
-        return [starts[slot] for slot in slots]
+            starts = await self._cluster.offsets_at(partitions, queue.start)
+        return [starts[partition] for partition in partitions]
 
-    async def _check_partitions(self, name: str, topic: Topic, declared_before: int) -> None:
+    async def _check_partitions(self, name: str, topic: TopicSpec, declared_before: int) -> None:
         existing = len(await self._cluster.replicas(topic.name))
         if topic.partitions not in (declared_before, existing):
             raise ConfigError(
@@ -116,20 +121,20 @@ class Topology:
                 " under a new name and let the old queue drain."
             )
 
-    async def _build(self, topic: Topic) -> None:
+    async def _ensure_topic(self, topic: TopicSpec) -> None:
         if await self._cluster.replicas(topic.name, fresh=True):
             return
         is_created = await self._cluster.create(topic)
         if not is_created:
-            await self._cluster.mention(topic.name)
-        # News of a topic takes a moment to reach every broker.
-        deadline = time.monotonic() + self._cluster.settings.patience / 2
+            await self._cluster.auto_create(topic.name)
+        # It takes a moment until every broker knows of a new topic.
+        deadline = time.monotonic() + self._cluster.settings.timeout / 2
         while not await self._cluster.replicas(topic.name):
             if time.monotonic() > deadline:
-                raise self._absence(topic, is_created)
+                raise self._missing_topic_error(topic, is_created)
             await asyncio.sleep(0.05)
         if self._has_offsets_in(topic.name):
-            await self._catalog.record([Entry(VERSION, recreated=topic.name)])
+            await self._catalog.record([CatalogEntry(VERSION, recreated=topic.name)])
 
     def _has_offsets_in(self, topic: str) -> bool:
         return any(
@@ -137,20 +142,19 @@ class Topology:
             for state in self._catalog.states.values()
         )
 
-    def _absence(self, topic: Topic, is_created: bool) -> Exception:
+    def _missing_topic_error(self, topic: TopicSpec, is_created: bool) -> Exception:
         url = self._cluster.settings.url
         if is_created:
             return Unavailable(f"The topic {topic.name} has not appeared on {url} yet.")
-        retention = -1 if topic.retention is None else round(topic.retention * 1_000)
         return ConfigError(
             f"The topic {topic.name} does not exist on {url}, which does not let this user create"
             f" it. Have it created with --partitions {topic.partitions} and"
-            f" retention.ms={retention}."
+            f" retention.ms={topic.retention_ms}."
         )
 
 
-def by_topic(offsets: Mapping[Slot, int]) -> Offsets:
+def by_topic(offsets: Mapping[PartitionId, int]) -> Offsets:
     grouped: Offsets = {}
-    for slot in sorted(offsets):
-        grouped.setdefault(slot.topic, []).append(offsets[slot])
+    for partition in sorted(offsets):
+        grouped.setdefault(partition.topic, []).append(offsets[partition])
     return grouped

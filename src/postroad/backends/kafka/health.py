@@ -1,65 +1,65 @@
-"""What `doctor` says of the settings of the topics that Postroad uses."""
+"""The health checks that `postroad doctor` runs on the settings of Postroad's topics."""
 
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from postroad.backends.kafka.cluster import Cluster, Replicas
-from postroad.backends.kafka.layout import Topic
+from postroad.backends.kafka.layout import TopicSpec
 from postroad.core.specs import Catalog
 from postroad.core.text import counted
 from postroad.ports.broker import Finding, Severity
 
-_NAMED = 5
+_MAX_TOPICS_SHOWN = 5
 
 
-class _Check(NamedTuple):
+class _TopicCheck(NamedTuple):
     severity: Severity
     finding: str
     remedy: str
 
 
 _CHECKS = {
-    "kafka-missing-topic": _Check(
+    "kafka-missing-topic": _TopicCheck(
         "problem",
         "A topic has been deleted, with all that it held.",
         "The next worker or sender to start creates it again, where that is allowed.",
     ),
-    "kafka-unclean-election": _Check(
+    "kafka-unclean-election": _TopicCheck(
         "problem",
         "A replica that is behind can become the leader, which loses confirmed messages.",
         "Set unclean.leader.election.enable=false.",
     ),
-    "kafka-compacted": _Check(
+    "kafka-compacted": _TopicCheck(
         "problem",
         "Compaction deletes all but the last message of a key, handled or not.",
         "Set cleanup.policy=delete.",
     ),
-    "kafka-catalog-expires": _Check(
+    "kafka-catalog-expires": _TopicCheck(
         "problem",
         "The catalog can expire. Queues would be forgotten, and purged messages would return.",
         "Set retention.ms=-1 and retention.bytes=-1 on it.",
     ),
-    "kafka-one-replica": _Check(
+    "kafka-one-replica": _TopicCheck(
         "warning",
         "Messages have one copy, and Kafka confirms them before they are on its disk.",
         "Reassign these to 3 replicas, and set topic.replication.factor=3 in the URL for new ones.",
     ),
-    "kafka-min-insync": _Check(
+    "kafka-min-insync": _TopicCheck(
         "warning",
         "A send can be confirmed when only one replica has it.",
         "Set min.insync.replicas=2 on these, and topic.min.insync.replicas=2 in the URL.",
     ),
-    "kafka-short-retention": _Check(
+    "kafka-short-retention": _TopicCheck(
         "warning",
         "Messages can be dropped sooner than was declared, handled or not.",
         "Raise retention.ms, and set retention.bytes=-1.",
     ),
-    "kafka-partitions": _Check(
+    "kafka-partitions": _TopicCheck(
         "warning",
         "A topic has other partitions than Postroad would give it, and is used as it is.",
         "Create it anew while it is empty. docs/kafka.md says what each topic's number decides.",
     ),
-    "kafka-settings-hidden": _Check(
+    "kafka-settings-hidden": _TopicCheck(
         "note",
         "The cluster does not show the settings of topics, so they were not checked.",
         "Give the user DescribeConfigs on them.",
@@ -68,7 +68,7 @@ _CHECKS = {
 
 
 async def check_topics(cluster: Cluster, catalog: Catalog) -> list[Finding]:
-    """One finding for each kind of fault, since a cluster's defaults affect all topics alike."""
+    """Return one finding per kind of fault, since a cluster's defaults affect all topics alike."""
     evidence: dict[str, list[str]] = {check: [] for check in _CHECKS}
     for topic in await _expected_topics(cluster, catalog):
         if replicas := await cluster.replicas(topic.name, fresh=True):
@@ -78,13 +78,13 @@ async def check_topics(cluster: Cluster, catalog: Catalog) -> list[Finding]:
         for check, fact in faults:
             evidence[check].append(f"{topic.name} {fact}")
     return [
-        Finding(severity, check, finding, _sum_up(evidence[check]), remedy)
+        Finding(severity, check, finding, _summarise(evidence[check]), remedy)
         for check, (severity, finding, remedy) in _CHECKS.items()
         if evidence[check]
     ]
 
 
-async def _expected_topics(cluster: Cluster, catalog: Catalog) -> list[Topic]:
+async def _expected_topics(cluster: Cluster, catalog: Catalog) -> list[TopicSpec]:
     layout = cluster.layout
     topics = [layout.log(event) for event in catalog.events.values()]
     for queue in catalog.queues.values():
@@ -94,8 +94,9 @@ async def _expected_topics(cluster: Cluster, catalog: Catalog) -> list[Topic]:
 
 
 def _faults(
-    topic: Topic, replicas: Replicas, config: Mapping[str, str] | None
+    topic: TopicSpec, replicas: Replicas, config: Mapping[str, str] | None
 ) -> Iterator[tuple[str, str]]:
+    """Yield the name of each check that the topic fails, with the evidence."""
     if min(replicas) < 2:
         yield "kafka-one-replica", "has a replication factor of 1"
     if topic.partitions not in (1, len(replicas)):
@@ -112,12 +113,14 @@ def _faults(
         yield "kafka-compacted", f"has cleanup.policy={policy}"
     expiry = "kafka-catalog-expires" if topic.retention is None else "kafka-short-retention"
     kept_ms = int(config.get("retention.ms") or -1)
-    if kept_ms >= 0 and (topic.retention is None or kept_ms < round(topic.retention * 1_000)):
+    if kept_ms >= 0 and (topic.retention is None or kept_ms < topic.retention_ms):
         yield expiry, f"has retention.ms={kept_ms}"
     if (kept_bytes := int(config.get("retention.bytes") or -1)) >= 0:
         yield expiry, f"has retention.bytes={kept_bytes}"
 
 
-def _sum_up(facts: list[str]) -> str:
-    more = f"; and {len(facts) - _NAMED:,} more" if len(facts) > _NAMED else ""
-    return f"The topic {'; '.join(facts[:_NAMED])}{more}."
+def _summarise(facts: list[str]) -> str:
+    more = (
+        f"; and {len(facts) - _MAX_TOPICS_SHOWN:,} more" if len(facts) > _MAX_TOPICS_SHOWN else ""
+    )
+    return f"The topic {'; '.join(facts[:_MAX_TOPICS_SHOWN])}{more}."

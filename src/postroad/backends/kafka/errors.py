@@ -1,8 +1,8 @@
-"""What the client's errors mean to a caller."""
+"""Translating librdkafka's errors into Postroad's."""
 
 from confluent_kafka import KafkaError
 
-from postroad.backends.kafka.settings import Settings
+from postroad.backends.kafka.settings import KafkaSettings
 from postroad.core.errors import ConfigError, InvalidPayload, PostroadError, Unavailable
 
 _LOGIN = "Check the user, the password and sasl.mechanism in the URL."
@@ -42,10 +42,11 @@ NOT_ALLOWED = {
     KafkaError.UNSUPPORTED_VERSION,
     KafkaError._UNSUPPORTED_FEATURE,
 }
-"""Answers to an administrative request that Postroad can do without."""
+"""The cluster's ways to refuse an administrative request. Postroad can work without those."""
 
 
-def explain(settings: Settings, error: KafkaError, subject: str = "") -> PostroadError:
+def explain(settings: KafkaSettings, error: KafkaError, subject: str = "") -> PostroadError:
+    """The error to raise, with a remedy if one is known. `subject` names the topic or group."""
     about = f" ({subject})" if subject else ""
     text = settings.scrub(f"{settings.url}{about}: {error.str().rstrip('.')}.")
     if error.code() in _TOO_LARGE:
@@ -58,6 +59,6 @@ def explain(settings: Settings, error: KafkaError, subject: str = "") -> Postroa
     return Unavailable(text)
 
 
-def may_pass(error: KafkaError) -> bool:
-    """As after an election, or when the client swaps its bootstrap connection for another."""
+def is_transient(error: KafkaError) -> bool:
+    """Whether a retry may succeed, as after an election or when the client changes connections."""
     return error.code() not in {*_REMEDIES, *_TOO_LARGE, *MISSING, *NOT_ALLOWED}

@@ -1,0 +1,203 @@
+"""The partitions of one queue that are assigned to this worker, and fetching their records."""
+
+import time
+from collections.abc import Callable, Iterable
+
+from confluent_kafka import KafkaError, Message
+
+from postroad.backends.kafka import codec
+from postroad.backends.kafka.catalog import KafkaCatalog
+from postroad.backends.kafka.cluster import Cluster
+from postroad.backends.kafka.errors import MISSING
+from postroad.backends.kafka.fetcher import (
+    FetchCursor,
+    RecordFetcher,
+    is_end,
+    offset_of,
+    partition_of,
+)
+from postroad.backends.kafka.layout import PartitionId
+from postroad.backends.kafka.member import OwnershipTokens
+from postroad.backends.kafka.partition import PartitionState
+from postroad.backends.kafka.progress import read_progress
+from postroad.backends.shared.lanes import Lanes
+from postroad.core.errors import QueueMissing
+from postroad.core.log import log
+from postroad.core.specs import QueueSpec
+from postroad.core.text import counted
+
+_WAIT, _WAIT_WHILE_THROTTLED = 0.2, 0.02
+"""A fetch cannot be interrupted, so a change of partitions can wait this many seconds."""
+
+
+class Assignment:
+    """Opens, closes and fetches a queue's partitions as the consumer group moves them.
+
+    The group assigns only the partitions of the lead topic. Each of those comes with the partitions
+    of the same number in the queue's other topics, and together they are called a share. A replayed
+    event and a live event with the same key therefore reach the same worker.
+    """
+
+    def __init__(
+        self, cluster: Cluster, catalog: KafkaCatalog, spec: QueueSpec, holder: str
+    ) -> None:
+        self._cluster = cluster
+        self._catalog = catalog
+        self._spec = spec
+        self._holder = holder
+        self.topics = cluster.layout.topics(spec)
+        self.lanes: Lanes[PartitionState] = Lanes(keyed=spec.ordered)
+        self.delays: Lanes[PartitionState] = Lanes(keyed=False)
+        self.partitions: dict[PartitionId, PartitionState] = {}
+        """Every partition that this worker has ever owned. It may still hold records in them."""
+        self._shares: dict[int, tuple[object, list[PartitionState]]] = {}
+        """The ownership token and the partitions of each share, by its number."""
+        self._fetcher = self._new_fetcher()
+        self._lead_partitions = 0
+        """The number of partitions in the lead topic."""
+
+    @property
+    def owned(self) -> list[PartitionState]:
+        return [partition for _, share in self._shares.values() for partition in share]
+
+    @property
+    def may_have_peers(self) -> bool:
+        """Whether the group may have other members.
+
+        A member that has all of several partitions is alone, or Kafka would have spread them.
+        """
+        return len(self._shares) < self._lead_partitions or self._lead_partitions == 1
+
+    async def update(self, tokens: OwnershipTokens, is_current: Callable[[], bool]) -> None:
+        """Close the partitions that this worker has lost, and open those that it has gained.
+
+        Nothing is opened if `is_current` says that the assignment changed during the lookups.
+        """
+        self.close(n for n, (token, _) in self._shares.items() if tokens.get(n) is not token)
+        if not (gained := tokens.keys() - self._shares.keys()):
+            return
+        await self._catalog.refresh()
+        state = self._catalog.state(self._spec.name)
+        ids = await self._cluster.partitions(*self.topics.consumed, fresh=True)
+        if state.spec is None or {each.topic for each in ids} != set(self.topics.consumed):
+            raise QueueMissing(self._spec.name)
+        self._lead_partitions = sum(each.topic == self.topics.lead for each in ids)
+        # Shares use the number of partitions that was first declared, so that workers agree even
+        # while partitions are being added.
+        numbers = {
+            each: each.number if each.topic == self.topics.lead else each.number % len(state.starts)
+            for each in ids
+        }
+        ids = [each for each in ids if numbers[each] in gained]
+        by_partition = await read_progress(self._cluster, self._spec, state, ids)
+        if is_current():
+            self._shares |= {number: (tokens[number], []) for number in gained}
+            for partition_id, progress in by_partition.items():
+                if progress.expired:
+                    lost = counted(progress.expired, "record")
+                    log.warning(
+                        "%s of partition %d of %s expired before %s had them. Raise the topic's"
+                        " retention.ms, or keep a worker running.",
+                        *(lost, partition_id.number, partition_id.topic, self._spec.name),
+                    )
+                partition = self._partition(partition_id)
+                partition.open(progress.checkpoint)
+                self._shares[numbers[partition_id]][1].append(partition)
+
+    def close(self, numbers: Iterable[int] | None = None) -> None:
+        """Close the shares with these numbers, or all of them."""
+        for number in list(self._shares if numbers is None else numbers):
+            for partition in self._shares.pop(number)[1]:
+                partition.close()
+
+    def admit(self) -> None:
+        """Move fetched records into the lanes, where they can be claimed."""
+        for _, share in self._shares.values():
+            # An ordered share waits for records that an earlier owner is still running, because
+            # their keys may not have been read yet.
+            must_wait = self._spec.ordered and any(each.has_earlier_claims for each in share)
+            for partition in share:
+                if not must_wait:
+                    partition.admit()
+                partition.throttle()
+
+    def has_runnable_records(self) -> bool:
+        """Whether a record that could run now is waiting in this worker's memory."""
+        now = time.time()
+        return any(each.has_waiting(now) for each in self.owned if each.lanes is self.lanes)
+
+    async def fetch(self) -> bool:
+        """Fetch once from the partitions that are not throttled. Return whether anything came."""
+        owned = self.owned
+        cursors = {p.id: FetchCursor(p.reading, p.position) for p in owned if not p.is_throttled}
+        wait = _WAIT if len(cursors) == len(owned) else _WAIT_WHILE_THROTTLED
+        try:
+            messages = await self._fetcher.fetch(cursors, wait)
+            for message, record in zip(messages, await self._read_all(messages), strict=True):
+                self._receive(message, record, cursors)
+        except Exception:
+            # The fetcher may be past records that we did not process. A new one rereads them.
+            self._fetcher.close()
+            self._fetcher = self._new_fetcher()
+            raise
+        for partition in owned:
+            partition.throttle()
+        return bool(messages)
+
+    def stop_fetching(self) -> None:
+        self._fetcher.close()
+
+    def _receive(
+        self,
+        message: Message,
+        record: codec.FetchedRecord | None,
+        cursors: dict[PartitionId, FetchCursor],
+    ) -> None:
+        partition_id, error = partition_of(message), message.error()
+        if error is not None and not is_end(message):
+            if error.code() in MISSING:
+                raise QueueMissing(self._spec.name)
+            if error.code() != KafkaError._AUTO_OFFSET_RESET:
+                raise self._fetcher.client.explain(error, partition_id.topic)
+            # Our offset is out of range. Reopening the partitions finds out what is left.
+            self.close()
+        elif cursor := cursors.get(partition_id):
+            partition = self.partitions[partition_id]
+            if partition.reading is not cursor.reading:
+                return  # The partition was closed or reopened during the fetch.
+            if error is None:
+                partition.receive(offset_of(message), record)
+            else:
+                # The last offsets of a partition may hold only transaction markers, not records.
+                partition.receive(offset_of(message) - 1, None)
+
+    async def _read_all(self, messages: list[Message]) -> list[codec.FetchedRecord | None]:
+        """Decode messages. Errors, and events that this queue does not take, become None."""
+        records = [self._read(message) for message in messages]
+        others = [at for at, each in enumerate(messages) if not (records[at] or each.error())]
+        # Skipping an event is final, so first check whether a deploy has just subscribed to it.
+        if others:
+            known = self._catalog.state(self._spec.name).spec
+            await self._catalog.refresh()
+            if self._catalog.state(self._spec.name).spec != known:
+                for at in others:
+                    records[at] = self._read(messages[at])
+        return records
+
+    def _read(self, message: Message) -> codec.FetchedRecord | None:
+        if message.error() is not None:
+            return None
+        # The catalog's spec also has the events that a later deploy has added.
+        spec = self._catalog.state(self._spec.name).spec or self._spec
+        record = codec.from_record(message, spec, self._catalog.events)
+        is_logged = bool(spec.events) and message.topic() == self.topics.lead
+        return None if is_logged and not codec.is_for(spec, record.envelope) else record
+
+    def _partition(self, partition_id: PartitionId) -> PartitionState:
+        if partition_id not in self.partitions:
+            lanes = self.delays if partition_id.topic == self.topics.delay else self.lanes
+            self.partitions[partition_id] = PartitionState(partition_id, lanes, self._holder)
+        return self.partitions[partition_id]
+
+    def _new_fetcher(self) -> RecordFetcher:
+        return RecordFetcher(self._cluster.settings, self._cluster.layout.group(self._spec.name))
