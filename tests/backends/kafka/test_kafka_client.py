@@ -21,6 +21,8 @@ class Native:
 
 client = KafkaClient(KafkaSettings(BrokerURL("kafka://")), Native, {}, lambda _: None)
 asyncio.run(client.call(lambda _: None))
+# After this, the thread has dropped the first call, which would also keep the client alive.
+asyncio.run(client._thread.run(int))
 if os.fork() == 0:
     del client
     gc.collect()
