@@ -54,6 +54,7 @@ class PostgresBroker(Broker):
         return PostgresConsumer(self._url, sources, listener)
 
     async def prune(self) -> None:
+        # The released schema calls pruning "tidy".
         while json.decode(await self._connection.call("tidy")):
             pass
 

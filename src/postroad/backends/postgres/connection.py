@@ -132,8 +132,7 @@ class PostgresConnection:
             raise
         except TimeoutError:
             self._drop()
-            # The server may only be slow. Then the same timeout would fail every time, so double
-            # it.
+            # If the server is only slow, the same timeout would fail every time. So double it.
             self._timeout = min(2 * self._timeout, _MAX_TIMEOUT)
             raise Unavailable(f"{self.url} did not answer within {timeout:.1f} s.") from None
 

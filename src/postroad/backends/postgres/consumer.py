@@ -92,9 +92,8 @@ class PostgresConsumer(Consumer):
         self._listener = listener
         shortest_lease = min(source.lease for source in sources)
         # This connection times out early enough to renew the leases on a new one.
-        self._connection = PostgresConnection(
-            url, timeout=min(max(shortest_lease / 4, 1), DEFAULT_TIMEOUT)
-        )
+        timeout = min(max(shortest_lease / 4, 1), DEFAULT_TIMEOUT)
+        self._connection = PostgresConnection(url, timeout)
         self._lease_token = self._last_answered_token = secrets.randbits(62)
         self._presence = Presence(shortest_lease, _POLL_INTERVAL)
         self._timer = WakeTimer(listener.wake)

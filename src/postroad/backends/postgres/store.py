@@ -41,9 +41,8 @@ class PostgresStore(Store):
     async def mark(
         self, kind: str, name: str, value: str | None, keep: float | None = None
     ) -> None:
-        await self._connection.call(
-            "mark", {"kind": kind, "name": name, "value": value, "keep": keep}
-        )
+        request = {"kind": kind, "name": name, "value": value, "keep": keep}
+        await self._connection.call("mark", request)
 
     async def add_history(self, page: str, labels: list[str], keep: float) -> None:
         await self._slow.call("add_history", {"content": page, "labels": labels, "keep": keep})

@@ -12,7 +12,11 @@ local last_read = is_ready_stream and ({count_entries(stream)})[3] or '0-0'
 local entries = read_page(stream, last_read, last)
 for _, entry in ipairs(entries) do
   local id, lane = entry[1], to_message(entry).lane
-  if part == 'parked' then call('LREM', queue.lane .. lane, 1, id) else advance_lane(queue, lane) end
+  if part == 'parked' then
+    call('LREM', queue.lane .. lane, 1, id)
+  else
+    advance_lane(queue, lane)
+  end
   if part == 'delayed' then call('ZREM', queue.due, id) end
   call('XDEL', stream, id)
 end

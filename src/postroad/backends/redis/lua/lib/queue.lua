@@ -45,7 +45,8 @@ local function to_message(entry)
   -- Another program wrote this entry. Its first id takes the place of the metadata from here on.
   local named = {}
   for i = 1, #fields, 2 do named[fields[i]] = fields[i + 1] end
-  return {meta = entry[1], body = named.body or cjson.encode(named), lane = '', marks = FIRST_ATTEMPT}
+  local body = named.body or cjson.encode(named)
+  return {meta = entry[1], body = body, lane = '', marks = FIRST_ATTEMPT}
 end
 
 local function find(stream, id)
