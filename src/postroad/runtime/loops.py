@@ -27,6 +27,7 @@ class SupervisedLoop:
         self._step = step
         self._task: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
+        self._is_started = False
         self._is_due = False
         self._wake_is_posted = False
         self._is_stopped = False
@@ -35,6 +36,12 @@ class SupervisedLoop:
     def is_idle(self) -> bool:
         """Whether no step is running or waiting out a backoff."""
         return self._task is None
+
+    def start(self) -> None:
+        """`wake` the loop the first time. Later calls do nothing, so they cut no delay short."""
+        if not self._is_started:
+            self._is_started = True
+            self.wake()
 
     def wake(self) -> None:
         """Run the step as soon as possible. If it is running now, run it once more afterwards."""

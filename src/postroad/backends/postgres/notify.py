@@ -51,12 +51,9 @@ class PostgresNotifyListener:
         self._queues = queues
         self._wake = wake
         self._loop = SupervisedLoop("Listening for new messages", self._listen)
-        self._is_started = False
 
     def start(self) -> None:
-        if not self._is_started:
-            self._is_started = True
-            self._loop.wake()
+        self._loop.start()
 
     async def stop(self) -> None:
         await self._loop.stop()

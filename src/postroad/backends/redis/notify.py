@@ -31,13 +31,10 @@ class RedisNotifyListener:
         self._channels = {f"postroad:{{{name}}}:bell:{database}".encode(): name for name in queues}
         self._on_notify = on_notify
         self._loop = SupervisedLoop("Listening for new messages", self._connect_and_listen)
-        self._is_started = False
         self._has_warned = False
 
     def start(self) -> None:
-        if not self._is_started:
-            self._is_started = True
-            self._loop.wake()
+        self._loop.start()
 
     async def stop(self) -> None:
         await self._loop.stop()
