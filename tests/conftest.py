@@ -1,6 +1,5 @@
 """Fixtures for all tests, and the rules for which test runs on which broker, and when."""
 
-import gc
 import os
 import signal
 import zlib
@@ -46,10 +45,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker("quick")
         if group := _server_group(item):
             item.add_marker(pytest.mark.xdist_group(group))
-
-
-def pytest_collection_finish():
-    gc.freeze()  # Tests force collections, and each would walk everything that was imported.
+    items.sort(key=_starts_first, reverse=True)
 
 
 def _parameters(item):
@@ -71,6 +67,12 @@ def _is_quick(item):
     if _parameters(item).get("backend") in REAL_SERVERS:
         return item.get_closest_marker("smoke") is not None and not _is_sync_twin(item)
     return item.nodeid.startswith(("tests/unit/", "tests/contract/"))
+
+
+def _starts_first(item):
+    """A long test that started late would run on alone after all the others had ended."""
+    # `make stand-ins` deals tests out in runs of neighbours, so one process would get them all.
+    return bool(item.get_closest_marker("long")) and not item.get_closest_marker("stand_in")
 
 
 def _server_group(item):

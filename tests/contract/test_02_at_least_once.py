@@ -32,6 +32,7 @@ def test_another_worker_finishes_what_a_killed_one_held(site, kind):
     assert {(run.attempt, run.redelivered) for run in again} == {(1, True)}
 
 
+@pytest.mark.long
 def test_a_killed_process_with_default_settings_loses_nothing(site):
     site.work.enqueue(1, script=["wait:go"])
     site.worker()
