@@ -34,6 +34,11 @@ class Republisher(Generic[M]):
     def is_idle(self) -> bool:
         return self._loop.is_idle
 
+    @property
+    def is_failing(self) -> bool:
+        """Whether the latest attempt to publish failed or was refused."""
+        return self._loop.backoff.error is not None
+
     def publish(
         self,
         message: M,
@@ -49,7 +54,7 @@ class Republisher(Generic[M]):
 
     async def flush(self, is_blocked: Callable[[], bool]) -> None:
         """Wait until every copy is stored, or until publishing fails or is blocked."""
-        while not (self.is_idle or self._loop.backoff.error or is_blocked()):
+        while not (self.is_idle or self.is_failing or is_blocked()):
             await asyncio.sleep(0.002)
 
     def cancel(self) -> None:
