@@ -1,4 +1,4 @@
-"""TLS, logins, failover, and a broker that pushes back."""
+"""TLS, logins, failover, and a broker that blocks or refuses sends."""
 
 import logging
 from urllib.parse import quote
@@ -77,8 +77,8 @@ def test_a_memory_alarm_refuses_sends_and_stalls_no_consumer(site, rig):
 
 
 def test_a_message_over_the_brokers_limit_is_refused_alone(site):
-    service = site.app._registry
-    queue, broker = service.handlers["shop.work"].spec, service.connection().broker
+    registry = site.app._registry
+    queue, broker = registry.handlers["shop.work"].spec, registry.connection().broker
     bodies = [b'{"n": 1}', b" " * (16 * 2**20 + 1), b'{"n": 2}']
     envelopes = [Envelope(f"m{n}", "work", None, "t", None, 0, b) for n, b in enumerate(bodies)]
     refused = io_thread.run(broker.send([Outgoing(queue, envelope) for envelope in envelopes]))

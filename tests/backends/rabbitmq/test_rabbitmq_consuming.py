@@ -1,4 +1,4 @@
-"""Acks, prefetch, the consumer timeout, and partitions that change hands."""
+"""Acks, prefetch, the consumer timeout, and partitions that move between workers."""
 
 from itertools import count
 
@@ -11,18 +11,20 @@ from tests.support.rabbitmq_node import CONSUMER_TIMEOUT
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.on("rabbitmq")
-plain_and_keyed = pytest.mark.parametrize("options", [{}, {"key": "key"}], ids=["plain", "keyed"])
+unordered_and_keyed = pytest.mark.parametrize(
+    "options", [{}, {"key": "key"}], ids=["plain", "keyed"]
+)
 
 
-class Client:
+class ManualConsumer:
     """A consumer of the scenario's task, driven by hand."""
 
     def __init__(self, site):
         async def open_consumer():
-            return service.connection().broker.consumer([ConsumerSpec(spec, 30, False)], self)
+            return registry.connection().broker.consumer([ConsumerSpec(spec, 30, False)], self)
 
-        service = site.app._registry
-        spec = service.handlers["shop.work"].spec
+        registry = site.app._registry
+        spec = registry.handlers["shop.work"].spec
         self._consumer = io_thread.run(open_consumer())
 
     def __enter__(self):
@@ -32,10 +34,10 @@ class Client:
         io_thread.run(self._consumer.close())
 
     def wake(self):
-        """Tests poll."""
+        """The tests poll, so they need no wake-up."""
 
-    def settle_and_fetch(self, acked=(), most=0, depth=100):
-        credits = [Credit("shop.work", most, 2**26, depth)] if most else []
+    def settle_and_fetch(self, acked=(), max_count=0, depth=100):
+        credits = [Credit("shop.work", max_count, 2**26, depth)] if max_count else []
         return io_thread.run(self._consumer.settle_and_fetch(list(map(Ack, acked)), credits))
 
 
@@ -44,9 +46,9 @@ def test_an_ack_never_covers_an_earlier_message_that_still_runs(site):
     with site.app.batch():
         for n in range(200):
             site.work.enqueue(n, script=["wait:go"] if n in (3, 120) else [])
-    doomed = site.worker()
+    victim = site.worker()
     until(lambda: len(site.done()) == 198)
-    doomed.kill()
+    victim.kill()
     site.open("go")
     site.worker()
     site.wait_done([3, 120])
@@ -75,17 +77,17 @@ def test_the_consumer_timeout_of_an_adopted_queue_costs_a_repeat_and_no_message(
     assert "Consuming from shop.work was interrupted" in worker.log
 
 
-@plain_and_keyed
-def test_a_queue_that_is_no_longer_demanded_gives_back_what_it_fetched(site, options):
+@unordered_and_keyed
+def test_a_consumer_that_stops_fetching_gives_back_what_it_prefetched(site, options):
     site.deploy(**options)
     with site.app.batch():
         for n in range(50):
             site.work.enqueue(n, key=f"k{n}")
-    with Client(site) as paused, Client(site) as other:
-        paused.settle_and_fetch(until(lambda: paused.settle_and_fetch(most=1)))
+    with ManualConsumer(site) as paused, ManualConsumer(site) as other:
+        paused.settle_and_fetch(until(lambda: paused.settle_and_fetch(max_count=1)))
         until(lambda: site.stats().ready == 49)
         taken = []
-        until(lambda: taken.extend(other.settle_and_fetch(most=50)) or len(taken) == 49)
+        until(lambda: taken.extend(other.settle_and_fetch(max_count=50)) or len(taken) == 49)
         assert {(each.attempt, each.crashes, each.redelivered) for each in taken} == {(1, 0, False)}
 
 
@@ -98,17 +100,17 @@ def test_a_worker_that_is_only_busy_sends_nothing_to_the_back_of_the_queue(site,
     assert site.done() == list(range(8))
 
 
-def test_prefetch_follows_the_demand_at_no_cost_in_crashes(site):
+def test_prefetch_follows_the_credit_without_counting_crashes(site):
     with site.app.batch():
         for n in range(1_500):
             site.work.enqueue(n, key=f"k{n}")
     seen = []
-    with Client(site) as client:
+    with ManualConsumer(site) as consumer:
         for depth in (16, 200, 16, 200):
 
             def holds_that_many(depth=depth):
-                taken = client.settle_and_fetch(most=10, depth=depth)
-                client.settle_and_fetch(taken)
+                taken = consumer.settle_and_fetch(max_count=10, depth=depth)
+                consumer.settle_and_fetch(taken)
                 seen.extend(taken)
                 return depth / 2 < 1_500 - len(seen) - site.stats().ready <= depth
 
@@ -138,7 +140,7 @@ def test_partitions_spread_over_workers_as_they_come_and_go(site):
     assert len(site.runs()) == next(numbers)
 
 
-def test_a_far_retry_does_not_stall_a_partition_that_a_newcomer_waits_for(site, rig):
+def test_a_distant_retry_does_not_stall_a_partition_that_a_new_worker_waits_for(site, rig):
     site.deploy(key="key", partitions=1)
     site.work.enqueue(1, key="stuck", script=["retry:3600"])
     site.worker()
@@ -154,7 +156,7 @@ def test_a_far_retry_does_not_stall_a_partition_that_a_newcomer_waits_for(site, 
     assert len(site.runs(n=1)) == 1
 
 
-def test_clean_stops_cost_a_waiting_key_no_attempt_no_wait_and_no_suspicion(site):
+def test_clean_stops_keep_a_keyed_retrys_attempt_and_delay_and_count_no_crash(site):
     site.deploy(key="key", min_backoff=2, max_backoff=2)
     site.work.enqueue(1, key="k", script=["fail:3"])
     site.work.enqueue(2, key="k")
@@ -171,20 +173,20 @@ def test_clean_stops_cost_a_waiting_key_no_attempt_no_wait_and_no_suspicion(site
     assert {run.pid for run in runs} <= set(pids)
 
 
-def test_cut_connections_make_no_suspects_of_messages_that_only_wait(site, rig):
+def test_lost_connections_count_no_crash_for_messages_that_only_wait(site, rig):
     site.deploy(key="key", attempts=None, min_backoff=0.5, max_backoff=0.5)
-    site.work.enqueue(1, key="k", script=["fail_until:mended"])
+    site.work.enqueue(1, key="k", script=["fail_until:fixed"])
     site.work.enqueue(2, key="k")
     worker = site.worker(url=rig.proxied_url)
     for _ in range(3):
         site.wait_started(len(site.runs()) + 1)
         rig.proxy.cut()
-    site.open("mended")
+    site.open("fixed")
     site.wait_done([1, 2])
     assert site.runs(n=2)[0].pid in worker.consumers
 
 
-def test_a_burst_ends_behind_a_far_retry_that_fills_its_partition(site):
+def test_a_burst_worker_exits_when_a_distant_retry_blocks_the_partition(site):
     site.deploy(key="key", partitions=1, prefetch=10)
     with site.app.batch():
         for n in range(40):
@@ -193,8 +195,8 @@ def test_a_burst_ends_behind_a_far_retry_that_fills_its_partition(site):
     assert [run.n for run in site.runs()] == [0]
 
 
-def test_order_survives_an_owner_that_dies_with_less_than_the_one_before_it(site):
-    """RabbitMQ puts what an owner leaves behind what it has yet to take of the last one's."""
+def test_order_survives_a_killed_owner_with_a_smaller_prefetch_than_the_previous_one(site):
+    """RabbitMQ requeues an owner's messages behind those that the previous owner requeued."""
     site.deploy(key="key", partitions=1)
     with site.app.batch():
         for n in range(100):

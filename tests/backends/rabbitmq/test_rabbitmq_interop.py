@@ -1,4 +1,4 @@
-"""Other AMQP clients take part, and may have been there first."""
+"""Working with other AMQP clients, and with queues and exchanges that they declared first."""
 
 import json
 from datetime import UTC, datetime
@@ -71,22 +71,22 @@ def test_odd_headers_harm_nothing(site, rig, options, monkeypatch):
     for _ in range(50):
         nested = {"deeper": nested}
     values = [None, -1, 2**62, "nan", "1e999", b"\xff", [1], Decimal("1.5"), datetime.now(UTC)]
-    oddities = [dict.fromkeys(names, value) for value in values]
-    oddities += [{"deep": nested}, {b"\xff": "name"}, {"huge": "x" * 125_000}]
-    oddities = [
-        {k: v for k, v in each.items() if k != "postroad-due" or v != 2**62} for each in oddities
+    odd_headers = [dict.fromkeys(names, value) for value in values]
+    odd_headers += [{"deep": nested}, {b"\xff": "name"}, {"huge": "x" * 125_000}]
+    odd_headers = [
+        {k: v for k, v in each.items() if k != "postroad-due" or v != 2**62} for each in odd_headers
     ]
     site.deploy(attempts=2, **options)
     worker = site.worker()
     with rig.plain_pika() as channel:
-        for n, headers in enumerate(oddities):
+        for n, headers in enumerate(odd_headers):
             properties = pika.BasicProperties(
                 headers=headers, message_id=b"\xff", type="\0", timestamp=2**40
             )
             body = bare(n=n, script=["fail:1", "reject:" + "é" * 9_000])
             channel.basic_publish("", "shop.work", body, properties)
-    until(lambda: site.stats().dead == len(oddities))
-    assert sorted(letter["payload"]["n"] for letter in site.dead()) == list(range(len(oddities)))
+    until(lambda: site.stats().dead == len(odd_headers))
+    assert sorted(letter["payload"]["n"] for letter in site.dead()) == list(range(len(odd_headers)))
     assert "Consuming failed" not in worker.log
 
 

@@ -1,11 +1,11 @@
-"""What needs no server: routes that no release may change, and URLs."""
+"""Routing keys, which no release may change, and URLs. These tests need no server."""
 
 from fnmatch import fnmatchcase
 
 import pytest
 
 from postroad.backends.rabbitmq import layout
-from postroad.backends.rabbitmq.address import Address
+from postroad.backends.rabbitmq.address import RabbitMQAddress
 from postroad.core.envelope import Envelope
 from postroad.core.errors import ConfigError
 from postroad.core.specs import QueueSpec
@@ -50,19 +50,21 @@ def test_the_longest_name_fits_a_delayed_routing_key():
     ],
 )
 def test_a_url_is_read_with_the_usual_defaults(url, hosts, user, vhost):
-    address = Address(BrokerURL(url))
+    address = RabbitMQAddress(BrokerURL(url))
     assert (address.hosts, address.user, address.vhost) == (hosts, user, vhost)
 
 
 @pytest.mark.parametrize(
     ("url", "remedy"),
     [
-        ("amqp://me:hunter2@a?heartbeat=0", "amqp:// takes none"),
+        ("amqp://me:hunter2@a?heartbeat=0", "'heartbeat' is not an option .* It takes none"),
+        ("amqps://me:hunter2@a?cacert=ca.pem", "The options are cacertfile, certfile, keyfile"),
+        ("amqp+ssl://me:hunter2@a", "Use amqp://, or amqps:// for TLS"),
         ("amqp://me:hunter2@a?cacertfile=ca.pem", "amqp:// takes none"),
         ("amqps://me:hunter2@a?cacertfile=missing.pem", "readable PEM files"),
     ],
 )
 def test_an_option_that_would_do_nothing_is_refused(url, remedy):
     with pytest.raises(ConfigError, match=remedy) as refusal:
-        Address(BrokerURL(url))
+        RabbitMQAddress(BrokerURL(url))
     assert "hunter2" not in str(refusal.value)

@@ -31,7 +31,7 @@ def catalog_entries(site):
     return io_thread.run(read())
 
 
-def test_other_partitions_or_no_key_are_refused_with_the_way_to_migrate(site):
+def test_changing_partitions_or_key_order_is_refused_with_migration_steps(site):
     site.deploy(key="key")
     site.work.enqueue(1, key="k")
     worker = site.worker(partitions=8, wait=False)
@@ -89,7 +89,7 @@ def test_a_subscription_gains_events_and_a_changed_retention_is_explained(site, 
     assert "give it a policy with max-age" in caplog.text
 
 
-def test_a_send_declares_again_what_was_deleted_behind_its_back(site, rig):
+def test_a_send_redeclares_what_another_client_deleted(site, rig):
     site.work.enqueue(1)
     site.app.publish(Changed(1))
     with rig.plain_pika() as channel:
@@ -120,11 +120,11 @@ def test_a_history_copy_that_is_killed_midway_is_done_again(site, rig):
         for n in range(3_000):
             site.app.publish(Changed(n, f"k{n % 10}"))
     late = {"kind": "async", "groups": {"late": {"start": "earliest"}}}
-    doomed = site.worker(wait=False, **late)
-    line = broker_of(site)._line
-    until(lambda: io_thread.run(line.ready_in(layout.history("shop.late", 0))))
-    doomed.kill()
-    assert not doomed.consumers
+    victim = site.worker(wait=False, **late)
+    connector = broker_of(site)._connector
+    until(lambda: io_thread.run(connector.count_ready(layout.history("shop.late", 0))))
+    victim.kill()
+    assert not victim.consumers
     site.app.publish(Changed(3_000, "k0"))
     site.worker(**late)
     site.wait_done(range(3_001))
@@ -148,7 +148,7 @@ def test_delays_for_a_deleted_queue_are_kept_and_hold_up_no_others(site, rig):
 
 
 def test_a_delay_that_ends_before_its_queue_is_up_is_kept(site, rig):
-    """As in a restart, where the tiers can be at work before the other queues are."""
+    """After a restart, the delay tiers can be running before the other queues are."""
 
     def evaluate(queue, expression):
         resource = f'rabbit_misc:r(<<"{rig.vhost}">>, queue, <<"{queue}">>)'
@@ -159,14 +159,14 @@ def test_a_delay_that_ends_before_its_queue_is_up_is_kept(site, rig):
     site.work.using(delay="1h").enqueue(0)
     evaluate("shop.work", "ok = ra:stop_server(quorum_queues, amqqueue:get_pid(Queue))")
     site.work.using(delay=0.1).enqueue(1)
-    on_their_way = "rabbit_quorum_queue:info(Queue, [messages_dlx])"
-    until(lambda: evaluate(layout.tier(0), on_their_way) == "[{messages_dlx,1}]")
+    in_transit = "rabbit_quorum_queue:info(Queue, [messages_dlx])"
+    until(lambda: evaluate(layout.tier(0), in_transit) == "[{messages_dlx,1}]")
     evaluate("shop.work", "ok = ra:restart_server(quorum_queues, amqqueue:get_pid(Queue))")
     site.worker()
     site.wait_done([1])
 
 
-def test_a_delay_longer_than_the_tiers_goes_round_again(site, monkeypatch):
+def test_a_delay_longer_than_the_tiers_passes_through_them_again(site, monkeypatch):
     monkeypatch.setattr(layout, "LONGEST_DELAY", layout.TICK)
     site.worker()
     due = time.time() + 4

@@ -1,10 +1,11 @@
-"""What an amqp:// or amqps:// URL means."""
+"""Reading an amqp:// or amqps:// URL."""
 
 import os
 import ssl
 
 import pika
 
+from postroad.backends.shared.url_options import check_option_names
 from postroad.core.errors import ConfigError
 from postroad.core.urls import BrokerURL
 
@@ -16,14 +17,18 @@ _KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}
 Host = tuple[str, int]
 
 
-class Address:
+class RabbitMQAddress:
+    """The hosts, login and TLS settings of a URL. Printing it never shows the password."""
+
     def __init__(self, url: BrokerURL) -> None:
         secure = url.scheme == "amqps"
-        if url.variant or url.query.keys() - (_TLS_OPTIONS if secure else ()):
+        if url.variant:
             raise ConfigError(
-                f"The URL of {url} has options that Postroad does not take. amqp:// takes none,"
-                f" and amqps:// takes {', '.join(_TLS_OPTIONS)}. Remove the others."
+                f"{url.scheme}+{url.variant}:// is not supported. Use amqp://, or amqps:// for TLS."
             )
+        if not secure and url.query.keys() & _TLS_OPTIONS:
+            raise ConfigError(f"{url} names TLS files, but amqp:// takes none. Use amqps://.")
+        check_option_names(url, _TLS_OPTIONS if secure else ())
         self._url = url
         self.user = url.user or "guest"
         self.password = "guest" if url.password is None else url.password
@@ -37,7 +42,7 @@ class Address:
         return str(self._url)
 
     def prefer(self, host: Host) -> None:
-        """Try this one first from now on."""
+        """Try this host first on later connections."""
         self.hosts = [host, *(other for other in self.hosts if other != host)]
 
     def parameters(self, host: Host, purpose: str, heartbeat: int) -> pika.ConnectionParameters:

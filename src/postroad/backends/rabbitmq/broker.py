@@ -1,36 +1,39 @@
-"""The parts of the backend, put together."""
+"""The RabbitMQ broker, which wires the other modules of this package together."""
 
 from collections.abc import Sequence
 
-from postroad.backends.rabbitmq.address import Address
-from postroad.backends.rabbitmq.catalog import StoredCatalog
+from postroad.backends.rabbitmq.address import RabbitMQAddress
+from postroad.backends.rabbitmq.catalog import RabbitMQCatalog
+from postroad.backends.rabbitmq.connection import AMQPConnector
 from postroad.backends.rabbitmq.consumer import RabbitMQConsumer
-from postroad.backends.rabbitmq.courier import Courier, consign
-from postroad.backends.rabbitmq.eventlog import EventLog
+from postroad.backends.rabbitmq.eventlog import RabbitMQEventLog
 from postroad.backends.rabbitmq.inspector import RabbitMQInspector
-from postroad.backends.rabbitmq.link import Line
-from postroad.backends.rabbitmq.publisher import Publisher
-from postroad.backends.rabbitmq.reader import Session
-from postroad.backends.rabbitmq.relay import Relay
-from postroad.backends.rabbitmq.topology import Topology
+from postroad.backends.rabbitmq.publisher import ConfirmingPublisher
+from postroad.backends.rabbitmq.reader import ConsumerSession
+from postroad.backends.rabbitmq.router import RabbitMQRouter, route
+from postroad.backends.rabbitmq.topology import RabbitMQTopology
 from postroad.core.envelope import Outgoing
 from postroad.core.specs import QueueSpec
 from postroad.ports.broker import Broker, ConsumerListener, ConsumerSpec, Features
 
 
 class RabbitMQBroker(Broker):
-    """Only the publisher's connection ever publishes, so only that one can be blocked."""
+    """Keeps one connection for declaring and one for publishing. Each consumer adds its own.
+
+    RabbitMQ blocks only connections that publish, so declaring and consuming go on during a memory
+    or disk alarm.
+    """
 
     features = Features(remote=True, partitioned=True, max_hold=24 * 86_400)
 
-    def __init__(self, address: Address) -> None:
-        self._line = line = Line(address, "topology")
-        self._publisher = publisher = Publisher(address)
-        self._catalog = catalog = StoredCatalog(line, publisher)
-        log = EventLog(line, publisher)
-        self._topology = Topology(line, catalog, log)
-        self._courier = Courier(self._topology, publisher)
-        self.inspector = RabbitMQInspector(line, catalog, log, self._topology, self._courier)
+    def __init__(self, address: RabbitMQAddress) -> None:
+        self._connector = connector = AMQPConnector(address, "topology")
+        self._publisher = publisher = ConfirmingPublisher(address)
+        self._catalog = catalog = RabbitMQCatalog(connector, publisher)
+        log = RabbitMQEventLog(connector, publisher)
+        self._topology = RabbitMQTopology(connector, catalog, log)
+        self._router = RabbitMQRouter(self._topology, publisher)
+        self.inspector = RabbitMQInspector(connector, catalog, log, self._topology, self._router)
 
     @property
     def backpressure(self) -> str | None:  # type: ignore[override]
@@ -40,19 +43,17 @@ class RabbitMQBroker(Broker):
         await self._topology.declare(queues)
 
     async def send(self, messages: Sequence[Outgoing]) -> dict[int, Exception]:
-        return await self._courier.send(
-            [consign(m.envelope, m.destination, m.due) for m in messages]
-        )
+        return await self._router.send([route(m.envelope, m.destination, m.due) for m in messages])
 
     def consumer(
         self, sources: Sequence[ConsumerSpec], listener: ConsumerListener
     ) -> RabbitMQConsumer:
-        session = Session(self._line.address, sources, listener, Relay(self._courier))
-        return RabbitMQConsumer(session, sources, self._line, self._catalog, self._publisher)
+        session = ConsumerSession(self._connector.address, sources, listener, self._router)
+        return RabbitMQConsumer(session, sources, self._connector, self._catalog, self._publisher)
 
     async def prune(self) -> None:
         """RabbitMQ trims its streams itself."""
 
     async def close(self) -> None:
         await self._publisher.close()
-        await self._line.close()
+        await self._connector.close()

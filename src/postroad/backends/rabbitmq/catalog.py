@@ -1,4 +1,7 @@
-"""What has been declared, since AMQP cannot list it: a stream with an entry for each change."""
+"""The record of what has been declared, which is needed because AMQP cannot list queues.
+
+It is a stream with one entry for each change. Applying the entries in order gives its contents.
+"""
 
 import asyncio
 from collections.abc import Sequence
@@ -8,39 +11,41 @@ import msgspec
 from msgspec import Struct
 
 from postroad.backends.rabbitmq import layout
-from postroad.backends.rabbitmq.channel import NOT_FOUND, Refused
-from postroad.backends.rabbitmq.link import Line
-from postroad.backends.rabbitmq.publisher import Publisher
+from postroad.backends.rabbitmq.channel import NOT_FOUND, AMQPRefusal
+from postroad.backends.rabbitmq.connection import AMQPConnector
+from postroad.backends.rabbitmq.publisher import ConfirmingPublisher
 from postroad.backends.rabbitmq.streams import Stream
 from postroad.backends.shared.records import Versioned, check_version, merged
 from postroad.core.errors import QueueFull
 from postroad.core.specs import EventSpec, QueueSpec
 
 
-class Entry(Struct, omit_defaults=True):
-    """One change. Fields are only ever added."""
+class CatalogEntry(Struct, omit_defaults=True):
+    """One change. Entries are stored, so fields may be added but never renamed or removed."""
 
     version: int
     claimed: QueueSpec | None = None
-    """About to be built. The first claim on a name fixes its shape."""
+    """A queue that is about to be declared. The first claim on a name fixes its shape."""
     built: QueueSpec | None = None
-    """Complete and safe to send to, with its history copied."""
+    """A queue that is fully declared, with its history copied, and so is safe to send to."""
     removing: str | None = None
-    """No longer complete, but listed until its last part is gone."""
+    """A queue that is being deleted. It stays listed until its last part is gone."""
     removed: str | None = None
     caught_up: str | None = None
-    """A history queue that has been worked off and deleted."""
+    """A history queue that has been fully consumed and deleted."""
     event: EventSpec | None = None
     tiers: int = 0
-    """So many delay tiers are safe to send to."""
+    """How many delay tiers are safe to send to."""
 
 
 def shape(queue: QueueSpec) -> int | None:
-    """What cannot change while a queue exists: its partitions, if it is ordered."""
+    """What cannot change while a queue exists: its partition count, or None if it is unordered."""
     return queue.partitions if queue.ordered else None
 
 
-class Contents:
+class CatalogContents:
+    """The state that results from applying catalog entries in order."""
+
     def __init__(self) -> None:
         self.queues: dict[str, QueueSpec] = {}
         self.built: set[str] = set()
@@ -48,11 +53,11 @@ class Contents:
         self.events: dict[str, EventSpec] = {}
         self.tiers = 0
 
-    def apply(self, entry: Entry) -> None:
+    def apply(self, entry: CatalogEntry) -> None:
         if entry.claimed:
             self.queues.setdefault(entry.claimed.name, entry.claimed)
         if entry.built:
-            self._note_built(entry.built)
+            self._apply_built(entry.built)
         if entry.removing:
             self.built.discard(entry.removing)
         if entry.removed and (queue := self.queues.pop(entry.removed, None)):
@@ -63,7 +68,7 @@ class Contents:
             self.events[entry.event.name] = entry.event
         self.tiers = max(self.tiers, entry.tiers)
 
-    def _note_built(self, queue: QueueSpec) -> None:
+    def _apply_built(self, queue: QueueSpec) -> None:
         known = self.queues.get(queue.name, queue)
         if shape(known) == shape(queue):
             self.queues[queue.name] = merged(known, queue)
@@ -72,39 +77,44 @@ class Contents:
                 self.histories.update(layout.histories(known))
 
 
-class StoredCatalog:
-    def __init__(self, line: Line, publisher: Publisher) -> None:
-        self._address = line.address
-        self._stream = Stream(layout.CATALOG, line, publisher)
-        self._using = asyncio.Lock()
-        self.contents = Contents()
-        """As of the last reading, with what this process has recorded since."""
+class RabbitMQCatalog:
+    """Reads the catalog stream and appends to it."""
 
-    async def read(self, *, exact: bool = False) -> Contents:
-        async with self._using:
-            contents = Contents()
+    def __init__(self, connector: AMQPConnector, publisher: ConfirmingPublisher) -> None:
+        self._address = connector.address
+        self._stream = Stream(layout.CATALOG, connector, publisher)
+        self._lock = asyncio.Lock()
+        self.contents = CatalogContents()
+        """The result of the last read, plus what this process has recorded since."""
+
+    async def read(self, *, exact: bool = False) -> CatalogContents:
+        """Read the whole catalog. `exact` is explained at `Stream.read`."""
+        async with self._lock:
+            contents = CatalogContents()
             try:
                 async with aclosing(self._stream.read("first", exact=exact)) as pages:
                     async for page in pages:
                         for message in page:
                             self._apply(message.body, contents)
-            except QueueFull:  # Blocked, so nothing has been added that we could have missed.
+            # Publishers are blocked, so nobody can have added an entry that we missed.
+            except QueueFull:
                 return self.contents
-            except Refused as refusal:
+            except AMQPRefusal as refusal:
                 if refusal.code != NOT_FOUND:
                     raise
             self.contents = contents
             return contents
 
-    async def record(self, entries: Sequence[Entry]) -> None:
+    async def record(self, entries: Sequence[CatalogEntry]) -> None:
         if entries:
-            async with self._using:
+            async with self._lock:
                 await self._stream.append([msgspec.json.encode(entry) for entry in entries])
                 for entry in entries:
                     self.contents.apply(entry)
 
-    def _apply(self, record: bytes, contents: Contents) -> None:
-        with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):  # Not one of ours.
+    def _apply(self, record: bytes, contents: CatalogContents) -> None:
+        # A record that Postroad did not write is skipped.
+        with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             version = msgspec.json.decode(record, type=Versioned).version
             check_version(f"The topology on {self._address}", version, layout.VERSION)
-            contents.apply(msgspec.json.decode(record, type=Entry))
+            contents.apply(msgspec.json.decode(record, type=CatalogEntry))

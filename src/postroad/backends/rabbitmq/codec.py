@@ -1,4 +1,7 @@
-"""Envelopes as AMQP properties and headers. What arrives may come from any producer."""
+"""Converting envelopes to and from AMQP properties and headers.
+
+An incoming message may come from any producer, so every value read from it is checked.
+"""
 
 import hashlib
 import math
@@ -16,7 +19,7 @@ from postroad.core.specs import QueueSpec
 Headers = dict[str, Any]
 
 DUE = "postroad-due"
-"""On a message whose delay is longer than one pass through the tiers."""
+"""When the delay ends. Only set if the delay is longer than one pass through the tiers."""
 _PUBLISHED_AT = "postroad-published-at"
 _KEY = "postroad-key"
 _PARENT_ID = "postroad-parent-id"
@@ -28,15 +31,16 @@ _TRACEBACK = "postroad-traceback"
 _ATTEMPTS = "postroad-attempts"
 _FAILED_AT = "postroad-failed-at"
 
-_MARK = "postroad:mark"
+_MARKER = "postroad:mark"
 _PERSISTENT = 2
 _NOT_CARRIED = ("postroad-", "x-")
-"""The broker's own would mislead if they were published again: x-delivery-count and x-death."""
-_LAST_MOMENT = 2**37
+"""Prefixes of headers that are not copied to a retry or dead letter. Ours are written afresh, and
+the broker's (x-delivery-count, x-death) would be wrong on a new message."""
+_MAX_TIMESTAMP = 2**37
 
 
-def to_properties(envelope: Envelope, more: Headers | None = None) -> BasicProperties:
-    # As text, since clients differ on AMQP's floating-point types.
+def to_properties(envelope: Envelope, extra_headers: Headers | None = None) -> BasicProperties:
+    # The time is sent as text, because clients disagree on AMQP's floating-point types.
     headers: Headers = {_PUBLISHED_AT: repr(envelope.published_at)}
     if envelope.key is not None:
         headers[_KEY] = envelope.key
@@ -44,8 +48,8 @@ def to_properties(envelope: Envelope, more: Headers | None = None) -> BasicPrope
         headers[_PARENT_ID] = envelope.parent_id
     if envelope.headers:
         headers |= envelope.headers
-    if more:
-        headers |= more
+    if extra_headers:
+        headers |= extra_headers
     return BasicProperties(
         content_type="application/json",
         delivery_mode=_PERSISTENT,
@@ -58,6 +62,7 @@ def to_properties(envelope: Envelope, more: Headers | None = None) -> BasicPrope
 
 
 def progress_headers(attempt: int, crashes: int, redelivered: bool) -> Headers:
+    """The headers that carry a message's counters over to its republished copy."""
     return {_ATTEMPT: attempt, _CRASHES: crashes, _REDELIVERED: redelivered}
 
 
@@ -70,27 +75,27 @@ def failure_headers(dead: Dead) -> Headers:
     }
 
 
-def mark_properties() -> BasicProperties:
-    """For a message that is no event or task, and only marks a place."""
-    return BasicProperties(delivery_mode=_PERSISTENT, message_id=new_id(), type=_MARK)
+def marker_properties() -> BasicProperties:
+    """The properties of a marker: an empty message that marks a position in a queue or stream."""
+    return BasicProperties(delivery_mode=_PERSISTENT, message_id=new_id(), type=_MARKER)
 
 
-def is_mark(message: Incoming) -> bool:
-    return bool(message.properties.type == _MARK and not message.body)
+def is_marker(message: Incoming) -> bool:
+    return bool(message.properties.type == _MARKER and not message.body)
 
 
-def to_envelope(message: Incoming, queue: QueueSpec, undated: float | None = None) -> Envelope:
-    """`undated` is the time for a message that has none. The default is now."""
+def to_envelope(message: Incoming, queue: QueueSpec, default_time: float | None = None) -> Envelope:
+    """Decode a message. One without a timestamp gets `default_time`, or else the current time."""
     method, properties, body = message
     headers = properties.headers or {}
-    published_at = _moment(headers.get(_PUBLISHED_AT))
+    published_at = _timestamp(headers.get(_PUBLISHED_AT))
     name, key = _label(properties.type) or "", headers.get(_KEY)
     if published_at is None:
         name = _foreign_name(queue, method.exchange, name)
         key = key if is_label(key) else key_in(body, queue, name)
         tid = tid_in(body) or _label(properties.correlation_id)
-        published_at = _moment(properties.timestamp) or (
-            time.time() if undated is None else undated
+        published_at = _timestamp(properties.timestamp) or (
+            time.time() if default_time is None else default_time
         )
     else:
         tid = _label(properties.correlation_id)
@@ -107,7 +112,7 @@ def to_envelope(message: Incoming, queue: QueueSpec, undated: float | None = Non
 
 
 def to_delivery(message: Incoming, queue: QueueSpec) -> Delivery:
-    """It has no receipt yet."""
+    """Decode a message with its attempt and crash counts. The caller sets the receipt."""
     delivery = Delivery(queue.name, to_envelope(message, queue), 1, 0, False, None)
     headers = message.properties.headers
     if headers and _ATTEMPT in headers:
@@ -115,13 +120,13 @@ def to_delivery(message: Incoming, queue: QueueSpec) -> Delivery:
         delivery.crashes = _count(headers.get(_CRASHES))
         delivery.redelivered = headers.get(_REDELIVERED) is True
     if message.method.redelivered:
-        delivery.crashes += times_returned(message)
+        delivery.crashes += times_requeued(message)
         delivery.redelivered = True
     return delivery
 
 
-def times_returned(message: Incoming) -> int:
-    """How often the queue has had it back unacked. A classic queue tells only whether it has."""
+def times_requeued(message: Incoming) -> int:
+    """How often the message went back to its queue unacked. A classic queue reports at most 1."""
     if not message.method.redelivered:
         return 0
     return _count((message.properties.headers or {}).get("x-delivery-count", 1))
@@ -135,7 +140,8 @@ def due_of(message: Incoming) -> float | None:
 def to_dead_letter(message: Incoming, queue: QueueSpec, receipt: object) -> DeadLetter:
     envelope = to_envelope(message, queue)
     if not is_label(message.properties.message_id):
-        # The broker put it here, without an id. It needs the same one at each reading.
+        # RabbitMQ dead-lettered a message that has no id. Its id must be the same every time it is
+        # listed, so it is derived from the body.
         envelope.id = hashlib.sha256(message.body).hexdigest()[:32]
     headers = message.properties.headers or {}
     reason = headers.get("x-last-death-reason", "no reason given")
@@ -144,7 +150,7 @@ def to_dead_letter(message: Incoming, queue: QueueSpec, receipt: object) -> Dead
         error=str(headers.get(_ERROR, f"Dead-lettered by RabbitMQ: {reason}")),
         traceback=str(headers.get(_TRACEBACK, "")),
         attempts=_count(headers.get(_ATTEMPTS)),
-        failed_at=_moment(headers.get(_FAILED_AT)) or envelope.published_at,
+        failed_at=_timestamp(headers.get(_FAILED_AT)) or envelope.published_at,
         receipt=receipt,
     )
 
@@ -178,6 +184,6 @@ def _number(value: Any) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def _moment(value: object) -> float | None:
+def _timestamp(value: object) -> float | None:
     number = _number(value)
-    return number if number is not None and 0 <= number < _LAST_MOMENT else None
+    return number if number is not None and 0 <= number < _MAX_TIMESTAMP else None

@@ -1,7 +1,8 @@
-"""What a partition's owner tells the next one about the messages that it leaves unacked.
+"""Notes from a partition's owner to the next owner, about the messages that it leaves unacked.
 
-They must go back in place to keep their order, and RabbitMQ counts that like a crash. A note says
-that it was none, and keeps the attempt and the time of a retry that was waiting.
+To keep their order, those messages must be requeued in place, and RabbitMQ counts a requeue just as
+it counts a crash. So a stopping worker records its requeues in `Q:handovers`, and the next owner
+does not count them as crashes. A note also keeps the attempt and due time of a waiting retry.
 """
 
 import asyncio
@@ -16,61 +17,66 @@ from postroad.core.errors import PostroadError
 from postroad.core.log import log
 from postroad.core.text import summarise
 
-_MOST_NOTES = 50_000
-_PATIENCE = 5.0
+_MAX_NOTES = 50_000
+_TIMEOUT = 5.0
 
 
-class Note(Struct, array_like=True, gc=False):
-    """Fields are only ever added, at the end."""
+class HandoverNote(Struct, array_like=True, gc=False):
+    """One requeued message. Notes are stored as arrays, so new fields must go at the end."""
 
     id: str
     returns: int
-    """The delivery count that the message will come back with. Any more than that are crashes."""
+    """The delivery count that the message will come back with. Anything above it is a crash."""
     attempt: int
     crashes: int
     redelivered: bool
     due: float
 
 
-_decode_notes = msgspec.json.Decoder(list[Note]).decode
+_decode_notes = msgspec.json.Decoder(list[HandoverNote]).decode
 
 
-class Handovers:
-    """Order never depends on a note, so nothing waits long for one to be written or read."""
+class HandoverLog:
+    """One queue's stream of notes, with the latest notes cached in memory.
+
+    Key order never depends on a note, so reads and writes give up after a short timeout.
+    """
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
-        self._notes: dict[str, Note] = {}
+        self._notes: dict[str, HandoverNote] = {}
         self._position: Offset = "first"
         self._reading = asyncio.Lock()
 
-    def find(self, message_id: str) -> Note | None:
+    def find(self, message_id: str) -> HandoverNote | None:
         return self._notes.get(message_id)
 
-    def remember(self, notes: Sequence[Note]) -> None:
+    def remember(self, notes: Sequence[HandoverNote]) -> None:
         for note in notes:
             self._notes.pop(note.id, None)
             self._notes[note.id] = note
-        if len(self._notes) > _MOST_NOTES:
-            self._notes = dict(list(self._notes.items())[-_MOST_NOTES // 2 :])
+        if len(self._notes) > _MAX_NOTES:
+            self._notes = dict(list(self._notes.items())[-_MAX_NOTES // 2 :])
 
-    async def write(self, notes: Sequence[Note]) -> None:
+    async def write(self, notes: Sequence[HandoverNote]) -> None:
         self.remember(notes)
         try:
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(_TIMEOUT):
                 await self._stream.append([msgspec.json.encode(notes)])
         except (PostroadError, TimeoutError) as error:
             log.debug("Could not write to %s: %s", self._stream.name, summarise(error))
 
     async def catch_up(self) -> None:
+        """Read the notes that were written since the last call."""
         try:
-            async with asyncio.timeout(_PATIENCE), self._reading:
+            async with asyncio.timeout(_TIMEOUT), self._reading:
                 await self._read()
         except (PostroadError, TimeoutError) as error:
             log.debug("Could not read %s: %s", self._stream.name, summarise(error))
 
     async def _read(self) -> None:
-        # From the last one read, not the next, so that the stream always has something to send.
+        # Start at the last record read, not after it, so that the stream has something to send and
+        # the read does not wait.
         start = self._position
         async with aclosing(self._stream.read(start, exact=False)) as pages:
             async for page in pages:

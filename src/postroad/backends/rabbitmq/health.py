@@ -1,13 +1,13 @@
-"""What `doctor` says of a broker's alarms, policies and stray messages."""
+"""The health checks that `doctor` runs on RabbitMQ: alarms, policies and unrouted messages."""
 
 import re
 
 from postroad.backends.rabbitmq import layout
-from postroad.backends.rabbitmq.management import VARIABLE, Management, Policy
+from postroad.backends.rabbitmq.management import API_VARIABLE, ManagementAPI, RabbitMQPolicy
 from postroad.core.text import counted
 from postroad.ports.broker import Finding
 
-_HARMFUL = {
+_HARMFUL_POLICY_KEYS = {
     "message-ttl": "dead-letters messages that wait too long",
     "expires": "deletes idle queues with their messages",
     "delivery-limit": "dead-letters the neighbours of a message that kills workers",
@@ -16,7 +16,7 @@ _HARMFUL = {
 }
 
 
-async def check(management: Management, queues: list[str]) -> list[Finding]:
+async def check_policies_and_alarms(management: ManagementAPI, queues: list[str]) -> list[Finding]:
     policies = await management.policies()
     if policies is None:
         return [
@@ -25,10 +25,10 @@ async def check(management: Management, queues: list[str]) -> list[Finding]:
                 "unchecked-settings",
                 "RabbitMQ's policies, alarms and unacked messages cannot be seen from here.",
                 "AMQP does not tell them, and no management API answered.",
-                f"Set {VARIABLE}, as in http://host:15672, for a user with the monitoring tag.",
+                f"Set {API_VARIABLE}, as in http://host:15672, for a user with the monitoring tag.",
             )
         ]
-    findings = [finding for policy in policies for finding in _harm_of(policy, queues)]
+    findings = [finding for policy in policies for finding in _check_policy(policy, queues)]
     for node in await management.nodes() or ():
         if alarm := "memory" if node.mem_alarm else "disk" if node.disk_free_alarm else None:
             findings.append(
@@ -43,7 +43,7 @@ async def check(management: Management, queues: list[str]) -> list[Finding]:
     return findings
 
 
-def unrouted(count: int) -> Finding:
+def unrouted_finding(count: int) -> Finding:
     return Finding(
         "warning",
         "unrouted-delays",
@@ -54,10 +54,11 @@ def unrouted(count: int) -> Finding:
     )
 
 
-def _harm_of(policy: Policy, queues: list[str]) -> list[Finding]:
+def _check_policy(policy: RabbitMQPolicy, queues: list[str]) -> list[Finding]:
     try:
         matched = [queue for queue in queues if re.search(policy.pattern, queue)]
-    except re.error:  # Erlang's syntax has more than Python's.
+    # Erlang accepts some patterns that Python does not.
+    except re.error:
         return []
     if not matched or policy.apply_to not in ("all", "queues", "quorum_queues"):
         return []
@@ -65,10 +66,10 @@ def _harm_of(policy: Policy, queues: list[str]) -> list[Finding]:
         Finding(
             "problem" if key == "expires" else "warning",
             "unsafe-setting",
-            f"A policy {_HARMFUL[key]}.",
+            f"A policy {_HARMFUL_POLICY_KEYS[key]}.",
             f"The policy {policy.name!r} sets {key}, and matches {', '.join(matched[:5])}.",
             f"Take {key} out of it, or narrow its pattern.",
         )
         for key in policy.definition
-        if key in _HARMFUL
+        if key in _HARMFUL_POLICY_KEYS
     ]

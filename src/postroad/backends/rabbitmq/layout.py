@@ -1,6 +1,10 @@
-"""The names and routes of the topology. Every later release must find them as they are here.
+"""The names and routing keys of the topology. They are stored, so no release may change them.
 
-A user's names hold no colon, so ours cannot collide with them.
+Users' names cannot contain a colon, so the names made here never collide with theirs.
+
+A delayed message passes through delay tiers. A tier is a queue that holds each message for a fixed
+time and then passes it down. An ordered queue is split into partitions: a key hashes to one of 1024
+buckets, and each partition takes a range of buckets.
 """
 
 import math
@@ -13,8 +17,9 @@ from postroad.core.specs import QueueSpec
 VERSION = 1
 CATALOG = "postroad:catalog"
 DELAYS_END = "postroad:delay:end"
+"""The exchange that leads from the lowest tier to each queue."""
 UNROUTED = "postroad:unrouted"
-"""Keeps delayed messages whose queue has gone, which would otherwise stall their tier."""
+"""Keeps delayed messages whose queue was deleted. They would otherwise stall their tier."""
 
 TIERS = 24
 TICK = 0.125
@@ -33,6 +38,7 @@ def partition(queue: str, number: int) -> str:
 
 
 def history(queue: str, number: int) -> str:
+    """The queue that holds a partition's past events, for a subscription with a `start`."""
     return f"{queue}:{number}:history"
 
 
@@ -59,7 +65,7 @@ def log(topic: str) -> str:
 
 
 def tier(level: int) -> str:
-    """A queue, and the exchange in front of it."""
+    """The name of a delay tier's queue, and of the exchange in front of it."""
     return f"postroad:delay:{level}"
 
 
@@ -82,7 +88,7 @@ def partition_of(envelope: Envelope, queue: QueueSpec) -> int:
 
 
 def bucket_key(envelope: Envelope) -> str:
-    """An event's routing key. It is in bits so that a few patterns cover any range of buckets."""
+    """An event's routing key: its bucket in bits, so that a few patterns cover any range."""
     return ".".join(f"{bucket_of(envelope):0{_BUCKET_BITS}b}")
 
 
@@ -109,12 +115,15 @@ def delay_key(ticks: int, queue: str) -> str:
 
 
 def tier_pattern(level: int, bit: int) -> str:
+    """The binding key that matches delays which have `bit` at this tier's position."""
     return f"{'*.' * (TIERS - 1 - level)}{bit}.#"
 
 
 def arrival_pattern(queue: str) -> str:
+    """The binding key that matches every delayed message for a queue."""
     return f"{'*.' * TIERS}{queue}"
 
 
 def destination_in(key: str) -> str:
+    """The queue's name in a key made by `delay_key`."""
     return key[2 * TIERS :]

@@ -1,6 +1,5 @@
-"""What only the management API tells: unacked messages, policies and alarms."""
+"""A client for the management API. Only that API shows unacked counts, policies and alarms."""
 
-import asyncio
 import base64
 import math
 import os
@@ -12,62 +11,65 @@ from urllib.request import Request, urlopen
 
 import msgspec
 
-from postroad.backends.rabbitmq.address import Address
+from postroad.backends.rabbitmq.address import RabbitMQAddress
 from postroad.core.log import log
+from postroad.runtime.threads import run_blocking
 
 T = TypeVar("T")
 
-VARIABLE = "POSTROAD_RABBITMQ_API"
-_FRESH_FOR = 2.0
-"""The API's own figures are some seconds old anyway."""
+API_VARIABLE = "POSTROAD_RABBITMQ_API"
+_CACHE_TIME = 2.0
+"""Caching costs little, since the API's own figures are a few seconds old."""
 _TIMEOUT = 3.0
 
 
-class _Figures(msgspec.Struct):
+class _QueueCounts(msgspec.Struct):
     name: str
     messages_unacknowledged: int = 0
 
 
-class Policy(msgspec.Struct, rename="kebab"):
+class RabbitMQPolicy(msgspec.Struct, rename="kebab"):
     name: str
     pattern: str
     definition: dict[str, object]
     apply_to: str = "all"
 
 
-class Node(msgspec.Struct):
+class RabbitMQNode(msgspec.Struct):
     name: str
     mem_alarm: bool = False
     disk_free_alarm: bool = False
 
 
-class Management:
-    def __init__(self, address: Address) -> None:
+class ManagementAPI:
+    """Each method returns None if the API is not configured or does not answer."""
+
+    def __init__(self, address: RabbitMQAddress) -> None:
         self._address = address
         self._vhost = quote(address.vhost, safe="")
         self._unacked: dict[str, int] | None = None
-        self._asked_at = -math.inf
+        self._fetched_at = -math.inf
         self._warned = False
 
     async def unacked(self) -> dict[str, int] | None:
-        """By queue. This and the next two are None unless the API is given and answers."""
-        if time.monotonic() - self._asked_at > _FRESH_FOR:
+        """The number of unacked messages in each queue."""
+        if time.monotonic() - self._fetched_at > _CACHE_TIME:
             path = f"queues/{self._vhost}?columns=name,messages_unacknowledged"
-            queues = await self._ask(path, list[_Figures])
+            queues = await self._get(path, list[_QueueCounts])
             found = {queue.name: queue.messages_unacknowledged for queue in queues or ()}
-            self._unacked, self._asked_at = None if queues is None else found, time.monotonic()
+            self._unacked, self._fetched_at = None if queues is None else found, time.monotonic()
         return self._unacked
 
-    async def policies(self) -> list[Policy] | None:
-        return await self._ask(f"policies/{self._vhost}", list[Policy])
+    async def policies(self) -> list[RabbitMQPolicy] | None:
+        return await self._get(f"policies/{self._vhost}", list[RabbitMQPolicy])
 
-    async def nodes(self) -> list[Node] | None:
-        return await self._ask("nodes", list[Node])
+    async def nodes(self) -> list[RabbitMQNode] | None:
+        return await self._get("nodes", list[RabbitMQNode])
 
-    async def _ask(self, path: str, kind: type[T]) -> T | None:
-        if url := os.environ.get(VARIABLE):
+    async def _get(self, path: str, kind: type[T]) -> T | None:
+        if url := os.environ.get(API_VARIABLE):
             try:
-                answer = await asyncio.to_thread(self._fetch, url, path)
+                answer = await run_blocking(self._fetch, url, path)
                 return msgspec.json.decode(answer, type=kind)
             except (OSError, HTTPException, ValueError) as error:
                 self._warn(error)
@@ -85,7 +87,7 @@ class Management:
             login = unquote(f"{parts.username}:{parts.password or ''}")
         host, prefix = parts.netloc.rpartition("@")[2], parts.path.rstrip("/").removesuffix("/api")
         request = Request(f"{parts.scheme}://{host}{prefix}/api/{path}")
-        # Unredirected, so that the password goes to this host alone.
+        # The header is left off redirects, so that the password goes only to this host.
         credentials = base64.b64encode(login.encode()).decode()
         request.add_unredirected_header("Authorization", f"Basic {credentials}")
         with urlopen(request, timeout=_TIMEOUT) as response:
@@ -94,10 +96,12 @@ class Management:
     def _warn(self, error: Exception) -> None:
         if not self._warned:
             self._warned = True
-            # Errors about the URL itself quote it, password and all.
-            why = error if isinstance(error, OSError) else "it does not lead to the management API"
+            # An error about the URL would quote it with its password, so it is not shown.
+            reason = (
+                error if isinstance(error, OSError) else "it does not lead to the management API"
+            )
             log.warning(
                 "Unacked messages cannot be counted through %s: %s. Write it like"
                 " http://user:password@host:15672, with the password percent-encoded.",
-                *(VARIABLE, why),
+                *(API_VARIABLE, reason),
             )

@@ -1,142 +1,127 @@
-"""Consuming an ordered queue: its partitions feed one set of lanes."""
+"""Consuming a queue in key order. The readers of all its partitions feed one set of lanes."""
 
 import asyncio
 import math
 import time
 from functools import partial
 
-from postroad.backends.rabbitmq import layout
-from postroad.backends.rabbitmq.catalog import Entry, StoredCatalog
 from postroad.backends.rabbitmq.channel import Channel, Incoming
 from postroad.backends.rabbitmq.codec import due_of, to_envelope
-from postroad.backends.rabbitmq.courier import consign
-from postroad.backends.rabbitmq.handovers import Handovers
-from postroad.backends.rabbitmq.link import Line
-from postroad.backends.rabbitmq.partition import PREFETCH, Partition
-from postroad.backends.rabbitmq.reader import PATIENCE, Reader, Session
-from postroad.backends.shared.lanes import Lanes
+from postroad.backends.rabbitmq.partition import PREFETCH, OrderedQueueState, PartitionReader
+from postroad.backends.rabbitmq.reader import IDLE_TIMEOUT, ConsumerSession, QueueReader
+from postroad.backends.rabbitmq.router import route
 from postroad.core.envelope import Delivery
 from postroad.core.outcomes import Dead, Outcome
-from postroad.core.specs import QueueSpec
 from postroad.ports.broker import Credit
 
 
 class OrderedQueue:
-    def __init__(
-        self,
-        session: Session,
-        spec: QueueSpec,
-        line: Line,
-        catalog: StoredCatalog,
-        handovers: Handovers,
-    ) -> None:
-        self._session = session
-        self.spec = spec
-        self.line = line
-        self.catalog = catalog
-        self.handovers = handovers
-        self.lanes: Lanes[Partition] = Lanes()
-        self.wanted = False
-        self._demanded_at = 0.0
-        self._alarm: asyncio.TimerHandle | None = None
-        self._alarm_at = math.inf
-        self._partitions = [Partition(session, self, n) for n in range(spec.partitions)]
-        self.readers: list[Reader] = [*self._partitions, _Inlet(session, self)]
+    """Hands the worker the next message of each key, and passes outcomes to their partitions."""
 
-    def take(self, demand: Credit) -> list[Delivery]:
-        self._demanded_at = time.monotonic()
-        if not self.wanted:
-            self.wanted = True
-            self._poke_all()
-        taken = self.lanes.take(demand.count, demand.bytes, time.monotonic())
-        self._set_alarm()
+    def __init__(self, session: ConsumerSession, shared: OrderedQueueState) -> None:
+        self._session = session
+        self._shared = shared
+        self._lanes = shared.lanes
+        self._requested_at = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_due = math.inf
+        numbers = range(shared.spec.partitions)
+        self._partitions = [PartitionReader(session, shared, number) for number in numbers]
+        self.readers = [*self._partitions, _ForeignMessageReader(session, shared)]
+
+    def take(self, credit: Credit) -> list[Delivery]:
+        self._requested_at = time.monotonic()
+        if not self._shared.wanted:
+            self._shared.wanted = True
+            self._wake_readers()
+        taken = self._lanes.take(credit.count, credit.bytes, time.monotonic())
+        self._set_timer()
         return taken
 
     def settle(self, outcome: Outcome) -> None:
-        place = self.lanes.settle(outcome, time.monotonic())
-        if place is None:
-            self._set_alarm()
-            if not self.wanted:
-                outcome.delivery.receipt.partition.poke()
+        entry = self._lanes.settle(outcome, time.monotonic())
+        if entry is None:
+            self._set_timer()
+            if not self._shared.wanted:
+                outcome.delivery.receipt.partition.wake()
         elif isinstance(outcome, Dead):
-            place.partition.bury(place, outcome)
+            entry.partition.dead_letter(entry, outcome)
         else:
-            place.partition.ack(place)
+            entry.partition.ack(entry)
 
-    def tend(self) -> None:
-        """Called now and then: notice what no event announces."""
+    def check_demand(self) -> None:
+        """Give up the partitions if the worker has stopped taking their ready messages.
+
+        This also has each owned partition check whether another worker is waiting for it.
+        """
         now = time.monotonic()
-        holders = [each for each in self._partitions if self.lanes.entries(each)]
-        undemanded = now - self._demanded_at > PATIENCE
+        owned = [each for each in self._partitions if self._lanes.entries(each)]
+        is_idle = now - self._requested_at > IDLE_TIMEOUT
         if (
-            undemanded
-            and not any(self.lanes.is_busy(each) for each in holders)
-            and any(each.has_work(now - PATIENCE) for each in holders)
+            is_idle
+            and not any(self._lanes.is_busy(each) for each in owned)
+            and any(each.has_work(now - IDLE_TIMEOUT) for each in owned)
         ):
             self.stop()
             self._session.listener.wake()
-        for partition in holders:
-            partition.poke()
+        for partition in owned:
+            partition.wake()
 
     def stop(self) -> None:
-        """Hand each partition over once nothing of it runs, until the next demand."""
-        self.wanted = False
-        self._poke_all()
+        """Hand over each partition once none of its messages is running. `take` resumes."""
+        self._shared.wanted = False
+        self._wake_readers()
 
     def has_work(self, by: float) -> bool:
         return any(partition.has_work(by) for partition in self._partitions)
 
-    def queues_that_flow(self, by: float) -> list[str]:
-        return [self.spec.name, *(q for p in self._partitions for q in p.queues_that_flow(by))]
+    def unblocked_queues(self, by: float) -> list[str]:
+        names = [name for partition in self._partitions for name in partition.unblocked_queues(by)]
+        return [self._shared.spec.name, *names]
 
-    async def note_caught_up(self, history: str) -> None:
-        known = await self.catalog.read()
-        if history in known.histories and await self.line.look_up(history) is None:
-            await self.catalog.record([Entry(layout.VERSION, caught_up=history)])
-
-    def _poke_all(self) -> None:
+    def _wake_readers(self) -> None:
         for reader in self.readers:
-            reader.poke()
+            reader.wake()
 
-    def _set_alarm(self) -> None:
-        if (due := self.lanes.next_due) < self._alarm_at:
-            if self._alarm is not None:
-                self._alarm.cancel()
+    def _set_timer(self) -> None:
+        """Arrange to wake the worker when the earliest retry is due."""
+        if (due := self._lanes.next_due) < self._timer_due:
+            if self._timer is not None:
+                self._timer.cancel()
             delay = max(due - time.monotonic(), 0.001)
-            self._alarm = asyncio.get_running_loop().call_later(delay, self._ring)
-            self._alarm_at = due
+            self._timer = asyncio.get_running_loop().call_later(delay, self._on_timer)
+            self._timer_due = due
 
-    def _ring(self) -> None:
-        self._alarm_at = math.inf
+    def _on_timer(self) -> None:
+        self._timer_due = math.inf
         self._session.listener.wake()
 
 
-class _Inlet(Reader):
-    """Moves what foreign producers put in the queue itself to the partition of its key."""
+class _ForeignMessageReader(QueueReader):
+    """Moves messages that were published to the queue itself into the partition of their key."""
 
-    def __init__(self, session: Session, owner: OrderedQueue) -> None:
-        super().__init__(session, owner.spec.name)
-        self._owner = owner
-        self._leaving = False
+    def __init__(self, session: ConsumerSession, shared: OrderedQueueState) -> None:
+        super().__init__(session, shared.spec.name)
+        self._shared = shared
+        self._closing = False
 
-    async def _adjust(self) -> None:
-        if self._owner.wanted and self._channel is None:
+    async def _reconcile(self) -> None:
+        if self._shared.wanted and self._channel is None:
             channel = await self._open_channel()
             await channel.consume(self._queue, PREFETCH, partial(self._receive, channel))
-        elif not self._owner.wanted and self._channel is not None:
-            self._leaving = True
-            await self._session.relay.finish()
+        elif not self._shared.wanted and self._channel is not None:
+            self._closing = True
+            await self._session.flush_copies()
             self._close_channel()
-            self._leaving = False
+            self._closing = False
 
     def _receive(self, channel: Channel, message: Incoming) -> None:
-        if self._leaving:  # It goes back at the close, as do all after it.
+        # Closing the channel requeues this message and all later ones, in order.
+        if self._closing:
             return
-        spec = self._owner.spec
-        copy = consign(to_envelope(message, spec), spec, due_of(message))
-        self._session.relay.forward(
-            copy, channel, partial(channel.ack, message.method.delivery_tag)
-        )
+        spec = self._shared.spec
+        copy = route(to_envelope(message, spec), spec, due_of(message))
+        self._session.republish(copy, channel, partial(channel.ack, message.method.delivery_tag))
 
-    def _forget_messages(self) -> None:
-        """The relay drops the errands of a closed channel."""
+    def _on_messages_lost(self) -> None:
+        """Nothing to forget: the republisher drops the copies from a closed channel."""

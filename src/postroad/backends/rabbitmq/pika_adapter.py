@@ -1,4 +1,4 @@
-"""pika, adjusted. All that reaches past its public interface is in this file."""
+"""Postroad's changes to pika. Every use of pika's private interface is in this file."""
 
 import asyncio
 import logging
@@ -12,7 +12,9 @@ from pika.spec import Basic
 _quiet_threads: set[threading.Thread] = set()
 
 
-class Client(AsyncioConnection):
+class PikaConnection(AsyncioConnection):
+    """pika's asyncio connection, with batched writes and a faster path for deliveries."""
+
     def __init__(self, parameters: Any, **callbacks: Any) -> None:
         self._unsent: list[bytes] = []
         self._loop = asyncio.get_running_loop()
@@ -20,12 +22,12 @@ class Client(AsyncioConnection):
         super().__init__(parameters, custom_ioloop=self._loop, **callbacks)
 
     def abort(self, error: Exception) -> None:
-        """Drop the socket without a word, which `close` cannot do."""
+        """Drop the socket without the closing handshake, which `close` always performs."""
         if not self.is_closed:
             self._terminate_stream(error)
 
     def _adapter_emit_data(self, data: bytes) -> None:
-        # One write for each turn of the loop, where pika would make one for each frame.
+        # pika writes each frame separately. We write once for each turn of the event loop.
         if not self._unsent:
             self._loop.call_soon(self._write)
         self._unsent.append(data)
@@ -38,27 +40,34 @@ class Client(AsyncioConnection):
     def _process_frame(self, frame: Any) -> None:
         kind = type(frame)
         if kind is Header:
-            # pika would reject a message whose headers nest too deep, or drop the connection over
-            # it. This way it arrives without its properties.
+            # If a message's headers nest too deeply, pika rejects it or drops the connection. With
+            # the error cleared, the message arrives without its properties instead.
             frame.decode_error = None
         if (
             kind is Header
             or kind is Body
             or (kind is Method and type(frame.method) is Basic.Deliver)
         ):
-            self._deliver_frame_to_channel(frame)  # Without a search for callbacks that none has.
+            # This skips pika's search for frame callbacks, since deliveries have none.
+            self._deliver_frame_to_channel(frame)
         else:
             super()._process_frame(frame)
 
 
 def close_without_cancelling(channel: Any) -> None:
-    """pika cancels consumers first, which lets a successor overtake their unacked messages."""
+    """Close a channel without cancelling its consumers first, as pika would.
+
+    After a cancel, the next consumer could get newer messages before our unacked ones are requeued.
+    """
     channel._consumers.clear()
     channel.close()
 
 
 def _silence_pika() -> None:
-    """On this thread only, since the user may use pika too. We report its errors ourselves."""
+    """Drop pika's log records on this thread, because Postroad reports those errors itself.
+
+    Other threads keep theirs, since the application may use pika too.
+    """
     if threading.current_thread() not in _quiet_threads:
         _quiet_threads.add(threading.current_thread())
         for name in list(logging.root.manager.loggerDict):

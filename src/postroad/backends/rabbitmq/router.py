@@ -1,33 +1,36 @@
-"""Getting messages to their queues: routed, with what they need declared, and confirmed."""
+"""Sending a message: choose its exchange and routing key, declare its destination, publish."""
 
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from postroad.backends.rabbitmq import layout
-from postroad.backends.rabbitmq.channel import Refused
+from postroad.backends.rabbitmq.channel import AMQPRefusal
 from postroad.backends.rabbitmq.codec import DUE, Headers, failure_headers, to_properties
-from postroad.backends.rabbitmq.publisher import Publication, Publisher
-from postroad.backends.rabbitmq.topology import Destination, Topology
+from postroad.backends.rabbitmq.publisher import ConfirmingPublisher, Publication
+from postroad.backends.rabbitmq.topology import Destination, RabbitMQTopology
 from postroad.core.envelope import Envelope
 from postroad.core.errors import ConfigError
 from postroad.core.outcomes import Dead
 from postroad.core.specs import EventSpec, QueueSpec
 
 
-class Consignment(NamedTuple):
+class RoutedMessage(NamedTuple):
+    """A message that is ready to publish, with what must be declared before that."""
+
     publication: Publication
     destination: Destination
     tiers: int = 0
     """How many delay tiers must exist for it."""
 
 
-def consign(
+def route(
     envelope: Envelope,
     destination: Destination,
     due: float | None = None,
     headers: Headers | None = None,
-) -> Consignment:
+) -> RoutedMessage:
+    """Address a message to its event's exchange, a delay tier, a partition or its queue."""
     exchange, tiers = "", 0
     if isinstance(destination, EventSpec):
         exchange, key = destination.name, layout.bucket_key(envelope)
@@ -42,43 +45,54 @@ def consign(
     else:
         key = destination.name
     publication = Publication(exchange, key, envelope.body, to_properties(envelope, headers))
-    return Consignment(publication, destination, tiers)
+    return RoutedMessage(publication, destination, tiers)
 
 
-def consign_dead(dead: Dead, queue: QueueSpec) -> Consignment:
+def route_dead(dead: Dead, queue: QueueSpec) -> RoutedMessage:
+    """Address a failed message to its queue's dead-letter queue."""
     envelope = dead.delivery.envelope
     properties = to_properties(envelope, failure_headers(dead))
-    return Consignment(Publication("", layout.dead(queue.name), envelope.body, properties), queue)
+    return RoutedMessage(Publication("", layout.dead(queue.name), envelope.body, properties), queue)
 
 
-class Courier:
-    def __init__(self, topology: Topology, publisher: Publisher) -> None:
+class RabbitMQRouter:
+    """Publishes routed messages, after declaring whatever they need."""
+
+    def __init__(self, topology: RabbitMQTopology, publisher: ConfirmingPublisher) -> None:
         self._topology = topology
         self.publisher = publisher
 
-    async def send(self, consignments: Sequence[Consignment]) -> dict[int, Exception]:
-        """Return the errors of refused ones, by index. After `Unavailable`, any may be stored."""
-        try:
-            return await self._try(consignments)
-        except Refused:
-            # A part was deleted since we last looked, or a message is too large. All go again.
-            self._topology.forget()
-            return await self._try(consignments)
+    async def send(self, messages: Sequence[RoutedMessage]) -> dict[int, Exception]:
+        """Return the errors of refused messages by index.
 
-    async def _try(self, consignments: Sequence[Consignment]) -> dict[int, Exception]:
-        refused = await self._prepare(consignments)
-        indexes = [index for index in range(len(consignments)) if index not in refused]
-        errors = await self.publisher.publish([consignments[at].publication for at in indexes])
-        for at, error in errors.items():
-            if isinstance(error, Refused):
+        If this raises `Unavailable`, any of the messages may have been stored.
+        """
+        try:
+            return await self._publish(messages)
+        except AMQPRefusal:
+            # A queue or exchange was deleted after we declared it, or a message is too large.
+            # Either way the whole batch is sent again.
+            self._topology.clear_cache()
+            return await self._publish(messages)
+
+    async def _publish(self, messages: Sequence[RoutedMessage]) -> dict[int, Exception]:
+        refused = await self._prepare(messages)
+        indexes = [index for index in range(len(messages)) if index not in refused]
+        publications = [messages[index].publication for index in indexes]
+        errors = await self.publisher.publish(publications)
+        for position, error in errors.items():
+            if isinstance(error, AMQPRefusal):
                 raise error
-            refused[indexes[at]] = error
+            refused[indexes[position]] = error
         return refused
 
-    async def _prepare(self, consignments: Sequence[Consignment]) -> dict[int, Exception]:
-        """A destination that is declared wrongly must not fail sends that only share its batch."""
-        destinations = {id(each.destination): each.destination for each in consignments}
-        tiers = max((each.tiers for each in consignments), default=0)
+    async def _prepare(self, messages: Sequence[RoutedMessage]) -> dict[int, Exception]:
+        """Declare the destinations, and return errors by index for those that are misconfigured.
+
+        A misconfigured destination must not fail the other messages in its batch.
+        """
+        destinations = {id(message.destination): message.destination for message in messages}
+        tiers = max((message.tiers for message in messages), default=0)
         try:
             await self._topology.prepare(destinations.values(), tiers)
         except ConfigError:
@@ -92,5 +106,4 @@ class Courier:
                 await self._topology.prepare([destination], tiers)
             except ConfigError as error:
                 errors[destination] = error
-        wrong = (at for at, each in enumerate(consignments) if each.destination in errors)
-        return {at: errors[consignments[at].destination] for at in wrong}
+        return {n: errors[m.destination] for n, m in enumerate(messages) if m.destination in errors}

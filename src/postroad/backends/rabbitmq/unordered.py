@@ -1,64 +1,108 @@
-"""Consuming a queue that has no order. Whatever must come again is published anew, then acked.
+"""Consuming a queue that has no key order.
 
-A nack would be cheaper, but it raises the delivery count, which is how crashes are told.
+To retry or give back a message, the worker publishes a copy and then acks the original. A nack
+would be cheaper, but it raises the delivery count, which is how crashes are counted.
 """
 
 import time
 from collections import deque
 from functools import partial
 
-from postroad.backends.rabbitmq.appetite import Appetite, is_far_off
 from postroad.backends.rabbitmq.channel import Channel, Incoming
 from postroad.backends.rabbitmq.codec import due_of, progress_headers, to_delivery
-from postroad.backends.rabbitmq.courier import Consignment, consign, consign_dead
-from postroad.backends.rabbitmq.reader import PATIENCE, Reader, Session
+from postroad.backends.rabbitmq.reader import IDLE_TIMEOUT, ConsumerSession, QueueReader
+from postroad.backends.rabbitmq.router import RoutedMessage, route, route_dead
 from postroad.core.envelope import Delivery
 from postroad.core.errors import Unavailable
 from postroad.core.outcomes import Ack, Dead, Outcome, RetryLater
 from postroad.ports.broker import ConsumerSpec, Credit
 
-_MOST_STRANDED = 5_000
-"""Copies that may wait for a blocked broker before consuming waits too."""
+_MAX_PENDING_COPIES = 5_000
+"""How many copies may wait for a blocked broker before consuming pauses too."""
+_SMOOTHING = 0.05
 
 
-class PlainQueue(Reader):
-    """A receipt is the delivery tag, which counts for as long as its delivery is in `_out`."""
+class PrefetchEstimator:
+    """Turns a worker's limits on messages and bytes into a prefetch count.
 
-    def __init__(self, session: Session, source: ConsumerSpec) -> None:
+    RabbitMQ can only limit the number of messages, so this tracks their typical size.
+    """
+
+    def __init__(self) -> None:
+        self.depth = 0
+        self.requested_at = 0.0
+        self._max_bytes = 0
+        self._typical_size = 0.0
+
+    def record_credit(self, credit: Credit, held: int) -> None:
+        self.depth = credit.depth
+        self.requested_at = time.monotonic()
+        self._max_bytes = credit.bytes + int(held * self._typical_size)
+
+    def record_size(self, size: int) -> None:
+        # The estimate rises at once and falls slowly, because only an underestimate does harm.
+        if size > self._typical_size:
+            self._typical_size = size
+        else:
+            self._typical_size += (size - self._typical_size) * _SMOOTHING
+
+    def within_bytes(self, count: int) -> int:
+        """Reduce `count` to the number of typical messages that fit the byte limit."""
+        return max(1, min(count, int(self._max_bytes / max(self._typical_size, 1))))
+
+
+class UnorderedQueue(QueueReader):
+    """Buffers prefetched messages, hands them to the worker, and settles their outcomes.
+
+    A delivery's receipt is its delivery tag, which is valid while the delivery is in `_delivered`.
+    """
+
+    def __init__(self, session: ConsumerSession, source: ConsumerSpec) -> None:
         super().__init__(session, source.spec.name)
         self._spec = source.spec
         self.ack_first = source.ack_first
-        self._appetite = Appetite()
+        self._estimator = PrefetchEstimator()
         self._wanted = False
+        """Whether the worker is asking for messages from this queue."""
         self._consumer: str | None = None
         self._prefetch = 0
         self._buffer: deque[Delivery] = deque()
-        self._out: set[Delivery] = set()
-        self._acked_out = 0
-        """With the worker too, but acked on receipt."""
-        self._forwarding = 0
-        self._made_up_for = 0
+        self._delivered: set[Delivery] = set()
+        self._delivered_acked = 0
+        """How many messages the worker has that are already acked, because of `ack="before"`."""
+        self._pending_copies = 0
+        """How many originals are unacked because their copies are not stored yet."""
+        self._inherited_copies = 0
+        """How many of those predate the current consumer, and so do not use up its prefetch."""
         self.readers = [self]
 
-    def take(self, demand: Credit) -> list[Delivery]:
-        self._appetite.note_demand(demand, len(self._out) + self._acked_out)
-        # It grows at once, but shrinks only when tended, so that it cannot swing with each call.
-        if not self._wanted or (self._consumer and self._prefetch_wanted() >= 2 * self._prefetch):
+    @property
+    def _in_flight(self) -> int:
+        return len(self._delivered) + self._delivered_acked
+
+    def take(self, credit: Credit) -> list[Delivery]:
+        self._estimator.record_credit(credit, self._in_flight)
+        # The prefetch count grows at once. It shrinks only in `check_demand`, so that it does not
+        # swing with every call.
+        if not self._wanted or (self._consumer and self._target_prefetch() >= 2 * self._prefetch):
             self._wanted = True
-            self.poke()
+            self.wake()
         taken: list[Delivery] = []
-        room = demand.bytes
-        while self._buffer and len(taken) < demand.count and room > 0:
+        bytes_left = credit.bytes
+        while self._buffer and len(taken) < credit.count and bytes_left > 0:
             taken.append(self._buffer.popleft())
-            room -= len(taken[-1].envelope.body)
-        self._out.update(taken)
+            bytes_left -= len(taken[-1].envelope.body)
+        self._delivered.update(taken)
         return taken
 
-    async def take_and_ack(self, demand: Credit) -> list[Delivery]:
-        """They may run only once the broker has read their acks, or they could run twice."""
-        taken = self.take(demand)
+    async def take_and_ack(self, credit: Credit) -> list[Delivery]:
+        """Take messages for a handler with `ack="before"`.
+
+        They are returned only once the broker has read their acks. Otherwise they could run twice.
+        """
+        taken = self.take(credit)
         if taken and (channel := self._channel):
-            self._out.clear()
+            self._delivered.clear()
             for delivery in taken:
                 channel.ack(delivery.receipt)
                 delivery.receipt, delivery.crashes = None, 0
@@ -66,66 +110,71 @@ class PlainQueue(Reader):
                 await channel.ping()
             except Unavailable:
                 return []
-        self._acked_out += len(taken)
+        self._delivered_acked += len(taken)
         return taken
 
     def settle(self, outcome: Outcome) -> None:
         delivery = outcome.delivery
-        if delivery in self._out and self._channel is not None:
-            self._out.remove(delivery)
+        if delivery in self._delivered and self._channel is not None:
+            self._delivered.remove(delivery)
             if isinstance(outcome, Ack):
                 self._channel.ack(delivery.receipt)
             else:
-                self._replace(delivery, self._successor(outcome))
+                self._replace(delivery, self._copy_for(outcome))
         elif delivery.receipt is None:
-            self._acked_out -= 1
+            self._delivered_acked -= 1
             if not isinstance(outcome, Ack):
-                self._session.relay.forward(self._successor(outcome))
+                self._session.republisher.publish(self._copy_for(outcome))
 
-    def tend(self) -> None:
-        """Called now and then: notice what no event announces."""
-        undemanded = time.monotonic() - self._appetite.demanded_at > PATIENCE
-        # A new consumer's prefetch ignores what the old one holds, so up to as many again are due.
-        allowance = len(self._out) + self._acked_out if undemanded else 2 * self._prefetch
-        if len(self._buffer) > allowance and not self._session.relay.is_held_up:
+    def check_demand(self) -> None:
+        """Give back messages that the worker is not taking, or correct the prefetch count."""
+        is_idle = time.monotonic() - self._estimator.requested_at > IDLE_TIMEOUT
+        # A new consumer's prefetch does not count what the old one still holds, so the buffer can
+        # reach twice the prefetch count.
+        max_buffered = self._in_flight if is_idle else 2 * self._prefetch
+        if len(self._buffer) > max_buffered and not self._session.cannot_republish:
             self.stop()
             self._session.listener.wake()
         elif self._consumer and self._needs_new_consumer():
-            self.poke()
+            self.wake()
 
     def stop(self) -> None:
-        """Give back what is buffered, and fetch nothing until the next demand."""
+        """Give back the buffered messages, and fetch no more until the next `take`."""
         self._wanted = False
-        self.poke()
+        self.wake()
 
     def has_work(self, _: float) -> bool:
-        return bool(self._buffer or self._out)
+        return bool(self._buffer or self._delivered)
 
-    def queues_that_flow(self, _: float) -> list[str]:
+    def unblocked_queues(self, _: float) -> list[str]:
         return [self._spec.name]
 
-    async def _adjust(self) -> None:
+    async def _reconcile(self) -> None:
         if self._channel and self._consumer and (not self._wanted or self._needs_new_consumer()):
             consumer, self._consumer = self._consumer, None
-            await self._channel.cancel_at_rest(consumer, self._queue, self._prefetch)
-        keep = self._prefetch_wanted() if self._wanted else 0
-        while len(self._buffer) > keep and not (self._wanted and self._session.relay.is_held_up):
+            await self._channel.cancel_when_quiet(consumer, self._queue, self._prefetch)
+        keep = self._target_prefetch() if self._wanted else 0
+        while len(self._buffer) > keep and not (self._wanted and self._session.cannot_republish):
             self._give_back(self._buffer.pop() if keep else self._buffer.popleft())
         if self._wanted and self._consumer is None:
             channel = await self._open_channel()
-            self._prefetch, self._made_up_for = self._prefetch_wanted(), self._forwarding
+            self._prefetch = self._target_prefetch()
+            self._inherited_copies = self._pending_copies
             consumer = await channel.consume(self._queue, self._prefetch, self._receive)
             self._consumer = consumer if channel is self._channel else None
 
-    def _prefetch_wanted(self) -> int:
-        return self._appetite.within_bytes(self._appetite.depth)
+    def _target_prefetch(self) -> int:
+        return self._estimator.within_bytes(self._estimator.depth)
 
     def _needs_new_consumer(self) -> bool:
-        # Originals whose copies cannot be stored stay unacked, and use up the prefetch.
-        stranded = self._forwarding - self._made_up_for
-        if stranded * 2 >= self._prefetch and self._session.relay.is_held_up:
-            return self._forwarding < self._appetite.within_bytes(_MOST_STRANDED)
-        return is_far_off(self._prefetch, self._prefetch_wanted())
+        # Originals whose copies cannot be stored stay unacked and use up the prefetch. A new
+        # consumer starts with a fresh allowance.
+        occupied = self._pending_copies - self._inherited_copies
+        if occupied * 2 >= self._prefetch and self._session.cannot_republish:
+            return self._pending_copies < self._estimator.within_bytes(_MAX_PENDING_COPIES)
+        # Changing the prefetch count takes a new consumer, so small changes are not worth it.
+        wanted = self._target_prefetch()
+        return wanted >= 2 * self._prefetch or self._prefetch >= 2 * wanted
 
     def _receive(self, message: Incoming) -> None:
         delivery = to_delivery(message, self._spec)
@@ -134,40 +183,42 @@ class PlainQueue(Reader):
         if due is not None and due > time.time():
             self._give_back(delivery, due)
             return
-        self._appetite.note_size(len(message.body))
+        self._estimator.record_size(len(message.body))
         if not self._buffer:
             self._session.listener.wake()
         self._buffer.append(delivery)
 
-    def _successor(self, outcome: Outcome) -> Consignment:
+    def _copy_for(self, outcome: Outcome) -> RoutedMessage:
+        """The retry, released message or dead letter that takes the original's place."""
         assert not isinstance(outcome, Ack)
         if isinstance(outcome, Dead):
-            return consign_dead(outcome, self._spec)
+            return route_dead(outcome, self._spec)
         delivery = outcome.delivery
         if isinstance(outcome, RetryLater):
             headers = progress_headers(delivery.attempt + 1, 0, redelivered=False)
         else:
             headers = progress_headers(delivery.attempt, delivery.crashes, redelivered=True)
-        return consign(delivery.envelope, self._spec, time.time() + outcome.delay, headers)
+        return route(delivery.envelope, self._spec, time.time() + outcome.delay, headers)
 
     def _give_back(self, delivery: Delivery, due: float | None = None) -> None:
         headers = progress_headers(delivery.attempt, delivery.crashes, delivery.redelivered)
-        self._replace(delivery, consign(delivery.envelope, self._spec, due, headers))
+        self._replace(delivery, route(delivery.envelope, self._spec, due, headers))
 
-    def _replace(self, delivery: Delivery, copy: Consignment) -> None:
+    def _replace(self, delivery: Delivery, copy: RoutedMessage) -> None:
+        """Publish the copy, and ack the original once the copy is stored."""
         if channel := self._channel:
-            self._forwarding += 1
-            self._session.relay.forward(copy, channel, partial(self._retire, channel, delivery))
+            self._pending_copies += 1
+            self._session.republish(copy, channel, partial(self._ack_original, channel, delivery))
 
-    def _retire(self, channel: Channel, original: Delivery) -> None:
+    def _ack_original(self, channel: Channel, original: Delivery) -> None:
         if channel is self._channel:
             channel.ack(original.receipt)
-            self._forwarding -= 1
-            self._made_up_for = min(self._made_up_for, self._forwarding)
+            self._pending_copies -= 1
+            self._inherited_copies = min(self._inherited_copies, self._pending_copies)
 
-    def _forget_messages(self) -> None:
-        lost, self._out = list(self._out), set()
+    def _on_messages_lost(self) -> None:
+        lost, self._delivered = list(self._delivered), set()
         self._buffer.clear()
-        self._consumer, self._forwarding = None, 0
+        self._consumer, self._pending_copies = None, 0
         if lost:
             self._session.listener.lost(lost)
