@@ -20,7 +20,7 @@ from postroad.core.errors import QueueFull
 from postroad.core.specs import EventSpec, QueueSpec
 
 
-class CatalogEntry(Struct, omit_defaults=True):
+class CatalogChange(Struct, omit_defaults=True):
     """One change. Entries are stored, so fields may be added but never renamed or removed."""
 
     version: int
@@ -53,7 +53,7 @@ class CatalogContents:
         self.events: dict[str, EventSpec] = {}
         self.tiers = 0
 
-    def apply(self, entry: CatalogEntry) -> None:
+    def apply(self, entry: CatalogChange) -> None:
         if entry.claimed:
             self.queues.setdefault(entry.claimed.name, entry.claimed)
         if entry.built:
@@ -105,7 +105,7 @@ class RabbitMQCatalog:
             self.contents = contents
             return contents
 
-    async def record(self, entries: Sequence[CatalogEntry]) -> None:
+    async def record(self, entries: Sequence[CatalogChange]) -> None:
         if entries:
             async with self._lock:
                 await self._stream.append([msgspec.json.encode(entry) for entry in entries])
@@ -117,4 +117,4 @@ class RabbitMQCatalog:
         with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             version = msgspec.json.decode(record, type=Versioned).version
             check_version(f"The topology on {self._address}", version, layout.VERSION)
-            contents.apply(msgspec.json.decode(record, type=CatalogEntry))
+            contents.apply(msgspec.json.decode(record, type=CatalogChange))

@@ -10,7 +10,7 @@ import time
 from dataclasses import dataclass, field
 
 from postroad.backends.rabbitmq import layout
-from postroad.backends.rabbitmq.catalog import CatalogEntry, RabbitMQCatalog
+from postroad.backends.rabbitmq.catalog import CatalogChange, RabbitMQCatalog
 from postroad.backends.rabbitmq.channel import Channel, Incoming
 from postroad.backends.rabbitmq.codec import is_marker, times_requeued, to_delivery
 from postroad.backends.rabbitmq.connection import AMQPConnector
@@ -131,7 +131,7 @@ class PartitionReader(QueueReader):
         catalog, history = self._shared.catalog, self._history
         known = await catalog.read()
         if history in known.histories and await self._shared.connector.find_queue(history) is None:
-            await catalog.record([CatalogEntry(layout.VERSION, caught_up=history)])
+            await catalog.record([CatalogChange(layout.VERSION, caught_up=history)])
 
     async def _subscribe(self, channel: Channel) -> None:
         await channel.consume(self._current_queue, PREFETCH, self._receive, priority=self._priority)

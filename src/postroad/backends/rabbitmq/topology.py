@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Collection, Iterable, Sequence
 
 from postroad.backends.rabbitmq import layout
-from postroad.backends.rabbitmq.catalog import CatalogEntry, RabbitMQCatalog, shape
+from postroad.backends.rabbitmq.catalog import CatalogChange, RabbitMQCatalog, shape
 from postroad.backends.rabbitmq.connection import AMQPConnection, AMQPConnector, locked
 from postroad.backends.rabbitmq.declarer import Declarer
 from postroad.backends.rabbitmq.eventlog import RabbitMQEventLog
@@ -62,13 +62,13 @@ class RabbitMQTopology:
         name = queue.name
         async with locked(self._connector.address, [layout.lock(name)]):
             queue = (await self._catalog.read()).queues.get(name, queue)
-            await self._catalog.record([CatalogEntry(VERSION, removing=name)])
+            await self._catalog.record([CatalogChange(VERSION, removing=name)])
             for exchange in (layout.sorter(name), layout.unsorted(name)):
                 await self._connector.call("exchange_delete", exchange)
             parts = [name, *layout.partitions(queue), *layout.histories(queue)]
             for part in (*parts, layout.handovers(name), layout.dead(name)):
                 await self._connector.call("queue_delete", part)
-            await self._catalog.record([CatalogEntry(VERSION, removed=name)])
+            await self._catalog.record([CatalogChange(VERSION, removed=name)])
         self.clear_cache()
 
     async def _build(
@@ -92,7 +92,7 @@ class RabbitMQTopology:
         await Declarer(self._connector).catalog()
         known = await self._catalog.read(exact=True)
         unclaimed = [queue for queue in queues if queue.name not in known.queues]
-        await self._catalog.record([CatalogEntry(VERSION, claimed=queue) for queue in unclaimed])
+        await self._catalog.record([CatalogChange(VERSION, claimed=queue) for queue in unclaimed])
 
     async def _build_claimed(
         self,
@@ -109,11 +109,11 @@ class RabbitMQTopology:
         new = [queue for queue in queues if queue.name not in known.built]
         events = list(dict.fromkeys(events + [event for q in queues for event in q.events]))
         changes = [
-            CatalogEntry(VERSION, event=e)
+            CatalogChange(VERSION, event=e)
             for e in events
             if _has_changed(e, known.events.get(e.name))
         ]
-        changes += [CatalogEntry(VERSION, tiers=tiers)] * (tiers > known.tiers)
+        changes += [CatalogChange(VERSION, tiers=tiers)] * (tiers > known.tiers)
 
         declarer = Declarer(self._connector)
         await declarer.catalog()
@@ -135,7 +135,7 @@ class RabbitMQTopology:
                 await self._log.copy_history(queue, queue.start, lock)
         changed = [q for q in queues if q in new or q != known.queues.get(q.name)]
         await self._catalog.record(
-            changes + [CatalogEntry(VERSION, built=queue) for queue in changed]
+            changes + [CatalogChange(VERSION, built=queue) for queue in changed]
         )
 
     def _check_shapes(self, queues: Iterable[QueueSpec]) -> None:
