@@ -1,5 +1,6 @@
 """Tasks and events between services. The names below are the whole public API."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -12,18 +13,18 @@ if TYPE_CHECKING:
     from postroad.core.retry import Retry
     from postroad.task import Task
 else:
-    # Loaded at first use, so that a module which only declares events does not pay for asyncio.
+    # Names load at first use, so that a module which only declares events does not import asyncio.
     def __getattr__(name):
-        if name not in _HOMES:
+        if name not in _MODULE_OF:
             raise AttributeError(f"module 'postroad' has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f"postroad.{_HOMES[name]}"), name)
+        value = globals()[name] = getattr(import_module(f"postroad.{_MODULE_OF[name]}"), name)
         return value
 
     def __dir__():
-        return sorted({*globals(), *_HOMES})
+        return sorted({*globals(), *_MODULE_OF})
 
 
-_HOMES = {
+_MODULE_OF = {
     "App": "app",
     "Breaker": "core.breaker",
     "Message": "core.message",
@@ -36,6 +37,10 @@ _HOMES = {
     "event": "core.events",
     "use_tid": "core.message",
 }
+
+# Pickles and imports may name a class by the module in which the first release defined it.
+for _old in ("breaker", "contract", "errors", "message", "policy"):
+    sys.modules[f"postroad.{_old}"] = sys.modules[__name__]
 
 __all__ = [
     "App",

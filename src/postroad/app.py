@@ -1,13 +1,12 @@
 """The app: one service's tasks, subscriptions and broker."""
 
-import inspect
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from postroad.client.batch import Batch
-from postroad.client.producer import compose, key_from
-from postroad.client.registry import Registry, Wrapper
+from postroad.client.producer import key_from, new_envelope
+from postroad.client.registry import Registry
 from postroad.client.send_buffer import DEFAULT_SEND_TIMEOUT
 from postroad.client.transaction import Transaction
 from postroad.core.durations import Duration, to_seconds
@@ -15,10 +14,12 @@ from postroad.core.envelope import Outgoing, check_label
 from postroad.core.errors import ConfigError
 from postroad.core.events import event_type_of
 from postroad.core.handler import EventHandler, TaskHandler
+from postroad.core.hooks import to_hook
 from postroad.core.message import Message, Receipt
 from postroad.core.names import check_app_name, check_name
 from postroad.core.options import SubscriptionOptions, TaskOptions, read_options
 from postroad.core.urls import ConnectionURLs
+from postroad.runtime.callers import ASYNC
 from postroad.task import Task
 from postroad.telemetry.history import DEFAULT_KEEP
 
@@ -30,11 +31,18 @@ Middleware = TypeVar("Middleware", bound=Callable[[Message], Iterator[Any] | Asy
 
 
 class App:
-    """One service. It does no I/O until first use.
+    """One service, with its tasks and subscriptions. It connects at its first send.
 
-    The URLs default to `POSTROAD_BROKER` (else `sqlite:///postroad.db`), `POSTROAD_STORE` (else
-    the broker, if it can be one) and `POSTROAD_BLOBS` (else none). `history` is how long
-    sends and attempts are kept for `postroad trace`: 24 h where there is a store, or False.
+    Args:
+        name: The service's name, which begins the name of each of its queues.
+        broker: The broker's URL. Defaults to `POSTROAD_BROKER`, or else `sqlite:///postroad.db`.
+        store: The URL of the SQLite, PostgreSQL or Redis database in which workers share state,
+            such as dedup records. Defaults to `POSTROAD_STORE`, or else the broker if it is one
+            of those three.
+        blobs: A folder or fsspec URL for bodies over 256 KiB. Defaults to `POSTROAD_BLOBS`.
+        history: How long to keep sends and attempts for `postroad trace`, or False to keep none.
+            Defaults to 24 hours if there is a store.
+        send_timeout: How long a send waits for the broker's confirmation before it raises.
     """
 
     def __init__(
@@ -49,7 +57,7 @@ class App:
     ) -> None:
         timeout = to_seconds("send_timeout", send_timeout, least=0.001)
         addresses = ConnectionURLs(broker, store, blobs)
-        self._registry = Registry(check_app_name(name), addresses, timeout, _kept_for(history))
+        self._registry = Registry(check_app_name(name), addresses, timeout, _history_ttl(history))
 
     @overload
     def task(self, name: Callable[P, R], **options: Unpack[TaskOptions]) -> Task[P, R]: ...
@@ -60,7 +68,16 @@ class App:
     ) -> Callable[[Callable[P, R]], Task[P, R]]: ...
 
     def task(self, name: Any = None, **options: Unpack[TaskOptions]) -> Any:
-        """Give a function the queue `<app>.<name>`. The name defaults to the function's."""
+        """Declare a function as a task, which workers run from the queue `<app>.<name>`.
+
+        Use it as `@app.task` or `@app.task("card.charge", attempts=5)`. The function may be sync
+        or async. Its arguments travel as JSON, and are checked against its annotations.
+
+        Args:
+            name: The task's name. Defaults to the function's name.
+            **options: How the task is retried, limited, ordered and scheduled. Among them are
+                `attempts`, `timeout`, `concurrency`, `key`, `once`, `rate` and `cron`.
+        """
         checked = read_options(options, TaskOptions)
 
         def declare(function: Callable[P, R]) -> Task[P, R]:
@@ -74,63 +91,105 @@ class App:
     def on(
         self, *events: type, group: str | None = None, **options: Unpack[SubscriptionOptions]
     ) -> Callable[[Subscriber], Subscriber]:
-        """Subscribe a function to events, through the queue `<app>.<event>` or `<app>.<group>`."""
+        """Subscribe a function to events. Workers call it with each event that is published.
+
+        Args:
+            *events: The `@event` classes to receive. Several must share a topic.
+            group: Names the subscription's queue, `<app>.<group>`. Defaults to the event's name,
+                and is required when there are several events.
+            **options: How events are retried, limited and ordered. Among them are `attempts`,
+                `timeout`, `concurrency`, `ordered`, `start`, `once` and `rate`.
+        """
         checked = read_options(options, SubscriptionOptions)
-        contracts = [event_type_of(cls) for cls in events]
-        if not contracts:
+        event_types = [event_type_of(cls) for cls in events]
+        if not event_types:
             raise ConfigError("@app.on() needs an event class, as in @app.on(OrderCreated).")
-        if group is None and len(contracts) > 1:
+        if group is None and len(event_types) > 1:
             raise ConfigError(
-                f"A subscription to {' and '.join(c.spec.name for c in contracts)} needs a name for"
-                f' its queue. Add one, such as group="{contracts[0].spec.topic}".'
+                f"A subscription to {' and '.join(c.spec.name for c in event_types)} needs a name"
+                f' for its queue. Add one, such as group="{event_types[0].spec.topic}".'
             )
-        name = contracts[0].spec.name if group is None else check_name("a group", group)
+        name = event_types[0].spec.name if group is None else check_name("a group", group)
 
         def declare(function: Subscriber) -> Subscriber:
             queue = f"{self._registry.name}.{name}"
-            self._registry.add(EventHandler(queue, contracts, function, checked))
+            self._registry.add(EventHandler(queue, event_types, function, checked))
             return function
 
         return declare
 
     def publish(self, event: object, *, id: str | None = None) -> Receipt:
-        """Send an event to every subscription. Returns once the broker has it durably."""
+        """Send an event to every subscription, and return once the broker has stored it.
+
+        Args:
+            event: An instance of an `@event` class.
+            id: Your own id for the message, by which `once=True` recognises duplicates.
+
+        Raises:
+            TypeError: The event does not match its annotations. Nothing was sent.
+            QueueFull: The broker has no room.
+            TimeoutError: The broker did not confirm in time. It may still have the event.
+        """
         producer = self._registry.producer()
-        message = _compose(event, id, producer.connections.body_limit)
-        producer.send(message)
-        return Receipt(message.envelope.id, message.envelope.tid)
+        message = _event_message(event, id, producer.connections.body_limit)
+        return producer.send_sync(message)
 
     async def apublish(self, event: object, *, id: str | None = None) -> Receipt:
-        """`publish` for async code."""
+        """Like `publish`, but awaits the broker instead of blocking the event loop.
+
+        Args:
+            event: An instance of an `@event` class.
+            id: Your own id for the message, by which `once=True` recognises duplicates.
+        """
         producer = self._registry.producer()
-        message = _compose(event, id, producer.connections.body_limit)
-        await producer.asend(message)
-        return Receipt(message.envelope.id, message.envelope.tid)
+        message = _event_message(event, id, producer.connections.body_limit)
+        return await producer.send(ASYNC, message)
 
     def batch(self) -> Batch:
-        """Pipeline this app's sends inside the block. Its exit confirms them. Not atomic."""
-        return Batch(lambda: self._registry.producer().sender)
+        """Send many messages quickly, as in `with app.batch():` or `async with app.batch():`.
+
+        Sends inside the block return without waiting for the broker. Leaving the block waits until
+        all are stored, and raises if one was not. Unlike a transaction, a batch is not atomic.
+        """
+        return Batch(lambda: self._registry.producer().buffer)
 
     def transaction(self, db: object) -> Transaction:
-        """Make sends inside the block, and a `once` handler's record, part of `db`'s transaction.
+        """Make the sends inside a `with` or `async with` block part of your own transaction.
 
-        `db` is a sqlite3, psycopg or asyncpg connection, a SQLAlchemy session or connection, or
-        Django's connection, on the store's database. Committing it is up to you.
+        They are delivered if and only if you commit. In a `once` handler, the record that marks
+        the message as done joins the transaction too.
+
+        Args:
+            db: A sqlite3, psycopg or asyncpg connection, a SQLAlchemy session or connection, or
+                Django's connection. It must be on the store's database.
         """
         return Transaction(self._registry.connections, db)
 
     def lifespan(self, function: Lifespan) -> Lifespan:
-        """Run a generator up to its yield when a worker process starts, and on when it stops."""
-        self._registry.lifespans.append(_wrapper("lifespan", function))
+        """Declare set-up and teardown for each worker process, such as opening a connection pool.
+
+        Args:
+            function: A sync or async generator that yields once. The code before the yield runs
+                when the process starts, and the code after it when the process stops.
+        """
+        self._registry.lifespans.append(to_hook("lifespan", function))
         return function
 
     def middleware(self, function: Middleware) -> Middleware:
-        """Wrap each handler call in a generator that takes the `Message` and yields once."""
-        self._registry.middleware.append(_wrapper("middleware", function, "message"))
+        """Declare code that runs around every handler call of this app.
+
+        Args:
+            function: A sync or async generator that takes the `Message` and yields once. The
+                handler runs at the yield, and its exception is raised there.
+        """
+        self._registry.middleware.append(to_hook("middleware", function, "message"))
         return function
 
     def running(self) -> AbstractAsyncContextManager[None]:
-        """Run a worker in this process, on this event loop, for as long as the block lasts."""
+        """Run a worker inside this process, for as long as `async with app.running():` lasts.
+
+        Async handlers run on the caller's event loop. Leaving the block stops the worker cleanly.
+        """
         from postroad.worker.embedded import running
 
         return running(self._registry)
@@ -139,38 +198,21 @@ class App:
         return f"<App {self._registry.name}>"
 
 
-def _kept_for(history: Duration | bool | None) -> float | None:
+def _history_ttl(history: Duration | bool | None) -> float | None:
     if isinstance(history, bool):
         return DEFAULT_KEEP if history else 0
     return None if history is None else to_seconds("history", history, least=0.001)
 
 
-def _compose(event: object, message_id: str | None, limit: int) -> Outgoing:
+def _event_message(event: object, message_id: str | None, limit: int) -> Outgoing:
     if isinstance(event, type):
         raise ConfigError(
             f"{event.__name__} is a class. Publish an instance: {event.__name__}(...)."
         )
-    contract = event_type_of(type(event))
-    body = contract.codec.encode(event, limit)
-    field = contract.key_attribute
+    event_type = event_type_of(type(event))
+    body = event_type.codec.encode(event, limit)
+    field = event_type.key_attribute
     key = field and key_from(field, getattr(event, field))
     if message_id is not None:
         check_label("a message id", message_id)
-    return Outgoing(contract.spec, compose(contract.spec.name, body, key, message_id))
-
-
-def _wrapper(kind: str, function: Callable[..., Any], *parameters: str) -> Wrapper:
-    try:
-        inspect.signature(function).bind(*parameters)
-    except TypeError:
-        pass
-    else:
-        if inspect.isgeneratorfunction(function):
-            return contextmanager(function)
-        if inspect.isasyncgenfunction(function):
-            return asynccontextmanager(function)
-    name = getattr(function, "__name__", "wrap")
-    raise ConfigError(
-        f"{name} cannot be a {kind}. Write it as `def {name}({', '.join(parameters)}):` or with"
-        " `async def`, with one yield and no @contextmanager."
-    )
+    return Outgoing(event_type.spec, new_envelope(event_type.spec.name, body, key, message_id))

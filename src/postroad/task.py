@@ -1,4 +1,4 @@
-"""Tasks: work that an app asks of itself."""
+"""Tasks: functions that an app runs later, in one of its own workers."""
 
 import copy
 import functools
@@ -6,20 +6,24 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
-from postroad.client.producer import compose, key_from
+from postroad.client.producer import key_from, new_envelope
 from postroad.client.registry import Registry
 from postroad.core.durations import Duration, to_seconds, to_timestamp
 from postroad.core.envelope import NOT_BEFORE, Outgoing, check_label
 from postroad.core.errors import ConfigError
 from postroad.core.handler import TaskHandler
 from postroad.core.message import Receipt, handled_message
+from postroad.runtime.callers import ASYNC
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
 class Task(Generic[P, R]):
-    """A function that `@app.task` has given a queue. Calling it still runs it, here and now."""
+    """A function declared with `@app.task`.
+
+    `enqueue` sends a call to a worker. Calling the task directly runs the function here and now.
+    """
 
     def __init__(self, registry: Registry, handler: TaskHandler) -> None:
         functools.update_wrapper(self, handler.function, updated=())
@@ -34,23 +38,37 @@ class Task(Generic[P, R]):
         return self._function(*args, **kwargs)
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Receipt:
-        """Have a worker make this call. Returns once the broker has it durably."""
-        producer, handler = self._registry.producer(), self._handler
-        message = self._compose(args, kwargs, producer.connections.body_limit)
-        producer.send(message, producer.gauge(handler.spec, handler.options))
-        return Receipt(message.envelope.id, message.envelope.tid)
+        """Have a worker call the function, and return once the broker has stored the message.
+
+        Args:
+            *args: The function's own arguments, by position.
+            **kwargs: The function's own arguments, by name.
+
+        Raises:
+            TypeError: The arguments do not match the function. Nothing was sent.
+            QueueFull: The queue is at its `max_depth`, or the broker has no room.
+            TimeoutError: The broker did not confirm in time. It may still have the message.
+        """
+        producer = self._registry.producer()
+        message = self._new_message(args, kwargs, producer.connections.body_limit)
+        return producer.send_sync(message, self._handler.options)
 
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Receipt:
-        """`enqueue` for async code."""
-        producer, handler = self._registry.producer(), self._handler
-        message = self._compose(args, kwargs, producer.connections.body_limit)
-        await producer.asend(message, producer.gauge(handler.spec, handler.options))
-        return Receipt(message.envelope.id, message.envelope.tid)
+        """Like `enqueue`, with the same arguments, but does not block the event loop."""
+        producer = self._registry.producer()
+        message = self._new_message(args, kwargs, producer.connections.body_limit)
+        return await producer.send(ASYNC, message, self._handler.options)
 
     def using(
         self, *, delay: Duration | None = None, at: datetime | None = None, id: str | None = None
     ) -> "Task[P, R]":
-        """The same task, sent to run after `delay` or `at` a moment, or under your own `id`."""
+        """A copy of the task with options for its sends, as in `.using(delay="5m").enqueue(7)`.
+
+        Args:
+            delay: How long after the send the task may start: seconds, a timedelta, or text.
+            at: When the task may start, as a datetime with a time zone. Give this or `delay`.
+            id: Your own id for the message, by which `once=True` recognises duplicates.
+        """
         spec = self._handler.spec
         task = copy.copy(self)
         if id is not None:
@@ -71,20 +89,20 @@ class Task(Generic[P, R]):
     def __repr__(self) -> str:
         return f"<Task {self._handler.spec.name}>"
 
-    if not TYPE_CHECKING:  # Or a type checker would let any attribute pass.
+    if not TYPE_CHECKING:  # A type checker that saw this would accept any attribute.
 
         def __getattr__(self, name):
             remedy = "Send it with .enqueue(...), or .using(delay=...).enqueue(...)."
             raise AttributeError(f"A task has no attribute {name!r}. {remedy}", name="")
 
-    def _compose(self, args: tuple[Any, ...], kwargs: dict[str, Any], limit: int) -> Outgoing:
+    def _new_message(self, args: tuple[Any, ...], kwargs: dict[str, Any], limit: int) -> Outgoing:
         self._check_caller()
         handler = self._handler
         codec, field = handler.codec, handler.spec.key
         arguments = codec.bind(args, kwargs)
         body = codec.encode(arguments, limit)
         key = field and key_from(field, arguments.get(field, codec.defaults.get(field)))
-        envelope = compose(handler.name, body, key, self._id)
+        envelope = new_envelope(handler.name, body, key, self._id)
         due = self._at if self._delay is None else envelope.published_at + self._delay
         if due is not None:
             envelope.headers = {**(envelope.headers or {}), NOT_BEFORE: f"{due * 1_000:.0f}"}

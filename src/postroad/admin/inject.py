@@ -123,9 +123,9 @@ class Injector:
 def send_all(connections: Connections, messages: Sequence[Outgoing], progress: Progress) -> None:
     """Blocks, so call it from any thread but the I/O thread."""
     producer = Producer(connections, DEFAULT_SEND_TIMEOUT, subscriptions=tuple)
-    with Batch(lambda: producer.sender):
+    with Batch(lambda: producer.buffer):
         for message in messages:
-            producer.send(message)
+            producer.send_sync(message)
             progress(1)
 
 

@@ -10,8 +10,8 @@ from postroad.core.errors import Unavailable
 from postroad.core.specs import Catalog, QueueSpec
 from postroad.ports.store import PAUSES, OutboxBacklog
 from postroad.telemetry.heartbeats import (
-    Failure,
     Heartbeat,
+    LastFailure,
     QueueHeartbeat,
     Totals,
     read_heartbeats,
@@ -73,7 +73,7 @@ class Activity:
         return self.status.unacked
 
     @property
-    def last_failure(self) -> Failure | None:
+    def last_failure(self) -> LastFailure | None:
         failures = filter(None, (worker.last_failure for worker in self.workers))
         return max(failures, key=lambda failure: failure.at, default=None)
 

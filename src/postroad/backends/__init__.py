@@ -1,4 +1,4 @@
-"""One folder per broker, each behind the ports. A client library is loaded only when it is used."""
+"""One folder for each broker, which implements the ports. Only the one in use is imported."""
 
 from importlib import import_module
 

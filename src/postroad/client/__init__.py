@@ -1,1 +1,1 @@
-"""The way out: composing messages, and waiting until the broker has them."""
+"""The way out: from `enqueue` or `publish` to the broker. Start reading at producer.py."""

@@ -1,4 +1,4 @@
-"""Pipelined sends: many on their way at once, all confirmed by the end."""
+"""`app.batch()`: many sends are on their way at once, and all are confirmed by the block's end."""
 
 import threading
 from collections import deque
@@ -9,33 +9,28 @@ from types import TracebackType
 from postroad.client.send_buffer import PendingSend, SendBuffer
 from postroad.core.envelope import Outgoing
 from postroad.core.errors import PostroadError
+from postroad.runtime.callers import ASYNC, BLOCKING, Caller, run_sync
 
-_MOST_UNCONFIRMED = 3
-"""Parcels, each of bounded size. A faster producer waits for the oldest."""
+_MAX_UNCONFIRMED = 3
+"""How many pending sends a batch may have before its sender waits. This bounds its memory."""
 
-open_batches: ContextVar[tuple["Batch", ...]] = ContextVar("postroad.batches", default=())
+open_batches: ContextVar[tuple["BatchSends", ...]] = ContextVar("postroad.batches", default=())
 
 
 class Batch:
     """Use with `with` or `async with`. Tasks and threads that inherit it may send through it."""
 
-    def __init__(self, get_sender: Callable[[], SendBuffer]) -> None:
-        self._get_sender = get_sender
+    def __init__(self, get_buffer: Callable[[], SendBuffer]) -> None:
+        self._get_buffer = get_buffer
 
     def __enter__(self) -> None:
-        self._pipeline = Pipeline(self._get_sender())
-        self._token = open_batches.set((self, *open_batches.get()))
+        self._sends = BatchSends(self._get_buffer())
+        self._token = open_batches.set((self._sends, *open_batches.get()))
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        open_batches.reset(self._token)
-        self._pipeline.close()
-        try:
-            self._pipeline.confirm(leave=0)
-        except PostroadError:
-            if error is None:
-                raise
+        run_sync(self._exit(BLOCKING, error))
 
     async def __aenter__(self) -> None:
         self.__enter__()
@@ -43,60 +38,61 @@ class Batch:
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
+        await self._exit(ASYNC, error)
+
+    async def _exit(self, caller: Caller, error: BaseException | None) -> None:
         open_batches.reset(self._token)
-        self._pipeline.close()
         try:
-            await self._pipeline.aconfirm(leave=0)
+            await self._sends.close(caller)
         except PostroadError:
-            if error is None:
+            if error is None:  # Otherwise the block's own exception is the one to report.
                 raise
 
 
-class Pipeline:
-    """The parcels of one batch that are still on their way."""
+class BatchSends:
+    """The sends of one `with` block that the broker has not confirmed yet."""
 
-    def __init__(self, sender: SendBuffer) -> None:
-        self.sender = sender
+    def __init__(self, buffer: SendBuffer) -> None:
+        self.buffer = buffer
         self._lock = threading.Lock()
-        self._closed = False
+        self._is_closed = False
         self._unconfirmed: deque[PendingSend] = deque()
 
     def add(self, message: Outgoing) -> bool:
-        """Queue a message, unless the batch has ended and could no longer vouch for it."""
+        """Queue a message. Returns False if the block has ended, since nobody would confirm it."""
         with self._lock:
-            if self._closed:
+            if self._is_closed:
                 return False
             last = self._unconfirmed[-1] if self._unconfirmed else None
-            parcel = self.sender.add(message, last)
-            if parcel is not last:
-                self._unconfirmed.append(parcel)
+            pending = self.buffer.add(message, last)
+            if pending is not last:
+                self._unconfirmed.append(pending)
             return True
 
-    def close(self) -> None:
+    def is_backed_up(self) -> bool:
+        return len(self._unconfirmed) > _MAX_UNCONFIRMED
+
+    async def catch_up(self, caller: Caller, allowed: int = _MAX_UNCONFIRMED) -> None:
+        """Wait until at most `allowed` pending sends are unconfirmed."""
+        while pending := self._oldest_beyond(allowed):
+            await self.buffer.confirm(caller, pending)
+
+    async def close(self, caller: Caller) -> None:
         with self._lock:
-            self._closed = True
+            self._is_closed = True
+        await self.catch_up(caller, allowed=0)
 
-    def confirm(self, leave: int = _MOST_UNCONFIRMED) -> None:
-        while parcel := self._oldest(leave):
-            self.sender.confirm(parcel)
-
-    async def aconfirm(self, leave: int = _MOST_UNCONFIRMED) -> None:
-        while parcel := self._oldest(leave):
-            await self.sender.aconfirm(parcel)
-
-    def _oldest(self, leave: int) -> PendingSend | None:
-        # A failed parcel stays, so the batch's exit raises even if a send's error was caught.
-        if len(self._unconfirmed) <= leave:
-            return None
+    def _oldest_beyond(self, allowed: int) -> PendingSend | None:
+        # A failed send stays in the queue, so the block's exit raises even if the user caught it.
         with self._lock:
             while self._unconfirmed and self._unconfirmed[0].is_confirmed():
                 self._unconfirmed.popleft()
-            return self._unconfirmed[0] if len(self._unconfirmed) > leave else None
+            return self._unconfirmed[0] if len(self._unconfirmed) > allowed else None
 
 
-def add_to_batch(sender: SendBuffer, message: Outgoing) -> Pipeline | None:
+def add_to_open_batch(buffer: SendBuffer, message: Outgoing) -> BatchSends | None:
+    """Add the message to the innermost open batch of its own app, if there is one."""
     for batch in open_batches.get():
-        pipeline = batch._pipeline
-        if pipeline.sender is sender and pipeline.add(message):
-            return pipeline
+        if batch.buffer is buffer and batch.add(message):
+            return batch
     return None

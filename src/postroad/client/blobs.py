@@ -1,7 +1,7 @@
-"""Large bodies, kept on S3 or any file system that fsspec knows. All of it blocks.
+"""Blobs: large bodies, kept on S3 or any file system that fsspec knows. Every call here blocks.
 
-Each has a folder, `postroad-1/<queue or event>/<name>/<stored at>-<keep until>-<id>/`, with the
-file `body` and an empty `<handled at>-<queue>` for each queue that has handled it.
+Each blob has a folder, `postroad-1/<queue or event>/<name>/<stored at>-<keep until>-<id>/`. In it
+are the file `body`, and an empty file `<handled at>-<queue>` for each queue that has handled it.
 """
 
 import hashlib
@@ -32,6 +32,8 @@ _ADDRESS = re.compile(r"(queue|event)/([\w-]+(?:\.[\w-]+)*)/([0-9]+)-([0-9]+)-[0
 
 @dataclass
 class Blob:
+    """What the names of a blob's folder and files say about it."""
+
     address: str
     is_event: bool
     destination: str
@@ -41,11 +43,14 @@ class Blob:
 
 
 class Blobs:
+    """The blobs under one root URL."""
+
     def __init__(self, url: str) -> None:
         self._url = url
 
     def check(self) -> None:
-        _ = self._place
+        """Raise if the URL cannot be used."""
+        _ = self._root
 
     def offload(self, message: Outgoing) -> None:
         """Store the message's body durably, and put a reference in its place."""
@@ -63,29 +68,33 @@ class Blobs:
         reference = Reference(address, hashlib.sha256(body).hexdigest(), len(body), fields)
         message.envelope.body = msgspec.json.encode(reference)
 
-    def fetch(self, stand_in: bytes) -> bytes:
-        reference = read_reference(stand_in)
-        files, root = self._place
+    def fetch(self, reference_body: bytes) -> bytes:
+        """The real body of a message whose body is a reference."""
+        reference = read_reference(reference_body)
+        files, root = self._root
         with files.open(f"{root}/{_checked(reference.address)}/body", "rb") as file:
             body: bytes = file.read(MAX_BLOB_BYTES)
         if hashlib.sha256(body).hexdigest() != reference.sha256:
             raise InvalidMessage(f"The blob {reference.address} does not match its SHA-256.")
         return body
 
-    def note_handled(self, stand_in: bytes, queue: str) -> None:
-        self._write(f"{_checked(read_reference(stand_in).address)}/{time.time():.0f}-{queue}", b"")
+    def mark_handled(self, reference_body: bytes, queue: str) -> None:
+        """Record that this queue no longer needs the blob."""
+        self._write(
+            f"{_checked(read_reference(reference_body).address)}/{time.time():.0f}-{queue}", b""
+        )
 
-    def forget_handled(self, stand_in: bytes, queue: str) -> None:
-        """The queue is about to get this message again."""
-        files, root = self._place
+    def forget_handled(self, reference_body: bytes, queue: str) -> None:
+        """Undo `mark_handled`, because the queue is about to get this message again."""
+        files, root = self._root
         with suppress(InvalidMessage, FileNotFoundError):
-            folder = f"{root}/{_checked(read_reference(stand_in).address)}"
+            folder = f"{root}/{_checked(read_reference(reference_body).address)}"
             for path in files.ls(folder, detail=False):
                 if path.rpartition("/")[2].partition("-")[2] == queue:
                     files.rm_file(path)
 
     def list(self) -> Iterator[Blob]:
-        files, root = self._place
+        files, root = self._root
         files.invalidate_cache()
         found: dict[str, Blob] = {}
         for path in files.find(root):
@@ -99,24 +108,24 @@ class Blobs:
         yield from found.values()
 
     def delete(self, blob: Blob) -> None:
-        files, root = self._place
+        files, root = self._root
         with suppress(FileNotFoundError):  # Another worker was first.
             files.rm(f"{root}/{blob.address}", recursive=True)
 
     def _write(self, name: str, data: bytes) -> None:
-        files, root = self._place
+        files, root = self._root
         path = f"{root}/{name}"
         if "file" not in files.protocol:
             files.pipe_file(path, data)
             return
-        # An object store has it durably when it answers. A disk has to be told.
+        # An object store has stored the data durably when it answers, but a disk needs fsync.
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         Path(path).write_bytes(data)
         if data:
             _sync(Path(path), up_to=Path(root).parent)
 
     @cached_property
-    def _place(self) -> tuple[Any, str]:
+    def _root(self) -> tuple[Any, str]:
         if self._url.startswith("s3://"):
             from postroad.backends.sqs.s3 import S3Files
 
@@ -135,7 +144,7 @@ class Blobs:
 
 
 def _checked(address: str) -> str:
-    """A sender chooses the address, so it must not be able to lead out of our root."""
+    """The address comes from the sender, so make sure that it cannot lead out of the root."""
     if not _ADDRESS.fullmatch(address):
         raise InvalidMessage(f"{brief(address)} is not the address of a blob under the blob root.")
     return address

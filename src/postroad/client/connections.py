@@ -1,8 +1,8 @@
-"""A process's link to a broker, shared by all its apps with the same URL."""
+"""What an app or a command is connected to: a broker, a store and a place for blobs."""
 
-import asyncio
 import os
 import weakref
+from functools import partial
 
 from postroad.backends import backend_of, create_broker
 from postroad.client.blobs import MAX_BLOB_BYTES, Blobs
@@ -13,68 +13,20 @@ from postroad.core.urls import BrokerURL, ConnectionURLs
 from postroad.ports.broker import Broker
 from postroad.ports.store import Outbox, Store
 from postroad.runtime import io_thread
+from postroad.runtime.loops import SupervisedLoop
 
 DEFAULT_BROKER = "sqlite:///postroad.db"
-_TIDY_EVERY = 60.0
-
-_open: weakref.WeakValueDictionary[tuple[int, str], "BrokerConnection"] = (
-    weakref.WeakValueDictionary()
-)
-
-
-def broker_url(given: str | None) -> BrokerURL:
-    return BrokerURL(given or os.environ.get("POSTROAD_BROKER") or DEFAULT_BROKER)
-
-
-class BrokerConnection:
-    """Owns a `Broker`, keeps its storage tidy, and closes it when no app needs it any more."""
-
-    @classmethod
-    def to(cls, url: BrokerURL) -> "BrokerConnection":
-        identity = (os.getpid(), url.secret)
-        return _open.get(identity) or _open.setdefault(identity, cls(url))
-
-    def __init__(self, url: BrokerURL) -> None:
-        self.url = url
-        self.broker = create_broker(url)
-        self.pid = os.getpid()
-        self._chores: list[asyncio.Task[None]] = []
-        weakref.finalize(self, _dispose, self.broker, self._chores, self.pid).atexit = False
-
-    def start_pruning(self) -> None:
-        """Call on the I/O thread once the broker has been written to."""
-        if not self._chores:
-            self._chores.append(asyncio.create_task(_prune(self.broker, self.url)))
-
-
-async def _prune(broker: Broker, url: BrokerURL) -> None:
-    while True:
-        try:
-            if broker.store is not None:
-                await broker.store.prune()
-            await broker.prune()
-        except Exception as error:
-            log.warning("Could not clean up %s this time: %s", url, summarise(error))
-        await asyncio.sleep(_TIDY_EVERY)
-
-
-def _dispose(broker: Broker, chores: list[asyncio.Task[None]], pid: int) -> None:
-    async def close() -> None:
-        for chore in chores:
-            chore.cancel()
-        await broker.close()
-
-    if pid != os.getpid():
-        io_thread.abandon((broker, chores))
-    elif io_thread.is_started():
-        io_thread.submit(close())
+_PRUNE_INTERVAL = 60.0
 
 
 class Connections:
+    """Resolves the URLs, taking from the environment what is not given. It does no I/O."""
+
     def __init__(self, addresses: ConnectionURLs) -> None:
+        broker = addresses.broker or os.environ.get("POSTROAD_BROKER") or DEFAULT_BROKER
         store = addresses.store or os.environ.get("POSTROAD_STORE")
         blobs = addresses.blobs or os.environ.get("POSTROAD_BLOBS")
-        self.connection = BrokerConnection.to(broker_url(addresses.broker))
+        self.connection = BrokerConnection.to(BrokerURL(broker))
         self.store_connection = (
             BrokerConnection.to(BrokerURL(store, "store")) if store else self.connection
         )
@@ -91,7 +43,8 @@ class Connections:
         self.addresses = ConnectionURLs(
             self.connection.url.secret, store and self.store_connection.url.secret, blobs
         )
-        """For a fork or a child to find the same places, whatever has changed since."""
+        """The resolved URLs. A fork or a child process uses these, even if the environment or the
+        working directory has changed since."""
 
     @property
     def broker_is_store(self) -> bool:
@@ -111,3 +64,53 @@ class Connections:
                 " or App(store=...) to a SQLite, PostgreSQL or Redis URL."
             )
         return self.store
+
+
+_open: weakref.WeakValueDictionary[tuple[int, str], "BrokerConnection"] = (
+    weakref.WeakValueDictionary()
+)
+
+
+class BrokerConnection:
+    """The one `Broker` that a process has for a URL. It is closed when no app uses it any more."""
+
+    @classmethod
+    def to(cls, url: BrokerURL) -> "BrokerConnection":
+        identity = (os.getpid(), url.secret)
+        return _open.get(identity) or _open.setdefault(identity, cls(url))
+
+    def __init__(self, url: BrokerURL) -> None:
+        self.url = url
+        self.broker = create_broker(url)
+        self.pid = os.getpid()
+        # The loop must not refer to this object, or this object would never be collected.
+        self._pruner = SupervisedLoop(f"Pruning {url}", partial(_prune, self.broker, url))
+        self._is_pruning = False
+        weakref.finalize(self, _dispose, self.broker, self._pruner, self.pid).atexit = False
+
+    def start_pruning(self) -> None:
+        """Delete expired data from now on. Call on the I/O thread, after the first write."""
+        if not self._is_pruning:
+            self._is_pruning = True
+            self._pruner.wake()
+
+
+async def _prune(broker: Broker, url: BrokerURL) -> float:
+    try:
+        if broker.store is not None:
+            await broker.store.prune()
+        await broker.prune()
+    except Exception as error:  # Pruning is never urgent, so it is not retried early.
+        log.warning("Could not clean up %s this time: %s", url, summarise(error))
+    return _PRUNE_INTERVAL
+
+
+def _dispose(broker: Broker, pruner: SupervisedLoop, pid: int) -> None:
+    async def close() -> None:
+        pruner.cancel()
+        await broker.close()
+
+    if pid != os.getpid():
+        io_thread.abandon((broker, pruner))
+    elif io_thread.is_started():
+        io_thread.submit(close())

@@ -1,4 +1,4 @@
-"""Backpressure: holding a sender to a task's `max_depth`."""
+"""`max_depth`: refusing or delaying a send while its queue is too long."""
 
 import asyncio
 import time
@@ -8,57 +8,66 @@ from postroad.client.send_buffer import SendBuffer
 from postroad.core.errors import QueueFull, Unavailable
 from postroad.core.options import Options
 from postroad.core.specs import QueueSpec
+from postroad.runtime.callers import Caller
 
-_TRUST_FOR = 0.25
-_LOOK_EVERY = 0.05
+_MEASUREMENT_TTL = 0.25
+_POLL_INTERVAL = 0.05
 _UNKNOWN = -1
 
 
 class DepthLimit:
-    """Counts this process's sends against the room that the broker last reported.
+    """Adds this process's sends to the depth that the broker last reported.
 
-    Other senders use the same room meanwhile, which is why the bound is soft.
+    Other processes send in the meantime too, which is why the limit is a soft one.
     """
 
-    def __init__(self, sender: SendBuffer, queue: QueueSpec, options: Options) -> None:
-        self._sender = sender
+    def __init__(self, buffer: SendBuffer, queue: QueueSpec, options: Options) -> None:
+        self._buffer = buffer
         self._queue = queue
-        self._most = options.max_depth or 0
-        self._block = options.when_full == "block"
+        self._max_depth = options.max_depth or 0
+        self._blocks = options.when_full == "block"
         self._measuring = asyncio.Lock()
         self._measured_at = 0.0
         self._depth = _UNKNOWN
-        self._places = count(self._most)
+        self._estimate = count(self._max_depth)  # `next` on a count is safe between threads.
 
-    def take_place(self) -> bool:
-        """Without asking the broker. Call from any thread."""
-        return time.monotonic() - self._measured_at < _TRUST_FOR and next(self._places) < self._most
+    async def reserve(self, caller: Caller) -> None:
+        """Take room for one message, or raise `QueueFull`."""
+        if not self._reserve_without_asking():
+            await caller.on_io_thread(self._wait_for_room())
 
-    async def wait_for_place(self) -> None:
-        """Call on the I/O thread."""
+    def _reserve_without_asking(self) -> bool:
+        is_fresh = time.monotonic() - self._measured_at < _MEASUREMENT_TTL
+        return is_fresh and next(self._estimate) < self._max_depth
+
+    async def _wait_for_room(self) -> None:
         try:
-            async with asyncio.timeout(self._sender.timeout), self._measuring:
-                while not self.take_place():
+            async with asyncio.timeout(self._buffer.timeout), self._measuring:
+                while not self._reserve_without_asking():
                     await self._measure()
-                    if self._depth >= self._most and not self._block:
-                        raise self._full()
-                    if self._depth >= self._most or self._depth == _UNKNOWN:
-                        await asyncio.sleep(_LOOK_EVERY)
+                    if self._is_full and not self._blocks:
+                        raise self._full_error()
+                    if self._is_full or self._depth == _UNKNOWN:
+                        await asyncio.sleep(_POLL_INTERVAL)
         except TimeoutError:
-            raise self._full() if self._depth >= self._most else self._sender.late() from None
+            raise self._full_error() if self._is_full else self._buffer.timeout_error() from None
+
+    @property
+    def _is_full(self) -> bool:
+        return self._depth >= self._max_depth
 
     async def _measure(self) -> None:
-        await self._sender.flushed()  # Or the sends that are still on their way would not count.
+        await self._buffer.flushed()  # Otherwise the sends still on their way would not count.
         try:
-            (stats,) = await self._sender.connection.broker.inspector.stats([self._queue])
+            (stats,) = await self._buffer.connection.broker.inspector.stats([self._queue])
         except Unavailable:
             self._depth = _UNKNOWN
         else:
             self._depth = (stats.ready or 0) + (stats.delayed or 0)
-            self._places, self._measured_at = count(self._depth), time.monotonic()
+            self._estimate, self._measured_at = count(self._depth), time.monotonic()
 
-    def _full(self) -> QueueFull:
+    def _full_error(self) -> QueueFull:
         return QueueFull(
             f"{self._queue.name} has {self._depth:,} messages waiting, and"
-            f" max_depth={self._most:,}. Nothing was sent. Try again later, or add workers."
+            f" max_depth={self._max_depth:,}. Nothing was sent. Try again later, or add workers."
         )

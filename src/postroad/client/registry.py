@@ -1,36 +1,37 @@
-"""What an `App` has declared, and its link to the broker. `App` is the public face of this."""
+"""What an app has declared. `App` is the public face of this, and workers read it."""
 
 import os
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from postroad.client.connections import BrokerConnection, Connections
-from postroad.client.producer import Producer, Surrounding
+from postroad.client.producer import AmbientTransaction, Producer
 from postroad.core.errors import ConfigError
 from postroad.core.handler import Handler
+from postroad.core.hooks import Hook
 from postroad.core.specs import QueueSpec
 from postroad.core.urls import ConnectionURLs
 from postroad.telemetry.history import DEFAULT_KEEP, HistoryRecorder
 
-Wrapper = Callable[..., AbstractContextManager[Any] | AbstractAsyncContextManager[Any]]
-
 
 class Registry:
-    stand_in: ClassVar[Callable[["Registry"], Producer] | None] = None
-    """While the test kit is open, it gives every app its outlet."""
+    """One app's handlers, lifespans and middleware, and the producer that sends its messages."""
+
+    producer_override: ClassVar[Callable[["Registry"], Producer] | None] = None
+    """While the test kit is open, it supplies the producer of every app."""
 
     def __init__(
         self, name: str, addresses: ConnectionURLs, send_timeout: float, history: float | None
     ) -> None:
-        """A `history` of None is the default where there is a store, and 0 is none."""
+        """`history` is how long to keep it: 0 for not at all, or None for the default."""
         self.name = name
         self._addresses = addresses
         self.handlers: dict[str, Handler] = {}
-        self.lifespans: list[Wrapper] = []
-        self.middleware: list[Wrapper] = []
-        self._surrounding: Surrounding | None = None
+        """By queue name."""
+        self.lifespans: list[Hook] = []
+        self.middleware: list[Hook] = []
+        self._ambient_transaction: AmbientTransaction | None = None
         self._send_timeout = send_timeout
         self._history = history
         self._subscriptions: tuple[QueueSpec, ...] = ()
@@ -49,31 +50,36 @@ class Registry:
             self._subscriptions += (handler.spec,)
 
     def override(self, addresses: ConnectionURLs) -> None:
-        """Put what is given before the app's own choice, as `--broker` and `--store` do."""
+        """Use the given URLs instead of the app's own, as `--broker` and `--store` do."""
         given = {name: value for name, value in vars(addresses).items() if value}
         self._addresses, self._producer = replace(self._addresses, **given), None
 
-    def tie_sends_to(self, surrounding: Surrounding) -> None:
-        self._surrounding, self._producer = surrounding, None
+    def join_transactions(self, find: AmbientTransaction) -> None:
+        """Have every blocking send join the framework's open transaction."""
+        self._ambient_transaction, self._producer = find, None
 
     def producer(self) -> Producer:
-        """The app's outlet in this process: a fork gets its own."""
-        if stand_in := Registry.stand_in:
-            return stand_in(self)
+        """The app's producer in this process. A forked process gets a new one."""
+        if override := Registry.producer_override:
+            return override(self)
         producer = self._producer
         if producer is None or producer.connections.connection.pid != os.getpid():
             connections = Connections(
                 producer.connections.addresses if producer else self._addresses
             )
-            fresh = self.producer_to(connections, self._recorder(connections))
-            if self._producer is producer:  # Unless another thread was first.
+            fresh = self.new_producer(connections, self._new_history_recorder(connections))
+            if self._producer is producer:  # Another thread may have been first.
                 self._producer = fresh
             return self.producer()
         return producer
 
-    def producer_to(self, connections: Connections, history: HistoryRecorder | None) -> Producer:
+    def new_producer(self, connections: Connections, history: HistoryRecorder | None) -> Producer:
         return Producer(
-            connections, self._send_timeout, lambda: self._subscriptions, history, self._surrounding
+            connections,
+            self._send_timeout,
+            lambda: self._subscriptions,
+            history,
+            self._ambient_transaction,
         )
 
     def has_blobs(self) -> bool:
@@ -85,7 +91,7 @@ class Registry:
     def connection(self) -> BrokerConnection:
         return self.connections().connection
 
-    def _recorder(self, connections: Connections) -> HistoryRecorder | None:
+    def _new_history_recorder(self, connections: Connections) -> HistoryRecorder | None:
         if self._history:
             connections.require_store(f"App({self.name!r}, history=...)")
         if self._history == 0 or connections.store is None:

@@ -1,4 +1,4 @@
-"""Hands messages from any thread or loop to the broker. Concurrent sends share a round trip."""
+"""Passing messages from any thread to the broker. Sends that overlap share one round trip."""
 
 import asyncio
 import threading
@@ -6,37 +6,37 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
-from contextvars import Context
 
 from postroad.client.connections import BrokerConnection
 from postroad.core.envelope import Outgoing
 from postroad.core.errors import PostroadError, QueueFull, SendTimeout, Unavailable
 from postroad.core.specs import EventSpec, QueueSpec
 from postroad.runtime import io_thread
-from postroad.runtime.backoff import Backoff
+from postroad.runtime.callers import Caller
+from postroad.runtime.loops import SupervisedLoop
 from postroad.telemetry.history import HistoryRecorder
 
 DEFAULT_SEND_TIMEOUT = 30
-_MOST_MESSAGES = 1_000
-_MOST_BYTES = 4 * 2**20
+_MAX_MESSAGES = 1_000
+_MAX_BYTES = 4 * 2**20
 _YIELD_EVERY = 50
-"""Messages, after which a loop of sends lets go of the GIL. Or else the broker would sit idle while
-the I/O thread waits 5 ms for each of its steps."""
+"""A loop of sends releases the GIL after this many messages. Otherwise the I/O thread would wait
+5 ms for the GIL at each of its steps, and the broker would sit idle meanwhile."""
 
 
 class PendingSend:
-    """Messages whose sender waits for them together."""
+    """One message, or several of one batch, whose sender waits for a single confirmation."""
 
-    __slots__ = ("bytes", "deadline", "messages", "result", "sealed")
+    __slots__ = ("bytes", "deadline", "is_sealed", "messages", "result")
 
     def __init__(self, timeout: float) -> None:
         self.messages: list[Outgoing] = []
         self.bytes = 0
-        self.sealed = False
+        self.is_sealed = False
+        """Whether it takes no more messages, because it is full or has left the buffer."""
         self.deadline = time.monotonic() + timeout
         self.result: Future[Exception | None] = Future()
-        # Running, so that one waiter's cancellation cannot cancel it for a batch's other waiters.
+        # A running future cannot be cancelled, so one cancelled waiter does not affect the others.
         self.result.set_running_or_notify_cancel()
 
     def finish(self, error: Exception | None) -> None:
@@ -48,6 +48,8 @@ class PendingSend:
 
 
 class SendBuffer:
+    """Collects messages while a send to the broker is under way, and sends them all in the next."""
+
     def __init__(
         self,
         connection: BrokerConnection,
@@ -63,98 +65,87 @@ class SendBuffer:
         self._lock = threading.Lock()
         self._waiting: deque[PendingSend] = deque()
         self._last: PendingSend | None = None
-        self._busy = False
-        self._flushing: asyncio.Task[None] | None = None
-        self._backoff = Backoff(f"Sending to {connection.url}")
+        self._is_flushing = False
+        self._flusher = SupervisedLoop(f"Sending to {connection.url}", self._flush)
 
-    def add(self, message: Outgoing, parcel: PendingSend | None = None) -> PendingSend:
-        """Queue a message: in `parcel` if that is still here and has room, else in a new one."""
-        loop = io_thread.loop()
+    def add(self, message: Outgoing, pending: PendingSend | None = None) -> PendingSend:
+        """Queue a message. It joins `pending` if that can take it, and else starts a new send."""
+        io_thread.loop()  # If the thread cannot be started, fail before anything is queued.
         with self._lock:
-            if parcel is None or parcel.sealed:
-                parcel = self._last = PendingSend(self.timeout)
-                self._waiting.append(parcel)
-            parcel.messages.append(message)
-            parcel.bytes += len(message.envelope.body)
-            parcel.sealed = len(parcel.messages) >= _MOST_MESSAGES or parcel.bytes >= _MOST_BYTES
-            was_busy, self._busy = self._busy, True
-        if not was_busy:
-            loop.call_soon_threadsafe(self._start_flushing, context=Context())
-        elif len(parcel.messages) % _YIELD_EVERY == 0:
+            if pending is None or pending.is_sealed:
+                pending = self._last = PendingSend(self.timeout)
+                self._waiting.append(pending)
+            pending.messages.append(message)
+            pending.bytes += len(message.envelope.body)
+            pending.is_sealed = _is_full(len(pending.messages), pending.bytes)
+            was_flushing, self._is_flushing = self._is_flushing, True
+        if not was_flushing:
+            self._flusher.wake_threadsafe()
+        elif len(pending.messages) % _YIELD_EVERY == 0:
             time.sleep(0)
-        return parcel
+        return pending
 
-    def confirm(self, parcel: PendingSend) -> None:
-        try:
-            error = parcel.result.result(parcel.deadline - time.monotonic())
-        except TimeoutError:
-            error = self.late()
+    async def confirm(self, caller: Caller, pending: PendingSend) -> None:
+        """Wait until the broker has stored the messages, and raise if it has not in time."""
+        await caller.wait(pending.result, pending.deadline)
+        error = pending.result.result() if pending.result.done() else self.timeout_error()
         if error is not None:
             raise error
 
-    async def aconfirm(self, parcel: PendingSend) -> None:
-        while not parcel.result.done() and (left := parcel.deadline - time.monotonic()) > 0:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(left):
-                    await asyncio.wrap_future(parcel.result)
-        self.confirm(parcel)
-
     async def flushed(self) -> None:
-        """Call on the I/O thread: wait for what has been added so far, however it ends."""
+        """On the I/O thread: wait until all that was added so far has succeeded or failed."""
         if self._last is not None:
             await asyncio.wrap_future(self._last.result)
 
-    def late(self) -> PostroadError:
+    def timeout_error(self) -> PostroadError:
         summary = (
             f"{self.connection.url} did not confirm the send within {self.timeout:g} s;"
             " it may still have been stored."
         )
         if backpressure := self.connection.broker.backpressure:
             return QueueFull(f"{summary} {backpressure}")
-        cause = self._backoff.error or (
+        cause = self._flusher.backoff.error or (
             "Check that the broker is up. If you have a transaction open on its database, send"
             " inside app.transaction(db)."
         )
         return SendTimeout(f"{summary} {cause}")
 
-    def _start_flushing(self) -> None:
-        self._flushing = asyncio.create_task(self._flush())
-
     async def _flush(self) -> None:
-        while parcels := self._take():
+        while sends := self._take():
             try:
-                refused = await self._send([m for parcel in parcels for m in parcel.messages])
-            except Unavailable as error:
+                refused = await self._send([m for pending in sends for m in pending.messages])
+            except Unavailable:
                 with self._lock:
-                    self._waiting.extendleft(reversed(parcels))
-                await self._backoff.wait(error)
+                    self._waiting.extendleft(reversed(sends))
+                raise
             except Exception as error:
-                for parcel in parcels:
-                    parcel.finish(error)
+                for pending in sends:
+                    pending.finish(error)
             else:
-                self._backoff.reset()
-                if self._waiting and self._waiting[0].sealed:  # A bulk sender is waiting to go on.
-                    io_thread.after_next_request(_report, parcels, refused)
+                self._flusher.backoff.reset()
+                if self._waiting and self._waiting[0].is_sealed:
+                    # A bulk sender would take the GIL as soon as it hears, so tell it later.
+                    io_thread.after_next_request(_finish_all, sends, refused)
                 else:
-                    _report(parcels, refused)
+                    _finish_all(sends, refused)
 
     def _take(self) -> list[PendingSend]:
-        """Whatever gathered while the last round trip was under way, up to a limit."""
-        parcels: list[PendingSend] = []
+        """What has collected since the last round trip began, up to the size of one request."""
+        sends: list[PendingSend] = []
         count = size = 0
         now = time.monotonic()
         with self._lock:
-            while self._waiting and count < _MOST_MESSAGES and size < _MOST_BYTES:
-                parcel = self._waiting.popleft()
-                parcel.sealed = True
-                if now > parcel.deadline:
-                    parcel.finish(self.late())
+            while self._waiting and not _is_full(count, size):
+                pending = self._waiting.popleft()
+                pending.is_sealed = True
+                if now > pending.deadline:
+                    pending.finish(self.timeout_error())
                 else:
-                    parcels.append(parcel)
-                    count += len(parcel.messages)
-                    size += parcel.bytes
-            self._busy = bool(parcels)
-        return parcels
+                    sends.append(pending)
+                    count += len(pending.messages)
+                    size += pending.bytes
+            self._is_flushing = bool(sends)
+        return sends
 
     async def _send(self, messages: list[Outgoing]) -> dict[int, Exception]:
         broker = self.connection.broker
@@ -162,7 +153,7 @@ class SendBuffer:
         if subscriptions != self._declared and any(
             isinstance(message.destination, EventSpec) for message in messages
         ):
-            # Or an app would miss its own events until its first worker has started.
+            # Otherwise an app would miss its own events until its first worker has started.
             await broker.declare(subscriptions)
             self._declared = subscriptions
         refused = await broker.send(messages)
@@ -172,8 +163,13 @@ class SendBuffer:
         return refused
 
 
-def _report(parcels: list[PendingSend], refused: dict[int, Exception]) -> None:
+def _is_full(messages: int, size: int) -> bool:
+    return messages >= _MAX_MESSAGES or size >= _MAX_BYTES
+
+
+def _finish_all(sends: list[PendingSend], refused: dict[int, Exception]) -> None:
+    """Give each send the first error among its own messages. `refused` is indexed over them all."""
     end = 0
-    for parcel in parcels:
-        start, end = end, end + len(parcel.messages)
-        parcel.finish(next((error for at, error in refused.items() if start <= at < end), None))
+    for pending in sends:
+        start, end = end, end + len(pending.messages)
+        pending.finish(next((error for at, error in refused.items() if start <= at < end), None))

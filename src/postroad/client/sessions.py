@@ -1,7 +1,7 @@
-"""Users' database connections, each made to look like a `Session`.
+"""Adapters that let a transaction use the connection of any supported database library.
 
-They are written once, as coroutines. Those of a blocking library never suspend, so `drive` can
-run them without an event loop.
+Their methods are coroutines. Those for a blocking library never suspend, so `run_sync` can run
+them without an event loop.
 """
 
 import sqlite3
@@ -21,21 +21,15 @@ T = TypeVar("T")
 _DIALECTS: dict[str, Dialect] = {"sqlite": "SQLite", "postgresql": "PostgreSQL"}
 
 
-def drive(work: Coroutine[Any, Any, T]) -> T:
-    try:
-        work.send(None)
-    except StopIteration as end:
-        return end.value  # type: ignore[no-any-return]
-    raise AssertionError("a blocking session suspended")
-
-
 class UserSession(ABC):
+    """A user's connection as a `Session` of the store port, with one savepoint."""
+
     dialect: Dialect
     is_async = False
 
     @abstractmethod
     async def begin(self) -> None:
-        """Make sure that a transaction is open, and that it is the user's to commit."""
+        """Make sure that a transaction is open, and that only the user will commit it."""
 
     @abstractmethod
     async def execute(self, sql: str, parameters: Any = ()) -> list[Row]: ...
@@ -46,14 +40,14 @@ class UserSession(ABC):
 
     @abstractmethod
     async def end(self, error: BaseException | None) -> None:
-        """Let go of the savepoint, after going back to it if there was an error."""
+        """Release the savepoint. If there was an error, roll back to it first."""
 
     async def on_io_thread(self, work: Coroutine[Any, Any, T]) -> T:
         return await io_thread.arun(work) if self.is_async else io_thread.run(work)
 
 
 class _Driver(UserSession):
-    """A bare connection, with savepoints in SQL."""
+    """A plain driver connection, on which savepoints are SQL statements."""
 
     def __init__(self, db: Any) -> None:
         self._db = db
@@ -66,14 +60,14 @@ class _Driver(UserSession):
         await self.execute(f"SAVEPOINT {self._savepoint}")
 
     async def end(self, error: BaseException | None) -> None:
-        if not self._in_transaction():  # They have committed or rolled back inside the block.
+        if not self._in_transaction():  # The user committed or rolled back inside the block.
             return
         try:
             if error is not None:
                 await self.execute(f"ROLLBACK TO {self._savepoint}")
             await self.execute(f"RELEASE {self._savepoint}")
         except Exception as failure:
-            if error is not None:  # The savepoint or the connection is gone, and so is the cause.
+            if error is not None:  # The block's own exception says more than this one.
                 return
             if self._savepoint not in str(failure):
                 raise
@@ -94,7 +88,7 @@ class _SQLite(_Driver):
             self._db.execute("BEGIN IMMEDIATE")
 
     async def execute(self, sql: str, parameters: Any = ()) -> list[Row]:
-        with closing(sqlite3.Cursor(self._db)) as cursor:  # Without their row factory.
+        with closing(sqlite3.Cursor(self._db)) as cursor:  # This avoids the user's row factory.
             return cursor.execute(sql, parameters).fetchall()
 
 
@@ -134,14 +128,14 @@ class _Asyncpg(_Driver):
             raise _autocommit("async with db.transaction()")
 
     async def execute(self, sql: str, parameters: Any = ()) -> list[Row]:
-        if self._savepoint in sql:  # As a simple query, to stay out of their statement cache.
+        if self._savepoint in sql:  # This keeps one-off SQL out of the statement cache.
             await self._db.execute(sql)
             return []
         return list(await self._db.fetch(sql.replace("?", "$1"), *parameters))
 
 
 class _SQLAlchemy(UserSession):
-    """With its own savepoints, so that a session forgets the objects of a failed block too."""
+    """Uses SQLAlchemy's own savepoints, so that a session forgets a failed block's objects too."""
 
     def __init__(self, db: Any) -> None:
         self._db = db() if hasattr(db, "registry") else db  # A scoped session.
@@ -206,7 +200,7 @@ class _Django(UserSession):
 
 
 def session_for(db: Any) -> UserSession:
-    """By module name, so that no library is imported just to ask."""
+    """The adapter for a connection. Libraries are told apart by name, so that none is imported."""
     libraries = {cls.__module__.partition(".")[0] for cls in type(db).__mro__}
     kinds: dict[str, tuple[str, Callable[[Any], UserSession]]] = {
         "sqlite3": ("in_transaction", _SQLite),
@@ -215,8 +209,8 @@ def session_for(db: Any) -> UserSession:
         "sqlalchemy": ("begin_nested", _SQLAlchemy),
         "django": ("in_atomic_block", _Django),
     }
-    for library, (sign_of_a_connection, kind) in kinds.items():
-        if library in libraries and hasattr(db, sign_of_a_connection):
+    for library, (attribute, kind) in kinds.items():
+        if library in libraries and hasattr(db, attribute):
             return kind(db)
     raise ConfigError(
         f"app.transaction() cannot join a {type(db).__module__}.{type(db).__name__}. Pass a"
@@ -226,7 +220,7 @@ def session_for(db: Any) -> UserSession:
 
 
 def _needs_begin(db: Any) -> bool:
-    """sqlite3 begins only at the first write, and a savepoint before that would commit itself."""
+    """sqlite3 begins a transaction only at the first write, so our savepoint needs one begun."""
     if db.in_transaction:
         return False
     if db.isolation_level is None or getattr(db, "autocommit", None) is True:
@@ -252,7 +246,10 @@ def _connection(db: Any) -> Any:
 
 
 def _exit(manager: Any, error: BaseException | None) -> None:
-    manager.__exit__(error and type(error), error, error and error.__traceback__)
+    if error is None:
+        manager.__exit__(None, None, None)
+    else:
+        manager.__exit__(type(error), error, error.__traceback__)
 
 
 async def _result(value: Any) -> Any:

@@ -11,12 +11,13 @@ import msgspec
 from msgspec import Struct
 
 from postroad.client.connections import Connections
-from postroad.client.sessions import drive, session_for
+from postroad.client.sessions import session_for
 from postroad.core.envelope import Envelope, Outgoing
 from postroad.core.errors import ConfigError
 from postroad.core.message import handled_message
 from postroad.core.specs import EventSpec, QueueSpec
 from postroad.ports.store import Outbox
+from postroad.runtime.callers import Caller, run_sync
 from postroad.telemetry.history import HistoryRecorder, Sent
 
 open_transaction: ContextVar["Transaction | None"] = ContextVar(
@@ -25,18 +26,18 @@ open_transaction: ContextVar["Transaction | None"] = ContextVar(
 
 
 class Duplicate(BaseException):
-    """Unwinds a handler whose work is already done. No `except Exception` should stop it."""
+    """Ends a handler whose work is already done. It gets past the user's `except Exception`."""
 
 
 class OutboxMessage(Struct):
-    """A message as the outbox stores it, in JSON. Fields are only ever added."""
+    """A message as the outbox stores it, in JSON. Never remove or rename a field."""
 
     queue: QueueSpec | None
     event: EventSpec | None
     envelope: Envelope
     due: float | None
     subscriptions: Sequence[QueueSpec]
-    """The sending app's own, which the relay declares for it."""
+    """The sending app's own subscriptions to the event, which the relay declares first."""
 
     def message(self) -> Outgoing:
         destination = self.queue or self.event
@@ -45,27 +46,27 @@ class OutboxMessage(Struct):
 
 
 class Transaction:
-    """Use with `with` or `async with`."""
+    """The block of `app.transaction(db)`, for `with` or `async with`. It is a savepoint."""
 
     def __init__(
-        self, get_endpoints: Callable[[], Connections], db: Any, *, records_once: bool = True
+        self, get_connections: Callable[[], Connections], db: Any, *, records_once: bool = True
     ) -> None:
         self._records_once = records_once
-        self._get_endpoints = get_endpoints
+        self._get_connections = get_connections
         self._session = session_for(db)
         self._is_open = False
         self._sent: dict[HistoryRecorder, list[Sent]] = {}
         # Tasks inside the block may send at once, but a connection runs one statement at a time.
-        self._turn = asyncio.Lock() if self._session.is_async else nullcontext()
+        self._statement_lock = asyncio.Lock() if self._session.is_async else nullcontext()
 
     def __enter__(self) -> None:
         self._refuse_async("Use `async with app.transaction(db)`.")
-        drive(self._enter())
+        run_sync(self._enter())
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        drive(self._exit(error))
+        run_sync(self._exit(error))
 
     async def __aenter__(self) -> None:
         await self._enter()
@@ -75,16 +76,18 @@ class Transaction:
     ) -> None:
         await self._exit(error)
 
-    def send(self, by: Connections, subscriptions: Sequence[QueueSpec], message: Outgoing) -> None:
-        self._refuse_async("Send with `await task.aenqueue()` or `await app.apublish()`.")
-        drive(self.asend(by, subscriptions, message))
-
-    async def asend(
-        self, by: Connections, subscriptions: Sequence[QueueSpec], message: Outgoing
+    async def send(
+        self,
+        caller: Caller,
+        connections: Connections,
+        subscriptions: Sequence[QueueSpec],
+        message: Outgoing,
     ) -> None:
-        # Written now and not at the exit, which may come after the user's commit.
+        """Write the message at once, because the user may commit before the block ends."""
+        if not caller.is_async:
+            self._refuse_async("Send with `await task.aenqueue()` or `await app.apublish()`.")
         destination = message.destination
-        if by.outbox is not self._outbox:
+        if connections.outbox is not self._outbox:
             raise ConfigError(
                 f"{destination.name} belongs to an app with another store, so it cannot join this"
                 " transaction. Give both apps the same store, or send it outside the block."
@@ -93,28 +96,30 @@ class Transaction:
         queue = destination if isinstance(destination, QueueSpec) else None
         own = [s for s in subscriptions if event and any(e.name == event.name for e in s.events)]
         for each in own:
-            if each.start is not None:  # Or the relay could never get past this entry.
-                by.require_log(f"{each.name} has start=, which")
-        async with self._turn:
+            if each.start is not None:  # The relay could never declare this, and would be stuck.
+                connections.require_log(f"{each.name} has start=, which")
+        async with self._statement_lock:
             if not self._is_open:
                 raise ConfigError(
                     f"{destination.name} was sent by a task or thread that outlived the"
                     " app.transaction() block it began in. Wait for it inside the block."
                 )
-            if by.broker_is_store:
+            if connections.broker_is_store:
                 await self._outbox.send(self._session, own, message)
             else:
-                posting = OutboxMessage(queue, event, message.envelope, message.due, own)
-                await self._outbox.add(self._session, by.backend, msgspec.json.encode(posting))
+                entry = OutboxMessage(queue, event, message.envelope, message.due, own)
+                await self._outbox.add(
+                    self._session, connections.backend, msgspec.json.encode(entry)
+                )
 
-    def remember(self, history: HistoryRecorder | None, message: Outgoing) -> None:
-        """For history, which hears of it only if the block does not raise."""
+    def add_to_history(self, history: HistoryRecorder | None, message: Outgoing) -> None:
+        """Record the send in history when the block ends, unless the block raises."""
         if history is not None:
             record = history.describe(message, in_transaction=True)
             self._sent.setdefault(history, []).append(record)
 
     async def _enter(self) -> None:
-        connections, session = self._get_endpoints(), self._session
+        connections, session = self._get_connections(), self._session
         self._outbox = outbox = _outbox_of(connections)
         await session.begin()
         if outbox.dialect not in (None, session.dialect) or not await outbox.join(session):
@@ -141,7 +146,7 @@ class Transaction:
 
     async def _exit(self, error: BaseException | None) -> None:
         open_transaction.reset(self._token)
-        async with self._turn:
+        async with self._statement_lock:
             self._is_open = False
             await self._session.end(error)
         sent, self._sent = self._sent, {}

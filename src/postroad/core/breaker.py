@@ -15,7 +15,15 @@ State = Literal["closed", "open", "probing"]
 
 @dataclass(frozen=True)
 class Breaker:
-    """After `failures` in a row, take no messages for `cooldown`, and then try one."""
+    """A circuit breaker for a handler, given as `breaker=Breaker(...)`.
+
+    When it opens, the worker process takes no messages of that queue. After the cooldown it tries
+    one message: success closes the breaker, and failure opens it again.
+
+    Args:
+        failures: How many failed attempts in a row open the breaker.
+        cooldown: How long it stays open: seconds, a timedelta, or text such as "30s".
+    """
 
     failures: int = 5
     cooldown: Duration = 30
@@ -29,12 +37,15 @@ class Breaker:
 
 
 class CircuitBreaker:
-    """Handlers' threads change it at once, before their prefetched neighbours can fail too."""
+    """The state of one queue's `Breaker`.
+
+    Handler threads update it directly, so that it opens before prefetched messages can fail too.
+    """
 
     def __init__(self, queue: str, breaker: Breaker, on_open: Callable[[float], None]) -> None:
         self._on_open = on_open
         self._queue = queue
-        self._most_failures = breaker.failures
+        self._max_failures = breaker.failures
         self._cooldown = to_seconds("cooldown", breaker.cooldown)
         self._lock = threading.Lock()
         self._failures = 0
@@ -52,13 +63,13 @@ class CircuitBreaker:
         return max((self._open_until or 0) - time.monotonic(), 0)
 
     def skip(self, seconds: float) -> None:
-        """Act as if this much more time had passed."""
+        """For the test kit: act as if this much more time had passed."""
         with self._lock:
             if self._open_until is not None:
                 self._open_until -= seconds
 
     def admit(self, call: object) -> bool:
-        """Whether a call may start. If so, its end must be reported."""
+        """Whether a call may start. If it may, the caller must `report` how it ended."""
         with self._lock:
             state = self.state
             if state == "probing" and self._probe is None:
@@ -67,7 +78,7 @@ class CircuitBreaker:
             return state == "closed" or self._probe is call
 
     def report(self, call: object, healthy: bool | None) -> None:
-        """None is an end that says nothing of what the handler depends on."""
+        """Count a call that has ended. `healthy` is None if it is neither success nor failure."""
         with self._lock:
             was_probe = self._probe is call
             if was_probe:
@@ -75,7 +86,7 @@ class CircuitBreaker:
             if healthy is None or (self._open_until is not None and not was_probe):
                 return
             self._failures = 0 if healthy else self._failures + 1
-            if self._failures >= self._most_failures:
+            if self._failures >= self._max_failures:
                 self._open_until = time.monotonic() + self._cooldown
                 self._on_open(self._cooldown)
                 log.warning(

@@ -36,7 +36,7 @@ def to_timestamp(what: str, value: object) -> float:
 
 
 def to_period(names: tuple[str, str], since: str, until: str | None) -> tuple[float, float]:
-    """Two timestamps from what an operator typed."""
+    """The start and end of a period that an operator typed. `names` are the two flags."""
     start = _to_moment(names[0], since)
     end = math.inf if until is None else _to_moment(names[1], until)
     if start >= end:
@@ -48,7 +48,7 @@ def to_period(names: tuple[str, str], since: str, until: str | None) -> tuple[fl
 
 
 def _to_moment(what: str, text: str) -> float:
-    """A time without a zone is local, as the shell's own tools take it."""
+    """A time without a zone is local time, as it is for other command-line tools."""
     text = text.strip()
     if text == "earliest":
         return 0

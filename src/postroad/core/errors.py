@@ -1,4 +1,4 @@
-"""What can go wrong. Private errors extend the built-in one that users are told to catch."""
+"""The exceptions. Each private one extends the built-in exception that users are told to catch."""
 
 from collections.abc import Iterable
 
@@ -24,7 +24,7 @@ class WorkerKilled(PostroadError):
 
 
 class QueueFull(PostroadError):
-    """The broker has no room for the message."""
+    """Raised by a send when its queue is at `max_depth`, or when the broker has no room."""
 
 
 class SendTimeout(PostroadError, TimeoutError):
@@ -40,7 +40,11 @@ class QueueMissing(PostroadError):
 
 
 class Reject(Exception):
-    """Raise in a handler to dead-letter the message now, with this reason."""
+    """Raise in a handler to dead-letter the message now, without further attempts.
+
+    Args:
+        why: The reason, which is shown with the dead letter.
+    """
 
     def __init__(self, why: str = "rejected by its handler") -> None:
         super().__init__(why)

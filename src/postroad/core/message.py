@@ -12,7 +12,12 @@ from postroad.core.envelope import Delivery, check_label, new_id
 
 @dataclass(frozen=True, slots=True)
 class Receipt:
-    """Proof of a send: the message's id and the id of its flow."""
+    """What a send returns.
+
+    Attributes:
+        id: The id of the message.
+        tid: The transaction id, which all messages of one flow share. `postroad trace` takes it.
+    """
 
     id: str
     tid: str
@@ -20,17 +25,17 @@ class Receipt:
 
 @dataclass(slots=True)
 class Once:
-    """The name under which a message's work is recorded as done, and for how long."""
+    """The name under which the store records a message's work as done, and for how long."""
 
     name: str
     keep: float
     token: str = field(default_factory=new_id)
-    """Tells this attempt's own record from another's, if it has several transactions."""
+    """Lets a handler with several transactions recognise the record that its first one wrote."""
     is_duplicate: bool = False
 
 
 class Message:
-    """The message being handled."""
+    """The message that is being handled, as `current()`, middleware and `recover` see it."""
 
     __slots__ = ("_body", "_cancelled", "_delivery", "_once", "_payload")
 
@@ -43,6 +48,7 @@ class Message:
 
     @property
     def id(self) -> str:
+        """The id of the message, which stays the same through retries and redeliveries."""
         return self._delivery.envelope.id
 
     @property
@@ -52,10 +58,12 @@ class Message:
 
     @property
     def queue(self) -> str:
+        """The name of the queue that delivered it, such as "billing.card.charge"."""
         return self._delivery.queue
 
     @property
     def key(self) -> str | None:
+        """The key by which it is ordered, as text, or None if it has none."""
         return self._delivery.envelope.key
 
     @property
@@ -80,6 +88,7 @@ class Message:
 
     @property
     def published_at(self) -> datetime:
+        """When it was sent, in UTC, by the sender's clock."""
         return datetime.fromtimestamp(self._delivery.envelope.published_at, UTC)
 
     @property
@@ -89,6 +98,7 @@ class Message:
 
     @property
     def body(self) -> bytes:
+        """The payload as it was sent, which is JSON unless the message is invalid."""
         return self._body
 
     @property
@@ -105,7 +115,11 @@ chosen_tid: ContextVar[str | None] = ContextVar("postroad.tid", default=None)
 
 
 def current() -> Message:
-    """The message that the calling code is handling."""
+    """The `Message` that the calling code is handling.
+
+    Raises:
+        RuntimeError: The caller is not inside a handler, middleware or `recover`.
+    """
     message = handled_message.get()
     if message is None:
         raise RuntimeError(
@@ -117,7 +131,11 @@ def current() -> Message:
 
 @contextmanager
 def use_tid(value: str | None) -> Iterator[str]:
-    """Give this TID to all that is sent inside the block. None starts a new flow."""
+    """Give one transaction id (TID) to all that is sent inside a `with` block, and yield it.
+
+    Args:
+        value: The TID, such as a web request's id. None makes a new one.
+    """
     tid = new_id() if value is None else check_label("a TID", value)
     token = chosen_tid.set(tid)
     try:

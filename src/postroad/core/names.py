@@ -1,11 +1,14 @@
-"""The rules for names. Backends use other characters for their own names, so none collide."""
+"""The rules for the names of apps, tasks and events.
+
+Backends put other characters in the names that they make up, so those never collide with a user's.
+"""
 
 import re
 
 from postroad.core.errors import ConfigError
 
 _WORD = r"[\w-]+"
-_LONGEST = 200
+_MAX_BYTES = 200
 
 
 def check_app_name(name: object) -> str:
@@ -20,10 +23,10 @@ def check_name(kind: str, name: object) -> str:
     if (
         not isinstance(name, str)
         or not re.fullmatch(rf"{_WORD}(\.{_WORD})*", name)
-        or len(name.encode()) > _LONGEST
+        or len(name.encode()) > _MAX_BYTES
     ):
         raise ConfigError(
             f"{name!r} cannot name {kind}. Use letters, digits, '_' and '-', with dots between"
-            f' words, in at most {_LONGEST} bytes, as in "order.created".'
+            f' words, in at most {_MAX_BYTES} bytes, as in "order.created".'
         )
     return name

@@ -68,14 +68,14 @@ class Options:
     once: bool | str = False
     once_for: float = 7 * 86_400
     rate: float | None = None
-    """Starts a second."""
+    """How many calls may start in a second."""
     breaker: Breaker | None = None
     max_depth: int | None = None
     when_full: Literal["reject", "block"] = "reject"
     schedule: Schedule | None = None
 
 
-_GOES_WITH = {"once_for": "once", "when_full": "max_depth", "timezone": "cron"}
+_REQUIRES = {"once_for": "once", "when_full": "max_depth", "timezone": "cron"}
 
 
 def read_options(
@@ -84,7 +84,7 @@ def read_options(
     for name in given.keys() - kind.__annotations__.keys():
         raise _unknown(name, kind)
     values = {name: _READERS[name](name, value) for name, value in given.items()}
-    for name, main in _GOES_WITH.items():
+    for name, main in _REQUIRES.items():
         if name in values and not values.get(main):
             raise ConfigError(f"{name}={given[name]!r} means nothing without {main}=. Add that.")
     if values.get("ack") == "before":
@@ -109,15 +109,15 @@ def read_options(
     return Options(**values)
 
 
-def to_count(name: str, value: object, most: int | None = None) -> int:
-    if type(value) is not int or not 1 <= value <= (most or value):
-        limits = f"from 1 to {most:,}" if most else "of 1 or more"
+def to_count(name: str, value: object, maximum: int | None = None) -> int:
+    if type(value) is not int or not 1 <= value <= (maximum or value):
+        limits = f"from 1 to {maximum:,}" if maximum else "of 1 or more"
         raise ConfigError(f"{name}={value!r} is not allowed. Give a whole number {limits}.")
     return value
 
 
 def to_partitions(name: str, value: object) -> int:
-    return to_count(name, value, most=256)
+    return to_count(name, value, maximum=256)
 
 
 def _unknown(name: str, kind: type) -> ConfigError:
@@ -197,7 +197,7 @@ _READERS: dict[str, _Reader] = {
     "ack": _one_of("after", "before"),
     "lease": lambda name, value: to_seconds(name, value, least=0.5),
     "concurrency": to_count,
-    "prefetch": _optional(lambda name, value: to_count(name, value, most=65_535)),
+    "prefetch": _optional(lambda name, value: to_count(name, value, maximum=65_535)),
     "prefetch_bytes": to_count,
     "partitions": to_partitions,
     "key": _optional(_instance_of(str, "the name of a parameter")),

@@ -1,4 +1,4 @@
-"""The four ways in which a delivery ends."""
+"""The four outcomes of a delivery. Telling the broker the outcome is called settling."""
 
 from msgspec import Struct
 
@@ -6,23 +6,26 @@ from postroad.core.envelope import Delivery
 
 
 class Ack(Struct, tag=True, gc=False):
-    """Handled: it leaves the queue."""
+    """The message was handled, and leaves its queue."""
 
     delivery: Delivery
 
 
 class RetryLater(Struct, tag=True, gc=False):
-    """Failed: deliver the next attempt after `delay`, with no crashes. It keeps its key waiting."""
+    """The attempt failed, and the next one is due after `delay`.
+
+    The crash count returns to 0. Later messages with the same key go on waiting.
+    """
 
     delivery: Delivery
     delay: float
 
 
 class Release(Struct, tag=True, gc=False):
-    """Not finished: deliver it again, as redelivered, at no cost in attempts or crashes.
+    """The message goes back unfinished. It counts as redelivered, but not as an attempt or a crash.
 
-    A `delay` means that its handler is still running in a process about to exit: it must stay
-    hidden for that long or until the process has gone.
+    A `delay` means that its handler is still running in a process that is about to exit. The
+    message must then stay hidden for that long, or until the process has gone.
     """
 
     delivery: Delivery
@@ -30,7 +33,7 @@ class Release(Struct, tag=True, gc=False):
 
 
 class Dead(Struct, tag=True, gc=False):
-    """Given up: it becomes a dead letter, even if it was acked on receipt."""
+    """The message is given up. It becomes a dead letter, even if it was acked on receipt."""
 
     delivery: Delivery
     error: str

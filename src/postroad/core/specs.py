@@ -7,7 +7,7 @@ DEFAULT_RETENTION = 7 * 86_400.0
 
 
 class EventSpec(Struct, frozen=True):
-    """A kind of event. Brokers store these as JSON, so fields are only ever added."""
+    """A kind of event. Brokers store these as JSON, so never remove or rename a field."""
 
     name: str
     topic: str
@@ -18,7 +18,7 @@ class EventSpec(Struct, frozen=True):
 
 
 class QueueSpec(Struct, frozen=True):
-    """A task's queue or, with `events`, a subscription's. Stored like `EventSpec`."""
+    """A task's queue, or a subscription's if it has `events`. It is stored like `EventSpec`."""
 
     name: str
     events: tuple[EventSpec, ...] = ()

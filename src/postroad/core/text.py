@@ -20,12 +20,12 @@ def brief(value: object) -> str:
 
 
 def one_line(text: str) -> str:
-    """Spell out whatever a terminal would act on, line breaks included."""
-    return _CONTROL.sub(_spell_out, text)
+    """Escape every character that a terminal would act on, line breaks included."""
+    return _CONTROL.sub(_escape, text)
 
 
 def printable(text: str) -> str:
-    """Spell out whatever a terminal would act on, but keep the lines."""
+    """Escape every character that a terminal would act on, except line breaks."""
     return "\n".join(map(one_line, text.split("\n")))
 
 
@@ -43,7 +43,7 @@ def span(seconds: float) -> str:
 
 
 def to_json(value: object, indent: int = 2) -> str:
-    """JSON to show: what a terminal would act on is escaped in it."""
+    """JSON for display, with every character escaped that a terminal would act on."""
     text = msgspec.json.format(msgspec.json.encode(value), indent=indent).decode()
     return _LEFT_RAW_BY_JSON.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
@@ -64,8 +64,8 @@ def format_traceback(error: BaseException) -> str:
 def _storable(text: str, limit: int) -> str:
     if len(text) > limit:
         text = f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
-    return _UNSTORABLE.sub(_spell_out, text)
+    return _UNSTORABLE.sub(_escape, text)
 
 
-def _spell_out(match: re.Match[str]) -> str:
+def _escape(match: re.Match[str]) -> str:
     return match[0].encode("unicode_escape").decode()

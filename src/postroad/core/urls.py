@@ -1,4 +1,4 @@
-"""Where the broker, the store and the blobs are."""
+"""The URLs of the broker, the store and the blobs. None of them prints its password."""
 
 import re
 from dataclasses import dataclass
@@ -10,14 +10,14 @@ from postroad.core.errors import ConfigError
 
 @dataclass(frozen=True)
 class ConnectionURLs:
-    """As the user gave them. What is None comes from the environment at first use."""
+    """The URLs as the user gave them. One that is None comes from the environment at first use."""
 
     broker: str | None = None
     store: str | None = None
     blobs: str | None = None
 
     def __repr__(self) -> str:
-        return "Addresses(...)"
+        return "ConnectionURLs(...)"
 
 
 _SERVER = re.compile(
@@ -28,7 +28,10 @@ _HOST = re.compile(r"(?:\[(?P<ipv6>[^]]+)\]|(?P<name>[^:\[\]]*))(?::(?P<port>[0-
 
 
 class BrokerURL:
-    """`str()` is safe to show; `secret` is the whole URL. The other fields are percent-decoded."""
+    """A parsed URL of a broker or a store. Its fields are percent-decoded.
+
+    `str(url)` is safe to show. `url.secret` is the whole URL, password included.
+    """
 
     def __init__(self, text: str, role: str = "broker") -> None:
         found = re.fullmatch(r"([A-Za-z][\w-]*)(\+[\w-]+)?://(.*)", str(text).strip(), re.DOTALL)
@@ -55,7 +58,7 @@ class BrokerURL:
                 "A SQLite URL names a file and nothing else. Write sqlite:///relative/path.db with"
                 " three slashes, or sqlite:////absolute/path.db with four."
             )
-        # Absolute from the start, so that a later chdir cannot lead to a second file.
+        # The path is made absolute now, so that a later chdir cannot lead to a second file.
         self.path = str(Path(rest[1:]).expanduser().resolve())
         self.secret = self._shown = f"sqlite:///{self.path}"
 

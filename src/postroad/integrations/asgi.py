@@ -14,8 +14,8 @@ _Receive = Callable[[], Awaitable[Any]]
 _Send = Callable[[Any], Awaitable[None]]
 
 _HEADER = b"x-request-id"
-_ANSWERS = "http.response.start", "websocket.accept", "websocket.http.response.start"
-# Printable ASCII alone: it goes back out in a header, and on into brokers and logs.
+_RESPONSE_STARTS = "http.response.start", "websocket.accept", "websocket.http.response.start"
+# Only printable ASCII is accepted, because the id goes into a response header, brokers and logs.
 _REQUEST_ID = re.compile(rb"[ -~]{1,%d}" % MAX_LABEL_BYTES)
 _TRACEPARENT = re.compile(
     rb"(?!ff)[0-9a-f]{2}-(?!0{32})(?P<trace_id>[0-9a-f]{32})"
@@ -26,7 +26,10 @@ _TRACEPARENT = re.compile(
 class TIDMiddleware:
     """Gives all that a request sends one TID, and returns it as `X-Request-ID`.
 
-    The TID is the request's `X-Request-ID`, else the trace id of its `traceparent`, else new.
+    The TID is the request's `X-Request-ID`, or else the trace id of its `traceparent`, or else new.
+
+    Args:
+        app: The ASGI app to wrap. `api.add_middleware(TIDMiddleware)` passes it for you.
     """
 
     def __init__(self, app: Callable[..., Awaitable[None]]) -> None:
@@ -37,7 +40,7 @@ class TIDMiddleware:
             return await self._app(scope, receive, send)
 
         async def send_with_tid(event: _Event) -> None:
-            if event["type"] in _ANSWERS:
+            if event["type"] in _RESPONSE_STARTS:
                 others = [pair for pair in event.get("headers", ()) if pair[0].lower() != _HEADER]
                 event = {**event, "headers": [*others, (_HEADER, tid.encode())]}
             await send(event)

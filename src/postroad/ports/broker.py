@@ -1,8 +1,9 @@
-"""What a backend provides. Policy lives above these ports; nothing here is public.
+"""The interface that each broker's backend implements. The docstrings are the contract.
 
-Every coroutine runs on the I/O thread and must not block it. None may hang on a dead connection:
-it raises `Unavailable`, and the next call connects again. What cannot succeed without a change by
-the user is a `ConfigError`, and a lack of room is `QueueFull`. No error text holds a password.
+Every coroutine runs on the I/O thread and must not block it. It must not hang on a dead connection
+either: it raises `Unavailable`, and the next call connects again. A call that cannot succeed until
+the user changes something raises `ConfigError`. A lack of room is `QueueFull`. No error's text may
+hold a password.
 """
 
 from collections.abc import AsyncGenerator, Sequence
@@ -17,12 +18,14 @@ from postroad.ports.store import Store
 
 
 class Features(Struct, frozen=True, kw_only=True):
-    """Where brokers differ. It drives the worker's checks and the contract suite's skips."""
+    """Where brokers differ. The worker's checks and the contract tests' skips depend on it."""
 
     remote: bool
-    """Whether a worker can be cut off while others go on, and so must drop unrenewed leases."""
+    """Whether one worker can be cut off while others go on. If so, a worker that could not renew a
+    lease must assume that the message has gone to another."""
     partitioned: bool = False
-    """Whether key order comes from owned partitions, so that a keyed retry waits in the worker."""
+    """Whether keys are ordered by giving each partition to one worker. If so, the retry of a keyed
+    message waits in that worker instead of in the broker."""
     replay: bool = True
     """Whether events stay in a log, for `start=` and `replay`."""
     max_body_bytes: int = MAX_BODY_BYTES
@@ -36,31 +39,31 @@ class Features(Struct, frozen=True, kw_only=True):
 
 
 class ConsumerSpec(Struct, frozen=True):
-    """A queue to consume, and on what terms."""
+    """A queue to consume, and how."""
 
     spec: QueueSpec
     lease: float
     ack_first: bool
-    """Its deliveries have left the queue when they are handed over, and have no receipt."""
+    """If True, a message leaves the queue as it is delivered, and its delivery has no receipt."""
 
 
 class Credit(Struct, frozen=True):
-    """How much more a worker wants from a queue."""
+    """How many more messages a worker is ready to take from a queue."""
 
     queue: str
     count: int
     bytes: int
-    """Stop once this many have been taken, so that one message always fits."""
+    """Stop once this many bytes have been taken. A single message may exceed it."""
     depth: int
-    """How many it would hold at most, those it has included: for brokers that push."""
+    """How many messages the worker would hold in all. Brokers that push use it as the prefetch."""
 
 
 class QueueStats(Struct):
-    """None stands for what the broker cannot tell."""
+    """How many messages a queue has in each state. A figure that the broker cannot give is None."""
 
     name: str
     ready: int | None
-    """Those that wait for a worker, or for an earlier message with their key."""
+    """Messages that wait for a worker, or for an earlier message with their key."""
     unacked: int | None
     delayed: int | None
     dead: int | None
@@ -73,7 +76,7 @@ Severity = Literal["problem", "warning", "note"]
 
 
 class Finding(Struct, frozen=True):
-    """The texts are whole sentences. Only a problem makes `doctor` exit non-zero."""
+    """What `doctor` reports, in whole sentences. Only a problem makes it exit non-zero."""
 
     severity: Severity
     check: str
@@ -88,40 +91,40 @@ class ConsumerListener(Protocol):
     """How a consumer calls back its worker, on the I/O thread."""
 
     def wake(self) -> None:
-        """`settle_and_fetch` may now deliver something, or has an error or a chore to attend to."""
+        """`settle_and_fetch` may now deliver something, or has an error or other work waiting."""
 
     def lost(self, deliveries: Sequence[Delivery]) -> None:
-        """These are no longer ours. Their outcomes still follow, and must be ignored."""
+        """Another worker may have these now. Their outcomes still follow, and must be ignored."""
 
 
 class Consumer(Protocol):
-    """One worker's hold on its queues. The worker makes one call at a time."""
+    """Fetches and settles messages for one worker. The worker makes one call at a time."""
 
     async def settle_and_fetch(
         self, outcomes: Sequence[Outcome], credits: Sequence[Credit]
     ) -> list[Delivery]:
-        """Settle, then return what is there now, without waiting for more.
+        """Settle the outcomes, then return the messages that are ready now, without waiting.
 
-        Of an ordered queue, only the earliest unsettled message of a key is delivered, whichever
+        An ordered queue delivers only the earliest unsettled message of each key, whichever
         consumer asks. An outcome counts only while its delivery is still ours, so repeating one
         after an error is harmless. A deleted queue raises `QueueMissing`.
         """
 
     async def extend(self, deliveries: Sequence[Delivery]) -> None:
-        """Keep these for another lease from now, and report those that are `lost`."""
+        """Renew the leases of these deliveries, and tell the listener which ones are `lost`."""
 
     async def is_drained(self, horizon: float) -> bool:
-        """Whether the queues have no work, with any consumer, now or for `horizon` seconds."""
+        """Whether no consumer holds a message, and none is due within `horizon` seconds."""
 
     async def stop(self) -> None:
-        """No more will be demanded: give back whatever was fetched but not delivered."""
+        """The worker will ask for no more. Give back what was prefetched but not delivered."""
 
     async def close(self) -> None:
-        """Leave, once every outcome has reached the broker."""
+        """Disconnect, once every outcome has reached the broker."""
 
 
 class ConsumerFactory(Protocol):
-    """The part of a broker that a worker draws on."""
+    """The part of a broker that a worker needs in order to consume."""
 
     features: Features
 
@@ -136,7 +139,7 @@ class ConsumerFactory(Protocol):
 
 
 class Inspector(Protocol):
-    """Looking into a broker and mending it. Generators work in pages of bounded size."""
+    """What operators do with a broker. The generators yield pages of bounded size."""
 
     async def catalog(self) -> Catalog:
         """Every queue and event that has been declared or sent to."""
@@ -148,13 +151,13 @@ class Inspector(Protocol):
         return []
 
     def dead_letters(self, queue: QueueSpec) -> AsyncGenerator[list[DeadLetter], None]:
-        """Those that exist now, oldest first. Reading changes nothing."""
+        """The dead letters that exist now, oldest first. Reading them changes nothing."""
 
     async def redrive(self, queue: QueueSpec, letters: Sequence[DeadLetter]) -> int:
-        """Move letters of the page being read to the queue's end, at attempt 1. Say how many."""
+        """Requeue letters of the page being read, at attempt 1, and return how many were moved."""
 
     async def discard(self, queue: QueueSpec, letters: Sequence[DeadLetter]) -> int:
-        """Delete letters of the page being read. Say how many."""
+        """Delete letters of the page being read, and return how many were deleted."""
 
     def read_log(
         self, queue: QueueSpec, since: float, until: float
@@ -169,6 +172,8 @@ class Inspector(Protocol):
 
 
 class Broker(ConsumerFactory, Protocol):
+    """A connection to one broker. It connects at its first call."""
+
     inspector: Inspector
     store: Store | None = None
     backpressure: str | None = None
@@ -182,6 +187,6 @@ class Broker(ConsumerFactory, Protocol):
         """
 
     async def prune(self) -> None:
-        """Drop what has expired and give its room back. Any process may call it at any time."""
+        """Delete what has expired, and free its storage. Any process may call it at any time."""
 
     async def close(self) -> None: ...

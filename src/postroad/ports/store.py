@@ -1,4 +1,7 @@
-"""The port for what workers share beside queues. The rules of `ports.py` hold here too."""
+"""The interface of a store: the state that workers share, other than queues.
+
+The rules at the top of broker.py hold here too.
+"""
 
 from collections.abc import Container, Coroutine, Sequence
 from enum import IntEnum
@@ -15,7 +18,20 @@ Row = Sequence[Any]
 Dialect = Literal["SQLite", "PostgreSQL"]
 
 
+# The kinds of marks. A mark is a small named text in the store, which may expire.
+PAUSES = "pause"
+"""Named by queue. The queue is paused while its mark exists."""
+TICKS = "cron"
+"""Named by queue. The value is the time up to which the queue's cron ticks have been sent."""
+WORKERS = "worker"
+"""Named "<app> <process>". The value is that process's latest `Heartbeat`."""
+PUBLISHERS = "publisher"
+"""Named "<app> <event>". The mark says that the app has published that event."""
+
+
 class LockResult(IntEnum):
+    """The store's answer to a request for a lock."""
+
     OURS = 0
     BUSY = 1
     DONE = 2
@@ -27,25 +43,31 @@ class LockResult(IntEnum):
 
 
 class Marks(Struct):
+    """The marks of one kind, by name."""
+
     values: dict[str, str]
     now: float
     """The store's clock, which all workers share."""
 
 
 class Reservation(Struct):
-    """Turns at a rate limit: `count` of them an interval apart, the first in `wait` seconds."""
+    """Permission to start `count` calls under a rate limit, the first in `wait` seconds."""
 
     count: int
     wait: float
-    """With a count of 0: how long until there is any point in asking again."""
+    """If `count` is 0, this is how long to wait before asking again."""
 
 
 class OutboxEntry(Struct):
+    """A committed message that has not been relayed to the broker yet."""
+
     seq: int
     content: bytes
 
 
 class OutboxBacklog(Struct):
+    """How many entries the outbox holds, and the number of the oldest."""
+
     count: int
     first_seq: int | None
 
@@ -65,11 +87,11 @@ class Session(Protocol):
 class Outbox(Protocol):
     """The part of a SQL store that can join a user's transaction.
 
-    `backend` names the kind of broker that an entry is for, so that no other kind relays it.
+    `backend` names the kind of broker that an entry is for. Only workers of that kind relay it.
     """
 
     dialect: Dialect | None
-    """None leaves it to `join` to say which sessions it takes."""
+    """The kind of database that a session must be on. If None, `join` alone decides."""
 
     async def join(self, session: Session) -> bool:
         """Make the session ready. False if it is on another database."""
@@ -80,7 +102,7 @@ class Outbox(Protocol):
     async def send(
         self, session: Session, subscriptions: Sequence[QueueSpec], message: Outgoing
     ) -> None:
-        """Where the store is the broker too: put a message straight into its queues."""
+        """Put a message straight into its queues. This is for a store that is also the broker."""
 
     async def add(self, session: Session, backend: str, content: bytes) -> None: ...
 
@@ -95,6 +117,8 @@ class Outbox(Protocol):
 
 
 class Store(Protocol):
+    """Locks, dedup records, rate limits, marks and history."""
+
     outbox: Outbox | None
 
     async def lock(self, owner: str, leases: dict[str, float]) -> list[LockResult]:
@@ -104,15 +128,15 @@ class Store(Protocol):
         """Free locks. A name that comes with a duration is first recorded as done for that long."""
 
     async def reserve(self, name: str, count: int, interval: float, horizon: float) -> Reservation:
-        """Take the next free turns, up to `count`, that begin within `horizon` seconds."""
+        """Reserve up to `count` starts, `interval` apart, that fall within `horizon` seconds."""
 
     async def marks(self, kind: str) -> Marks:
-        """The small named values of a kind that have not expired."""
+        """The marks of one kind that have not expired."""
 
     async def mark(
         self, kind: str, name: str, value: str | None, keep: float | None = None
     ) -> None:
-        """Set a value, for `keep` seconds or for ever. None deletes it."""
+        """Set a mark, for `keep` seconds or for ever. None deletes it."""
 
     async def add_history(self, page: str, labels: list[str], keep: float) -> None:
         """Keep a text for `keep` seconds, to be found by each of its distinct labels."""
@@ -121,14 +145,4 @@ class Store(Protocol):
         """The pages with this label, the latest first."""
 
     async def prune(self) -> None:
-        """Drop what has expired."""
-
-
-PAUSES = "pause"
-"""By queue."""
-TICKS = "cron"
-"""By queue: the moment up to which its ticks have been sent."""
-WORKERS = "worker"
-"""By app and process, with a space between: its latest `Report`."""
-PUBLISHERS = "publisher"
-"""By app and event, with a space between: that the one has published the other."""
+        """Delete what has expired."""

@@ -1,4 +1,7 @@
-"""The one thread of a process that talks to brokers, so that no handler can starve it."""
+"""The I/O thread, whose event loop owns every broker connection of a process.
+
+No handler runs on it, so no handler can delay the renewal of a lease.
+"""
 
 import asyncio
 import atexit
@@ -10,8 +13,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_HEAD_START = 0.005
-_HALT_PATIENCE = 1.0
+_DEFERRAL = 0.005
+_HALT_TIMEOUT = 1.0
 
 _lock = threading.Lock()
 _loop: asyncio.AbstractEventLoop | None = None
@@ -36,7 +39,7 @@ def loop() -> asyncio.AbstractEventLoop:
                 threading.Thread(
                     target=started.run_forever, name="postroad-io", daemon=True
                 ).start()
-                atexit.register(id, _Brake(started))
+                atexit.register(id, _HaltAtExit(started))
                 _loop = started
     return _loop
 
@@ -64,19 +67,20 @@ async def arun(work: Coroutine[Any, Any, T]) -> T:
 
 
 def after_next_request(step: Callable[..., object], *args: object) -> None:
-    """On the I/O thread: put off what would hold the GIL while the broker waits for more work."""
-    loop().call_later(_HEAD_START, step, *args)
+    """On the I/O thread: delay CPU work a moment, so that the next broker request goes first."""
+    loop().call_later(_DEFERRAL, step, *args)
 
 
 def abandon(resource: object) -> None:
-    """Keep what a fork inherited from being collected: closing it would harm the parent."""
+    """Keep an object that a fork inherited alive, because closing it would harm the parent."""
     _inherited.append(resource)
 
 
-class _Brake:
-    """Halts the thread at exit, since a uvloop callback after Python has ended is a segfault.
+class _HaltAtExit:
+    """Halts the thread at exit, because a uvloop callback after Python has ended is a segfault.
 
-    Any `atexit` function may still send, so it acts when `atexit` drops it, after the last.
+    Any `atexit` function may still send a message. So this object is registered as an argument with
+    `atexit`, and acts when it is deleted, which happens after the last such function has run.
     """
 
     def __init__(self, of_loop: asyncio.AbstractEventLoop) -> None:
@@ -84,14 +88,14 @@ class _Brake:
         self._halted = threading.Event()
 
     def __del__(self) -> None:
-        if self._loop is _loop:  # Not one that a fork inherited.
+        if self._loop is _loop:  # A loop inherited through fork has no thread to halt.
             self._loop.call_soon_threadsafe(_halt, self._halted)
-            self._halted.wait(_HALT_PATIENCE)
+            self._halted.wait(_HALT_TIMEOUT)
 
 
 def _halt(halted: threading.Event) -> None:
     halted.set()
-    threading.Event().wait()  # Stopping the loop instead would have its tasks reported as lost.
+    threading.Event().wait()  # Stopping the loop would print a warning for each pending task.
 
 
 def _after_fork() -> None:

@@ -1,4 +1,7 @@
-"""What workers tell about themselves. The store holds these as JSON, which only gains fields."""
+"""Heartbeats: what each worker process reports about itself, for `doctor` and the dashboard.
+
+The store holds them as JSON that other releases read, so never remove or rename a field.
+"""
 
 from bisect import bisect_left
 from collections import Counter
@@ -23,6 +26,8 @@ _bucket_of = partial(bisect_left, BOUNDS)
 
 
 class Histogram(Struct, omit_defaults=True):
+    """Counts of durations, by the index of their bucket in `BOUNDS`."""
+
     buckets: dict[int, int] = {}
     total: float = 0
 
@@ -44,7 +49,7 @@ class Histogram(Struct, omit_defaults=True):
 
 
 class Totals(Struct, omit_defaults=True):
-    """What has been settled of one queue."""
+    """Counts and timings of the messages that have been settled on one queue."""
 
     outcomes: dict[str, int] = {}
     broker_wait: Histogram = field(default_factory=Histogram)
@@ -71,34 +76,40 @@ class Totals(Struct, omit_defaults=True):
         self.to_ack.add(other.to_ack, sign)
 
 
-class Call(Struct):
+class RunningCall(Struct):
+    """A handler call that has been running for `seconds`."""
+
     id: str
     tid: str
     seconds: float
 
 
-class Failure(Struct):
+class LastFailure(Struct):
+    """The latest failed attempt on a queue."""
+
     tid: str
     error: str
     at: float
 
 
 class QueueHeartbeat(Struct, omit_defaults=True):
+    """How one process is doing with one queue."""
+
     concurrency: int
     totals: Totals
-    """Since the process started."""
+    """All that it has settled since the process started."""
     rate: float | None = None
     held: int = 0
     running: int = 0
-    slowest: list[Call] = []
+    slowest: list[RunningCall] = []
     """Some of the calls that are running, the longest first."""
     breaker: str | None = None
-    """Its state while it is not closed."""
-    last_failure: Failure | None = None
+    """The state of the circuit breaker, unless it is closed."""
+    last_failure: LastFailure | None = None
 
 
 class Heartbeat(Struct):
-    """Of one app in one process. Its times are by that machine's clock."""
+    """How one app is doing in one process. The times are by that machine's clock."""
 
     app: str
     process: str
@@ -116,7 +127,7 @@ class Heartbeat(Struct):
 
 
 class ProcessMetrics(Struct):
-    """What a process tells its supervisor."""
+    """What a worker process sends to its supervisor, for `/metrics` and `/healthz`."""
 
     reports: list[Heartbeat]
     stats: list[QueueStats]

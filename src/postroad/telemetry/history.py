@@ -1,6 +1,7 @@
-"""What `trace` reads: a record of each send and attempt, written to the store in the background.
+"""A record of each send and each attempt, which `postroad trace` reads from the store.
 
-History is a diagnosis, not a guarantee. Nothing waits for it, and a crash loses its last moments.
+History helps diagnosis and is not a guarantee. It is written in the background, nothing waits for
+it, and a crash loses the last moments of it.
 """
 
 import asyncio
@@ -12,7 +13,6 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from contextvars import Context
 from typing import Literal
 
 import msgspec
@@ -22,22 +22,22 @@ from postroad.core.envelope import Outgoing
 from postroad.core.specs import EventSpec
 from postroad.ports.store import PUBLISHERS, Store
 from postroad.runtime import io_thread
-from postroad.runtime.backoff import Backoff
+from postroad.runtime.loops import SupervisedLoop
 
 DEFAULT_KEEP = 86_400.0
 
-_PAGE = 1_000
-_MOST_UNWRITTEN = 50_000
-_LINGER = 0.25
-"""Between two writes, so that a trickle of messages does not double the store's commits."""
-_EXIT_PATIENCE = 1.0
-_PUBLISHER_KEPT = 30 * 86_400.0
+_PAGE_SIZE = 1_000
+_MAX_UNWRITTEN = 50_000
+_WRITE_INTERVAL = 0.25
+"""The pause between two writes, so that a trickle of messages does not double the store's load."""
+_FLUSH_TIMEOUT = 1.0
+_PUBLISHER_TTL = 30 * 86_400.0
 
 Ending = Literal["ok", "duplicate", "retried", "dead", "returned"]
 
 
-class Record(Struct, array_like=True, gc=False):
-    """Stored as a JSON array, so fields are only ever added at the end, with defaults."""
+class HistoryRecord(Struct, array_like=True, gc=False):
+    """Stored as a JSON array, so a new field must go at the end and have a default."""
 
     tid: str
     id: str
@@ -47,16 +47,20 @@ class Record(Struct, array_like=True, gc=False):
     published_at: float
 
 
-class Sent(Record, tag="s"):
+class Sent(HistoryRecord, tag="s"):
+    """A message was sent."""
+
     app: str
     queue: str | None
     """None for an event."""
     due: float | None
     in_transaction: bool
-    """Whether the user may still have rolled it back."""
+    """If True, the user may have rolled the send back afterwards."""
 
 
-class Attempt(Record, tag="a"):
+class Attempt(HistoryRecord, tag="a"):
+    """A worker handled a message, or tried to."""
+
     queue: str
     attempt: int
     redelivered: bool
@@ -68,6 +72,8 @@ class Attempt(Record, tag="a"):
 
 
 class Page(Struct):
+    """The records that one process wrote to the store in one go."""
+
     process: str
     records: list[Sent | Attempt]
 
@@ -77,80 +83,72 @@ def process_name() -> str:
 
 
 class HistoryRecorder:
-    """Takes records from any thread. While the store is away, it drops the oldest."""
+    """Takes one app's records from any thread. While the store is down, it drops the oldest."""
 
     def __init__(self, app: str, store: Store, keep: float) -> None:
         self._app = app
         self._store = store
         self._keep = keep
         self._pid = os.getpid()
-        self._unwritten: deque[Sent | Attempt] = deque(maxlen=_MOST_UNWRITTEN)
+        self._unwritten: deque[Sent | Attempt] = deque(maxlen=_MAX_UNWRITTEN)
         self._lock = threading.Lock()
-        self._busy = False
-        self._writing: asyncio.Task[None] | None = None
-        self._turn = asyncio.Lock()
-        self._backoff = Backoff("Writing history")
-        self._published: set[str] = set()
-        self._announced: set[str] = set()
+        self._is_busy = False
+        self._writer = SupervisedLoop("Writing history", self._write_or_rest)
+        self._writing = asyncio.Lock()
+        self._published_events: set[str] = set()
+        self._announced_events: set[str] = set()
         _recorders.add(self)
 
     def describe(self, message: Outgoing, *, in_transaction: bool = False) -> Sent:
         e, to = message.envelope, message.destination
         queue = None if isinstance(to, EventSpec) else to.name
         if queue is None:
-            self._published.add(to.name)
+            self._published_events.add(to.name)
         ids = e.tid, e.id, e.parent_id, e.key, e.name, e.published_at
         return Sent(*ids, self._app, queue, message.due, in_transaction)
 
     def add(self, records: Sequence[Sent | Attempt]) -> None:
         with self._lock:
             self._unwritten.extend(records)
-            was_idle = bool(records) and not self._busy
-            self._busy |= was_idle
+            was_idle = bool(records) and not self._is_busy
+            self._is_busy |= was_idle
         if was_idle:
-            io_thread.loop().call_soon_threadsafe(self._start_writing, context=Context())
+            self._writer.wake_threadsafe()
 
     async def flush(self) -> None:
-        """Write what is left, unless that would hold up an exit."""
-        if self._backoff.error is None:
+        """Write what is left, unless the store is failing or slow. That must not delay an exit."""
+        if self._writer.backoff.error is None:
             with suppress(Exception):
-                await asyncio.wait_for(self._write(), _EXIT_PATIENCE)
+                await asyncio.wait_for(self._write(), _FLUSH_TIMEOUT)
 
-    def _start_writing(self) -> None:
-        self._writing = asyncio.create_task(self._keep_writing())
-
-    async def _keep_writing(self) -> None:
-        while True:
-            try:
-                await self._write()
-            except Exception as error:
-                await self._backoff.wait(error)
-            else:
-                self._backoff.reset()
-            await asyncio.sleep(_LINGER)
-            with self._lock:
-                self._busy = bool(self._unwritten)
-                if not self._busy:
-                    return
+    async def _write_or_rest(self) -> float | None:
+        with self._lock:
+            self._is_busy = bool(self._unwritten)
+            if not self._is_busy:
+                return None
+        await self._write()
+        return _WRITE_INTERVAL
 
     async def _write(self) -> None:
-        async with self._turn:
-            for _ in range(0, len(self._unwritten), _PAGE):
+        async with self._writing:
+            for _ in range(0, len(self._unwritten), _PAGE_SIZE):
                 await self._write_page()
-            for event in self._published.copy() - self._announced:
-                await self._store.mark(PUBLISHERS, f"{self._app} {event}", "", _PUBLISHER_KEPT)
-                self._announced.add(event)
+            # These marks tell the dashboard's service map which app publishes which event.
+            for event in self._published_events.copy() - self._announced_events:
+                await self._store.mark(PUBLISHERS, f"{self._app} {event}", "", _PUBLISHER_TTL)
+                self._announced_events.add(event)
 
     async def _write_page(self) -> None:
         with self._lock:
-            records = [self._unwritten.popleft() for _ in range(min(len(self._unwritten), _PAGE))]
+            size = min(len(self._unwritten), _PAGE_SIZE)
+            records = [self._unwritten.popleft() for _ in range(size)]
         labels = {label for r in records for label in (r.tid, r.id, r.key) if label}
         content = msgspec.json.encode(Page(process_name(), records)).decode()
         try:
             await self._store.add_history(content, sorted(labels), self._keep)
         except Exception:
             with self._lock:
-                self._unwritten = deque([*records, *self._unwritten], _MOST_UNWRITTEN)
+                self._unwritten = deque([*records, *self._unwritten], _MAX_UNWRITTEN)
             raise
 
 
@@ -160,5 +158,5 @@ _recorders: weakref.WeakSet[HistoryRecorder] = weakref.WeakSet()
 @atexit.register
 def _flush_all() -> None:
     for recorder in list(_recorders):
-        if recorder._busy and recorder._pid == os.getpid():
+        if recorder._is_busy and recorder._pid == os.getpid():
             io_thread.run(recorder.flush())

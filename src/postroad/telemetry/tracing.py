@@ -1,4 +1,4 @@
-"""OpenTelemetry spans. It is the user who imports and sets it up; until then this does nothing."""
+"""OpenTelemetry spans around sends and calls. There are none until the user sets up a tracer."""
 
 import sys
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ def sending(backend: str, message: Outgoing) -> Iterator[None]:
         trace.get_tracer("postroad").start_as_current_span(
             f"send {destination}", kind=trace.SpanKind.PRODUCER, attributes=attributes
         ) as span,
-        _typing_errors(span),
+        _recording_error_type(span),
     ):
         envelope.headers = envelope.headers or {}
         propagate.inject(envelope.headers)
@@ -45,7 +45,7 @@ def processing(backend: str, message: Message) -> Iterator[None]:
     envelope = message._delivery.envelope
     attributes = _attributes(backend, "process", message.queue, envelope)
     attributes["postroad.attempt"] = message.attempt
-    # Attached, so that baggage reaches the handler and what it sends.
+    # Attaching the sender's context lets its baggage reach the handler and what the handler sends.
     token = context.attach(propagate.extract(envelope.headers or {}, context.Context()))
     sender = trace.get_current_span().get_span_context()
     try:
@@ -56,7 +56,7 @@ def processing(backend: str, message: Message) -> Iterator[None]:
                 attributes=attributes,
                 links=[trace.Link(sender)] if sender.is_valid else [],
             ) as span,
-            _typing_errors(span),
+            _recording_error_type(span),
         ):
             yield
     finally:
@@ -78,7 +78,7 @@ def _attributes(
 
 
 @contextmanager
-def _typing_errors(span: "Span") -> Iterator[None]:
+def _recording_error_type(span: "Span") -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -43,8 +43,8 @@ class KitEnvironment:
     def producer_of(self, registry: Registry) -> Producer:
         if known := self.producers.get(registry):
             return known
-        producer = registry.producer_to(_KitConnections(self, registry.has_blobs()), history=None)
-        producer.sender = _KitSendBuffer(self, producer.sender.timeout)
+        producer = registry.new_producer(_KitConnections(self, registry.has_blobs()), history=None)
+        producer.buffer = _KitSendBuffer(self, producer.buffer.timeout)
         return self.producers.setdefault(registry, producer)
 
     async def open(self) -> None:

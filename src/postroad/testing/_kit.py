@@ -56,8 +56,8 @@ class Kit:
             rig = KitEnvironment(Path(stack.enter_context(folder)), self._store)
             stack.callback(lambda: io_thread.run(rig.close()))
             io_thread.run(rig.open())
-            stack.callback(setattr, Registry, "stand_in", Registry.stand_in)
-            Registry.stand_in = rig.producer_of
+            stack.callback(setattr, Registry, "producer_override", Registry.producer_override)
+            Registry.producer_override = rig.producer_of
             # One loop for all drains, as what handlers keep between them may be bound to it.
             self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
             stack.callback(self._runner.close)

@@ -14,9 +14,9 @@ from time import monotonic
 from typing import Any
 
 from postroad.client.blobs import Blobs
-from postroad.client.registry import Wrapper
 from postroad.core.blob_refs import PREFIX
 from postroad.core.errors import ConfigError, PostroadError, Reject
+from postroad.core.hooks import Hook as Wrapper
 from postroad.core.log import log
 from postroad.core.message import handled_message
 from postroad.core.options import Options
@@ -94,7 +94,7 @@ class Runner(ABC):
     def _note_blob_handled(self, job: Job) -> None:
         assert self._stage.blobs is not None
         with suppress(Exception):  # Then the blob is only kept for longer.
-            self._stage.blobs.note_handled(job.delivery.envelope.body, job.delivery.queue)
+            self._stage.blobs.mark_handled(job.delivery.envelope.body, job.delivery.queue)
 
     def _conclude(self, job: Job) -> Outcome:
         job.ended_at = monotonic()

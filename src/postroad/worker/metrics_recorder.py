@@ -9,7 +9,7 @@ from postroad.core.envelope import ready_at
 from postroad.core.outcomes import Ack, Dead, RetryLater
 from postroad.core.text import summarise
 from postroad.runtime import io_thread
-from postroad.telemetry.heartbeats import Call, Failure, QueueHeartbeat, Totals
+from postroad.telemetry.heartbeats import LastFailure, QueueHeartbeat, RunningCall, Totals
 from postroad.telemetry.history import Attempt, Ending, HistoryRecorder
 from postroad.worker.job import Job
 from postroad.worker.local_queue import LocalQueue
@@ -22,7 +22,7 @@ _SLOW = 1.0
 class MetricsRecorder:
     def __init__(self, queues: Iterable[str], history: HistoryRecorder | None) -> None:
         self._totals = {queue: Totals() for queue in queues}
-        self._failures: dict[str, Failure] = {}
+        self._failures: dict[str, LastFailure] = {}
         self._history = history
         self._uncounted: list[tuple[str, list[Job], float]] = []
 
@@ -49,7 +49,7 @@ class MetricsRecorder:
                 job for job in reversed(jobs) if isinstance(job.outcome, RetryLater | Dead)
             )
             tid = failed.delivery.envelope.tid
-            self._failures[queue] = Failure(tid, _error(failed) or "", now + epoch)
+            self._failures[queue] = LastFailure(tid, _error(failed) or "", now + epoch)
         if self._history is not None:
             ended = zip(jobs, endings, strict=True)
             self._history.add([_attempt(job, how, now, epoch) for job, how in ended if how])
@@ -59,7 +59,7 @@ class MetricsRecorder:
         now, queue = time.monotonic(), intake.source.spec.name
         running = [job for job in intake.held.values() if job.started_at <= now and not job.outcome]
         slowest = [
-            Call(job.delivery.envelope.id, job.delivery.envelope.tid, now - job.started_at)
+            RunningCall(job.delivery.envelope.id, job.delivery.envelope.tid, now - job.started_at)
             for job in nsmallest(_MOST_CALLS, running, key=lambda job: job.started_at)
             if now - job.started_at > _SLOW
         ]

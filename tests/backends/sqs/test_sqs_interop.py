@@ -102,7 +102,7 @@ def test_marks_on_s3_can_be_taken_back_and_a_missing_blob_says_so(rig, bucket):
     reference = {"$postroad_blob": address, "sha256": "", "size": 0, "fields": {}}
     reference = json.dumps(reference).encode()
     for queue in ("shop.a", "shop.b"):
-        blobs.note_handled(reference, queue)
+        blobs.mark_handled(reference, queue)
     blobs.forget_handled(reference, "shop.a")
     assert [list(blob.handled_at) for blob in blobs.list()] == [["shop.b"]]
     assert bucket()[0].startswith(f"postroad-1/{address}/")

@@ -1,4 +1,4 @@
-"""Django's connections: joining their transactions, and tidying them around handlers."""
+"""Django's connections: joining their transactions, and closing old ones around handlers."""
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import (
@@ -19,9 +19,10 @@ from postroad.core.errors import ConfigError
 from postroad.core.message import Message
 
 
-def surrounding_atomic(registry: Registry) -> AbstractContextManager[None] | None:
+def join_atomic(registry: Registry) -> AbstractContextManager[None] | None:
+    """A block in which sends join the open `atomic()`, or None if there is none."""
     db = connections[DEFAULT_DB_ALIAS]
-    # The blocks in which TestCase wraps a test are not the code's own, as for `durable=True`.
+    # TestCase wraps each test in atomic(). Those blocks do not count, as in `atomic(durable=True)`.
     if db.in_atomic_block and not all(block._from_testcase for block in db.atomic_blocks):
         return _joined(registry, db)
     return None
@@ -31,7 +32,7 @@ def surrounding_atomic(registry: Registry) -> AbstractContextManager[None] | Non
 def _joined(registry: Registry, db: Any) -> Iterator[None]:
     with ExitStack() as stack:
         try:
-            # A record would mark a `once` handler's message done while it may have more to do.
+            # No `once` record is written, because the handler may have more to do after this block.
             stack.enter_context(Transaction(registry.connections, db, records_once=False))
         except ConfigError as error:
             raise ConfigError(
@@ -42,7 +43,7 @@ def _joined(registry: Registry, db: Any) -> Iterator[None]:
         yield
 
 
-def tidy_connections(
+def manage_connections(
     registry: Registry, message: Message
 ) -> AbstractContextManager[None] | AbstractAsyncContextManager[None]:
     """Treat a handler's call as Django treats a request."""
@@ -60,7 +61,7 @@ def _around_sync() -> Iterator[None]:
 
 @asynccontextmanager
 async def _around_async() -> AsyncIterator[None]:
-    # A thread for each call's queries, or one call would close the connection of another.
+    # Each call's queries get their own thread. Otherwise one call would close another's connection.
     async with ThreadSensitiveContext():
         try:
             yield

@@ -6,7 +6,7 @@ import django
 from django.apps import AppConfig
 from django.utils.module_loading import autodiscover_modules
 
-from postroad.integrations.django._database import surrounding_atomic, tidy_connections
+from postroad.integrations.django._database import join_atomic, manage_connections
 from postroad.integrations.django._settings import project_app
 
 __all__: list[str] = []
@@ -18,9 +18,9 @@ class _Config(AppConfig):  # type: ignore[misc]
 
     def ready(self) -> None:
         registry = project_app()._registry
-        registry.tie_sends_to(partial(surrounding_atomic, registry))
-        registry.middleware.insert(0, partial(tidy_connections, registry))
-        # Not only in workers: a process declares its app's subscriptions before it publishes.
+        registry.join_transactions(partial(join_atomic, registry))
+        registry.middleware.insert(0, partial(manage_connections, registry))
+        # Senders need this too, because a process declares its app's subscriptions as it publishes.
         autodiscover_modules("tasks")
         if django.VERSION >= (6,):
             from postroad.integrations.django.backend import _declare_queues

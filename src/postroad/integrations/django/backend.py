@@ -22,12 +22,17 @@ from postroad.telemetry.history import process_name
 
 __all__ = ["TaskBackend"]
 
-_carriers: dict[tuple[str, str], Task[..., None]] = {}
-"""By alias and queue name. They outlive the backends, of which Django makes one for each thread."""
+_queue_tasks: dict[tuple[str, str], Task[..., None]] = {}
+"""The Postroad task behind each queue, by backend alias and queue name. These are kept apart from
+the backends, because Django makes a new backend for each thread."""
 
 
 class TaskBackend(BaseTaskBackend):  # type: ignore[misc]
-    """Each of `QUEUES` is the queue `<app>.tasks.<name>`, which takes `OPTIONS` as a task does."""
+    """Runs `django.tasks` on Postroad. Name this class as the `BACKEND` in the `TASKS` setting.
+
+    Each name in `QUEUES` becomes the queue `<app>.tasks.<name>`. `OPTIONS` takes the options of
+    `@app.task`, and applies them to each of those queues.
+    """
 
     supports_defer = True
     supports_async_task = True
@@ -37,15 +42,15 @@ class TaskBackend(BaseTaskBackend):  # type: ignore[misc]
     def enqueue(self, task: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.validate_task(task)
         result = self._result(task, new_id(), args, kwargs)
-        # Without USE_TZ it is naive, and local.
+        # Without USE_TZ, `run_after` is a naive local time.
         at = task.run_after and task.run_after.astimezone()
-        carrier = self._carrier(task.queue_name).using(id=result.id, at=at)
-        carrier.enqueue(task.module_path, result.args, result.kwargs)
+        queue_task = self._queue_task(task.queue_name).using(id=result.id, at=at)
+        queue_task.enqueue(task.module_path, result.args, result.kwargs)
         signals.task_enqueued.send(type(self), task_result=result)
         return result
 
-    def _carrier(self, queue: str) -> Task[..., None]:
-        if known := _carriers.get((self.alias, queue)):
+    def _queue_task(self, queue: str) -> Task[..., None]:
+        if known := _queue_tasks.get((self.alias, queue)):
             return known
 
         def run(task: str, args: list[Any], kwargs: dict[str, Any]) -> None:
@@ -59,7 +64,7 @@ class TaskBackend(BaseTaskBackend):  # type: ignore[misc]
             return recover and recover(message, error)
 
         declare = project_app().task(f"tasks.{queue}", **{**self.options, "recover": give_up})
-        return _carriers.setdefault((self.alias, queue), declare(run))
+        return _queue_tasks.setdefault((self.alias, queue), declare(run))
 
     def _run(self, result: Any) -> None:
         signals.task_started.send_robust(type(self), task_result=result)
@@ -76,7 +81,7 @@ class TaskBackend(BaseTaskBackend):  # type: ignore[misc]
 
     def _finish(self, result: Any, status: Any) -> None:
         _update(result, status=status, finished_at=timezone.now())
-        # Robust, since a receiver's fault must not make finished work run again.
+        # A receiver that raises must not make finished work run again, hence `send_robust`.
         signals.task_finished.send_robust(type(self), task_result=result)
 
     def _attempt(self, message: Message, queue: str) -> Any:
@@ -125,7 +130,7 @@ def _declare_queues() -> None:
             )
         try:
             for queue in sorted(backend.queues):
-                backend._carrier(queue)
+                backend._queue_task(queue)
         except ConfigError as error:
             raise ImproperlyConfigured(f"{where} cannot be used. {error}") from None
 

@@ -32,7 +32,7 @@ class Command(BaseCommand):  # type: ignore[misc]
     def handle(self, arguments: list[str], **_: Any) -> None:
         command, *options = arguments or ["--help"]
         if command not in (*_NAMING_THE_APP, "demo"):
-            _default_to_the_apps_places()
+            _default_to_the_apps_urls()
         try:
             main([command, *_NAMING_THE_APP.get(command, []), *options], "manage.py postroad")
         except SystemExit as ending:
@@ -40,7 +40,7 @@ class Command(BaseCommand):  # type: ignore[misc]
                 raise
 
 
-def _default_to_the_apps_places() -> None:
+def _default_to_the_apps_urls() -> None:
     try:
         addresses = project_app()._registry.connections().addresses
     except ConfigError as error:
