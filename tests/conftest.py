@@ -1,5 +1,6 @@
 """Fixtures for all tests, and the rules for which test runs on which broker, and when."""
 
+import logging
 import os
 import signal
 import zlib
@@ -108,6 +109,8 @@ def servers():
         return running[backend]
 
     yield get
+    # Apps that are not collected yet would print warnings about these servers into the summary.
+    logging.getLogger("postroad").addHandler(logging.NullHandler())
     for server in running.values():
         server.stop()
 
