@@ -8,7 +8,7 @@ from collections import deque
 import pytest
 
 from postroad.admin.doctor import check_settings, examine
-from postroad.admin.observe import look
+from postroad.admin.snapshots import take_snapshot
 from postroad.runtime import io_thread
 from tests.support import ledger
 from tests.support.scenario import Changed
@@ -23,7 +23,7 @@ def finding(site, check, meanwhile=lambda: None, window=2.5):
 
     def found():
         meanwhile()
-        looks.append(io_thread.run(look(connections)))
+        looks.append(io_thread.run(take_snapshot(connections)))
         while looks[-1].at - looks[min(1, len(looks) - 1)].at > window:
             looks.popleft()
         if looks[-1].at - looks[0].at < window:
@@ -47,7 +47,7 @@ def wait_reported(site, count):
     """So that these count as what went before."""
 
     def settled():
-        reports = io_thread.run(look(site.app._registry.connections())).reports
+        reports = io_thread.run(take_snapshot(site.app._registry.connections())).heartbeats
         return sum(report.queues["shop.work"].totals.count("ok") for report in reports)
 
     until(lambda: settled() >= count)

@@ -1,8 +1,8 @@
 import pytest
 
-from postroad.demo import tally
+from postroad.demo import checks
+from postroad.demo.fakes import Effect
 from postroad.demo.shop import AddressChanged, OrderCreated
-from postroad.demo.world import Deed
 from tests.support.processes import POSTROAD
 from tests.support.waiting import until
 
@@ -28,6 +28,6 @@ def test_the_demo_fails_if_a_message_is_lost(site, rig):
     [("abc", True), ("ababc", True), ("acb", False), ("abcb", False), ("ab", False)],
 )
 def test_the_tally_notices_addresses_out_of_order(labels, passed):
-    deeds = [Deed("label", 1, label, 0, 0) for label in labels]
+    effects = [Effect("label", 1, label, 0, 0) for label in labels]
     moves = [AddressChanged(1, "b"), AddressChanged(1, "c")]
-    assert tally.check_moves(OrderCreated(1, 5, "a"), moves, deeds).passed == passed
+    assert checks.check_address_order(OrderCreated(1, 5, "a"), moves, effects).passed == passed

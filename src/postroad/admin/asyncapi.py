@@ -1,4 +1,4 @@
-"""An app's declarations as an AsyncAPI 3 document. It needs no broker, and names none."""
+"""Describes an app as an AsyncAPI 3 document, which neither needs nor names a broker."""
 
 import inspect
 import re
@@ -18,24 +18,28 @@ from postroad.core.handler import EventHandler, Handler, TaskHandler
 Json = dict[str, Any]
 
 _SCHEMAS = "#/components/schemas/"
-_HOLD_A_SCHEMA = "items", "additionalProperties", "propertyNames", "contains", "not"
-_HOLD_A_LIST = "anyOf", "oneOf", "allOf", "prefixItems"
-_HOLD_A_MAP = "properties", "patternProperties"
+# The JSON Schema keywords whose value is a schema, a list of schemas or a map of schemas.
+_SCHEMA_KEYWORDS = "items", "additionalProperties", "propertyNames", "contains", "not"
+_LIST_KEYWORDS = "anyOf", "oneOf", "allOf", "prefixItems"
+_MAP_KEYWORDS = "properties", "patternProperties"
 
 
 def describe(registry: Registry, module: str) -> Json:
-    """`module` is the app's own, which may import events that no handler's module does."""
-    document = _Document()
+    """Build the document. `module` defines the app, and is searched for events like its handlers'
+    modules.
+    """
+    document = _AsyncAPIDocument()
     for handler in registry.handlers.values():
         handler.check()
         if isinstance(handler, TaskHandler):
             document.add_task(handler)
         elif isinstance(handler, EventHandler):
             document.add_subscription(handler)
-    # No declaration says what an app publishes, so these get a channel and no operation.
+    # An app does not declare what it publishes, so an event that it only imports gets a channel
+    # and no operation.
     modules = {module, *(handler.function.__module__ for handler in registry.handlers.values())}
-    for contract in _events_in(modules):
-        document.add_event(contract)
+    for event_type in _events_in(modules):
+        document.add_event(event_type)
     return {
         "asyncapi": "3.0.0",
         "info": {"title": registry.name, "version": "unversioned"},
@@ -46,7 +50,9 @@ def describe(registry: Registry, module: str) -> Json:
     }
 
 
-class _Document:
+class _AsyncAPIDocument:
+    """The sections of the document, while they are being filled."""
+
     def __init__(self) -> None:
         self.channels: Json = {}
         self.operations: Json = {}
@@ -61,16 +67,17 @@ class _Document:
         self._add_operation(f"{queue}.receive", "receive", channel, task)
 
     def add_subscription(self, subscription: EventHandler) -> None:
-        for contract in subscription.contracts:  # An operation has one channel.
-            name = f"{subscription.spec.name}.receive.{contract.spec.name}"
-            self._add_operation(name, "receive", self.add_event(contract), subscription)
+        # An operation can have only one channel, so each event gets its own operation.
+        for event_type in subscription.contracts:
+            name = f"{subscription.spec.name}.receive.{event_type.spec.name}"
+            self._add_operation(name, "receive", self.add_event(event_type), subscription)
 
-    def add_event(self, contract: EventType) -> str:
-        event = contract.spec
+    def add_event(self, event_type: EventType) -> str:
+        event = event_type.spec
         channel = _identifier(f"event.{event.name}")
         if channel not in self.channels:
-            contract.codec.check()
-            payload = self._schema(channel, contract.cls)
+            event_type.codec.check()
+            payload = self._schema(channel, event_type.cls)
             self._add_channel(channel, event.name, event.name, event.key, payload)
             self.channels[channel]["x-postroad-topic"] = event.topic
         return channel
@@ -108,7 +115,11 @@ class _Document:
         return schema
 
     def _schema(self, scope: str, annotation: Any) -> Json:
-        """Names are scoped, since two payloads may each have a different `Item`."""
+        """Return a type's schema.
+
+        Its components are prefixed with `scope`, because two payloads may each have a different
+        class called `Item`.
+        """
         models: dict[type, Json] = {}
 
         def describe_model(cls: Any) -> Json:
@@ -116,7 +127,7 @@ class _Document:
                 models[cls] = {}
                 inner = f"{scope}.{len(models)}" if cls is not annotation else scope
                 schema = cls.model_json_schema()
-                models[cls] = self._keep(inner, schema, schema.pop("$defs", {}))
+                models[cls] = self._add_components(inner, schema, schema.pop("$defs", {}))
             return models.get(cls, {})  # Any other class reaches its handler as it was sent.
 
         try:
@@ -128,30 +139,31 @@ class _Document:
                 f"The payload of {scope.partition('.')[2]} has no JSON Schema: {error}. Annotate it"
                 " with types that JSON can hold."
             ) from None
-        return self._keep(scope, schema, named)
+        return self._add_components(scope, schema, named)
 
-    def _keep(self, scope: str, schema: Json, named: Json) -> Json:
+    def _add_components(self, scope: str, schema: Json, named: Json) -> Json:
         for name, each in named.items():
-            self.schemas[_identifier(f"{scope}.{name}")] = _converted(scope, each)
-        return dict(_converted(scope, schema))
+            self.schemas[_identifier(f"{scope}.{name}")] = _to_draft_7(scope, each)
+        return dict(_to_draft_7(scope, schema))
 
 
-def _converted(scope: str, schema: Any) -> Any:
-    """From JSON Schema 2020-12 with `$defs`, to AsyncAPI's draft 7 with components."""
+def _to_draft_7(scope: str, schema: Any) -> Any:
+    """Convert JSON Schema 2020-12 with `$defs` to AsyncAPI's draft 7 with components."""
     if not isinstance(schema, dict):
         return schema
     result = dict(schema)
-    for word, value in schema.items():
-        if word == "$ref" and value.startswith("#/$defs/"):
-            result[word] = _SCHEMAS + _identifier(f"{scope}.{value.removeprefix('#/$defs/')}")
-        elif word == "discriminator" and isinstance(value, dict):
-            del result[word]  # AsyncAPI's is for inheritance. Each variant has its tag anyway.
-        elif word in _HOLD_A_SCHEMA:
-            result[word] = _converted(scope, value)
-        elif word in _HOLD_A_LIST:
-            result[word] = [_converted(scope, each) for each in value]
-        elif word in _HOLD_A_MAP:
-            result[word] = {name: _converted(scope, each) for name, each in value.items()}
+    for keyword, value in schema.items():
+        if keyword == "$ref" and value.startswith("#/$defs/"):
+            result[keyword] = _SCHEMAS + _identifier(f"{scope}.{value.removeprefix('#/$defs/')}")
+        elif keyword == "discriminator" and isinstance(value, dict):
+            # AsyncAPI's discriminator means inheritance. Each variant has its tag field anyway.
+            del result[keyword]
+        elif keyword in _SCHEMA_KEYWORDS:
+            result[keyword] = _to_draft_7(scope, value)
+        elif keyword in _LIST_KEYWORDS:
+            result[keyword] = [_to_draft_7(scope, each) for each in value]
+        elif keyword in _MAP_KEYWORDS:
+            result[keyword] = {name: _to_draft_7(scope, each) for name, each in value.items()}
     if "prefixItems" in result:
         result["additionalItems"] = result.get("items", True)
         result["items"] = result.pop("prefixItems")
@@ -159,14 +171,15 @@ def _converted(scope: str, schema: Any) -> Any:
 
 
 def _identifier(name: str) -> str:
-    """AsyncAPI's keys are ASCII."""
+    """Escape the characters that AsyncAPI does not allow in a key."""
     return re.sub(r"[^A-Za-z0-9._-]", lambda found: f"_{ord(found[0]):x}_", name)
 
 
 def _events_in(modules: set[str]) -> Iterator[EventType]:
+    """Yield the event types among the globals of these modules."""
     for module in sorted(modules):
         for value in vars(sys.modules.get(module, sys)).values():
-            # By type first: a lazy proxy among a module's globals could do anything when asked.
+            # `isinstance` would read `value.__class__`, which makes a lazy proxy run its code.
             if issubclass(type(value), type):
                 with suppress(ConfigError):
                     yield event_type_of(value)

@@ -1,4 +1,4 @@
-"""Reading, redriving and deleting dead letters."""
+"""Reads, redrives and deletes dead letters. To redrive is to move a letter back to its queue."""
 
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import aclosing
@@ -6,17 +6,19 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from postroad.admin.queues import Progress
-from postroad.client.connections import BrokerConnection
+from postroad.admin.queues import Progress, no_progress
+from postroad.admin.send_json import MessageBuilder, object_fields
+from postroad.client.connections import BrokerConnection, Connections
 from postroad.core.envelope import DeadLetter
-from postroad.core.specs import QueueSpec
-
-RECORD_FIELDS = frozenset({"id", "tid", "payload", "error", "attempts", "failed_at"})
-"""An object with all of these is taken for a dead letter that is being fed back."""
+from postroad.core.errors import InvalidPayload
+from postroad.core.specs import Catalog, QueueSpec
 
 
 class Selection:
-    """The letters that pass every test that is given. `error` is any part of theirs."""
+    """A filter for dead letters. A letter must meet every condition that is given.
+
+    `error` matches any part of a letter's error, in any case.
+    """
 
     def __init__(
         self,
@@ -31,6 +33,7 @@ class Selection:
         self._where = where
         self.first_only = first_only
         self.unseen_ids = set(ids)
+        """The requested ids that `pick` has not matched so far."""
 
     def pick(self, letters: Sequence[DeadLetter]) -> list[DeadLetter]:
         picked = [
@@ -48,34 +51,68 @@ async def visit(
     connection: BrokerConnection,
     queue: QueueSpec,
     selection: Selection,
-    see: Callable[[list[DeadLetter]], None],
+    on_page: Callable[[list[DeadLetter]], None],
 ) -> int:
-    async def look(_: QueueSpec, letters: list[DeadLetter]) -> int:
-        see(letters)
+    """Pass the selected letters to `on_page`, a page at a time, and return their number."""
+
+    async def read(_: QueueSpec, letters: list[DeadLetter]) -> int:
+        on_page(letters)
         return len(letters)
 
-    return await apply(connection, queue, selection, look, lambda _: None)
+    return await _apply(connection, queue, selection, read, no_progress)
 
 
 async def redrive(
     connection: BrokerConnection, queue: QueueSpec, selection: Selection, progress: Progress
 ) -> int:
-    return await apply(connection, queue, selection, connection.broker.inspector.redrive, progress)
+    """Move the selected letters to the end of their queue, and return their number."""
+    return await _apply(connection, queue, selection, connection.broker.inspector.redrive, progress)
+
+
+async def redrive_edited(
+    connections: Connections, queue: QueueSpec, selection: Selection, payload: bytes
+) -> int:
+    """Redrive the selected letters with a new payload, keeping their ids and headers.
+
+    A letter is deleted only after its replacement has been sent, so a crash loses nothing.
+    """
+    broker = connections.connection.broker
+    builder = MessageBuilder.for_queue(Catalog({queue.name: queue}, {}), queue.name, None, False)
+    try:
+        object_fields(payload)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InvalidPayload(f"The payload was not sent: {error}. Fix it and try again.") from None
+
+    async def resend(_: QueueSpec, letters: list[DeadLetter]) -> int:
+        records = (
+            to_record(queue.name, each) | {"payload": msgspec.Raw(payload)} for each in letters
+        )
+        limit = connections.features.max_body_bytes
+        messages = [builder.compose(msgspec.json.encode(record), limit) for record in records]
+        for message, letter in zip(messages, letters, strict=True):
+            message.envelope.headers = letter.envelope.headers
+        for error in (await broker.send(messages)).values():
+            raise error
+        return await broker.inspector.discard(queue, letters)
+
+    return await _apply(connections.connection, queue, selection, resend, no_progress)
 
 
 async def discard(
     connection: BrokerConnection, queue: QueueSpec, selection: Selection, progress: Progress
 ) -> int:
-    return await apply(connection, queue, selection, connection.broker.inspector.discard, progress)
+    """Delete the selected letters, and return their number."""
+    return await _apply(connection, queue, selection, connection.broker.inspector.discard, progress)
 
 
-async def apply(
+async def _apply(
     connection: BrokerConnection,
     queue: QueueSpec,
     selection: Selection,
     action: Callable[[QueueSpec, list[DeadLetter]], Awaitable[int]],
     progress: Progress,
 ) -> int:
+    """Run `action` on the selected letters of each page, and sum the counts that it returns."""
     total = 0
     async with aclosing(connection.broker.inspector.dead_letters(queue)) as pages:
         async for page in pages:
@@ -88,7 +125,7 @@ async def apply(
 
 
 def to_record(queue: str, letter: DeadLetter) -> dict[str, object]:
-    """A letter as JSON. The payload is the body's own text, so no number loses a digit."""
+    """Describe a letter for JSON output. The body is copied as text, so no number loses a digit."""
     envelope = letter.envelope
     try:
         text = msgspec.json.format(envelope.body.decode(), indent=0)

@@ -1,4 +1,4 @@
-"""Dead letters grouped by their error. Reading many takes a while, so the result is kept."""
+"""Groups a queue's dead letters by their error, for the dashboard."""
 
 import asyncio
 import hashlib
@@ -15,43 +15,49 @@ from postroad.admin.dead_letters import Selection, visit
 from postroad.client.connections import BrokerConnection
 from postroad.core.envelope import DeadLetter
 from postroad.core.specs import QueueSpec
+from postroad.runtime.loops import spawn
 
-MOST_GROUPS = 100
+MAX_GROUPS = 100
 PREVIEW_BYTES = 200
-_MOST_SAMPLES = 20
-_MOST_SURVEYS = 16
-_PATIENCE = 1.5
-_KEPT_TIMES_COST = 20
+_MAX_SAMPLES = 20
+_MAX_SUMMARIES = 16
+_WAIT_TIMEOUT = 1.5
+_CACHE_FACTOR = 20
+"""A summary is reused for this many times as long as it took to make."""
 
-_VARYING = re.compile(r"\b[0-9a-fA-F-]{16,}\b|\b0x[0-9a-fA-F]+|[0-9]+(?:[.,][0-9]+)*")
+_NUMBER_OR_ID = re.compile(r"\b[0-9a-fA-F-]{16,}\b|\b0x[0-9a-fA-F]+|[0-9]+(?:[.,][0-9]+)*")
 
 
 @dataclass
-class Group:
+class ErrorGroup:
+    """Dead letters whose errors differ only in numbers and ids."""
+
     id: str
     pattern: str
     first_at: float
     last_at: float = 0
     count: int = 0
-    samples: deque[DeadLetter] = field(default_factory=lambda: deque(maxlen=_MOST_SAMPLES))
-    """The latest, with only the start of their bodies."""
+    samples: deque[DeadLetter] = field(default_factory=lambda: deque(maxlen=_MAX_SAMPLES))
+    """The latest letters, with their bodies cut to `PREVIEW_BYTES`."""
 
 
 @dataclass
-class Survey:
+class ErrorSummary:
+    """The result of one scan through a queue's dead letters."""
+
     started_at: float
     count: int = 0
-    groups: dict[str, Group] = field(default_factory=dict)
-    """For the first errors met. If their counts fall short of `count`, there are more."""
-    took: float | None = None
-    """None until it has read them all."""
+    groups: dict[str, ErrorGroup] = field(default_factory=dict)
+    """The first `MAX_GROUPS` groups found. Letters of other groups are only counted."""
+    duration: float | None = None
+    """The seconds that the scan took, or None while it is running."""
 
-    def see(self, letters: list[DeadLetter]) -> None:
+    def add(self, letters: list[DeadLetter]) -> None:
         self.count += len(letters)
         for letter in letters:
             group_id, pattern = _classify(letter.error)
-            if group_id not in self.groups and len(self.groups) < MOST_GROUPS:
-                self.groups[group_id] = Group(group_id, pattern, letter.failed_at)
+            if group_id not in self.groups and len(self.groups) < MAX_GROUPS:
+                self.groups[group_id] = ErrorGroup(group_id, pattern, letter.failed_at)
             if group := self.groups.get(group_id):
                 group.count += 1
                 group.last_at = max(group.last_at, letter.failed_at)
@@ -59,61 +65,78 @@ class Survey:
                 group.samples.append(replace(letter, envelope=envelope, traceback="", receipt=None))
 
 
-class Surveyor:
+class ErrorGroupCache:
+    """Scans dead letters in the background and keeps the results, because a scan can be slow."""
+
     def __init__(self, connection: BrokerConnection) -> None:
         self._connection = connection
-        self._surveys: dict[tuple[str, str], tuple[Survey, asyncio.Task[None]]] = {}
+        self._summaries: dict[tuple[str, str], tuple[ErrorSummary, asyncio.Task[None]]] = {}
 
-    async def survey(self, queue: QueueSpec, search: str) -> Survey:
-        """It may be unfinished. Ask again for more."""
+    async def summary(self, queue: QueueSpec, search: str) -> ErrorSummary:
+        """Summarise the letters that match `search`.
+
+        If the scan is slow, the result has only the count so far, and the caller should ask again.
+        """
         key = queue.name, search
-        if key not in self._surveys or _is_stale(*self._surveys[key]):
-            while len(self._surveys) >= _MOST_SURVEYS:
-                self._surveys.pop(next(iter(self._surveys)))[1].cancel()
-            survey = Survey(time.time())
-            self._surveys[key] = survey, asyncio.create_task(self._take(survey, queue, search))
-        survey, taking = self._surveys[key]
-        await asyncio.wait([taking], timeout=_PATIENCE)
-        if taking.done() and not taking.cancelled():
-            taking.result()
-        # An unfinished one's groups still change, and the caller is on another thread.
-        return survey if survey.took is not None else Survey(survey.started_at, survey.count)
+        if key not in self._summaries or _is_stale(*self._summaries[key]):
+            while len(self._summaries) >= _MAX_SUMMARIES:
+                self._summaries.pop(next(iter(self._summaries)))[1].cancel()
+            summary = ErrorSummary(time.time())
+            self._summaries[key] = (
+                summary,
+                spawn("Grouping dead letters", self._scan(summary, queue, search)),
+            )
+        summary, scan = self._summaries[key]
+        await asyncio.wait([scan], timeout=_WAIT_TIMEOUT)
+        if scan.done() and not scan.cancelled():
+            scan.result()
+        # A running scan still changes its groups, and the caller reads them on another thread.
+        return (
+            summary
+            if summary.duration is not None
+            else ErrorSummary(summary.started_at, summary.count)
+        )
 
-    async def forget(self, queue: str) -> None:
-        for key in [key for key in self._surveys if key[0] == queue]:
-            _, taking = self._surveys.pop(key)
-            taking.cancel()
+    async def invalidate(self, queue: str) -> None:
+        """Drop a queue's summaries, and wait for its running scans to stop."""
+        for key in [key for key in self._summaries if key[0] == queue]:
+            _, scan = self._summaries.pop(key)
+            scan.cancel()
             with suppress(Exception, asyncio.CancelledError):
-                await taking
+                await scan
 
-    async def _take(self, survey: Survey, queue: QueueSpec, search: str) -> None:
-        await visit(self._connection, queue, select(search=search), survey.see)
-        survey.took = time.time() - survey.started_at
+    async def _scan(self, summary: ErrorSummary, queue: QueueSpec, search: str) -> None:
+        await visit(self._connection, queue, select_letters(search=search), summary.add)
+        summary.duration = time.time() - summary.started_at
 
 
-def select(*, search: str = "", group: str = "", until: float = float("inf")) -> Selection:
-    """Those of a group that failed up to a moment, and have the text somewhere in them."""
+def select_letters(*, search: str = "", group: str = "", until: float = float("inf")) -> Selection:
+    """Select the letters of a group that failed no later than `until` and contain `search`."""
     text, raw = search.casefold(), search.encode()
 
     def is_wanted(letter: DeadLetter) -> bool:
-        e = letter.envelope
+        envelope = letter.envelope
         return (
             letter.failed_at <= until
             and (not group or _classify(letter.error)[0] == group)
-            and (search in (e.id, e.tid, e.key) or text in letter.error.casefold() or raw in e.body)
+            and (
+                search in (envelope.id, envelope.tid, envelope.key)
+                or text in letter.error.casefold()
+                or raw in envelope.body
+            )
         )
 
     return Selection(where=is_wanted)
 
 
-def _is_stale(survey: Survey, taking: asyncio.Task[None]) -> bool:
-    age = time.time() - survey.started_at
-    return taking.done() and (survey.took is None or age > _KEPT_TIMES_COST * survey.took)
+def _is_stale(summary: ErrorSummary, scan: asyncio.Task[None]) -> bool:
+    age = time.time() - summary.started_at
+    return scan.done() and (summary.duration is None or age > _CACHE_FACTOR * summary.duration)
 
 
 @lru_cache(maxsize=1_024)
 def _classify(error: str) -> tuple[str, str]:
-    """Errors that differ only in numbers and ids are one. Returns an id for it, and its text."""
+    """Return the id and pattern of an error's group. The pattern has # for each number or id."""
     kind, colon, detail = error.partition(":")
-    pattern = f"{kind}{colon}{_VARYING.sub('#', detail)}"
+    pattern = f"{kind}{colon}{_NUMBER_OR_ID.sub('#', detail)}"
     return hashlib.sha256(pattern.encode()).hexdigest()[:16], pattern

@@ -1,4 +1,4 @@
-"""`/metrics` and `/healthz` for all the processes of one supervisor."""
+"""Serves `/metrics` for Prometheus and `/healthz`, for all the processes of one supervisor."""
 
 import socket
 import threading
@@ -27,14 +27,15 @@ from postroad.telemetry.heartbeats import (
     Totals,
 )
 
-_SILENT_AFTER = 10.0
+_SILENCE_TIMEOUT = 10.0
 
-_DEPTHS = {
+_DEPTH_HELP = {
     "ready": "Messages that wait for a worker, or for an earlier one with their key.",
     "unacked": "Messages that workers hold.",
     "delayed": "Messages that wait for a delay or a backoff.",
     "dead": "Dead letters.",
 }
+# For each histogram in `Totals`, the metric's name and its help text.
 _TIMINGS = {
     "broker_wait": ("broker_wait", "From becoming due to reaching a worker, for first attempts."),
     "worker_wait": ("worker_wait", "From reaching a worker to the start of the handler."),
@@ -44,48 +45,54 @@ _TIMINGS = {
 
 
 class MetricsCollector:
-    """Keeps each process's latest pulse, and the totals of those that have ended."""
+    """A Prometheus collector that sums what the worker processes report.
+
+    It keeps the totals of processes that have ended, so that counters never go down.
+    """
 
     def __init__(self, processes: int) -> None:
         self._processes = processes
         self._lock = threading.Lock()
-        self._pulses: dict[int, tuple[float, ProcessMetrics]] = {}
-        self._past: dict[str, Totals] = defaultdict(Totals)
+        self._latest: dict[int, tuple[float, ProcessMetrics]] = {}
+        self._ended_totals: dict[str, Totals] = defaultdict(Totals)
 
-    def heard(self, slot: int, pulse: ProcessMetrics) -> None:
+    def heard(self, slot: int, metrics: ProcessMetrics) -> None:
         with self._lock:
-            self._pulses[slot] = time.monotonic(), pulse
+            self._latest[slot] = time.monotonic(), metrics
 
     def ended(self, slot: int) -> None:
         with self._lock:
-            if slot in self._pulses:
-                for queue, share in _shares([self._pulses.pop(slot)[1]]):
-                    self._past[queue].add(share.totals)
+            if slot in self._latest:
+                for queue, heartbeat in _queue_heartbeats([self._latest.pop(slot)[1]]):
+                    self._ended_totals[queue].add(heartbeat.totals)
 
     def troubles(self) -> list[str]:
+        """Return a sentence for each reason why the worker is unhealthy."""
         with self._lock:
-            pulses = dict(self._pulses)
+            processes = dict(self._latest)
         found = []
         for slot in range(self._processes):
-            if slot not in pulses:
+            if slot not in processes:
                 found.append("A process has not started, or has ended.")
-            elif (silence := time.monotonic() - pulses[slot][0]) > _SILENT_AFTER:
+            elif (silence := time.monotonic() - processes[slot][0]) > _SILENCE_TIMEOUT:
                 found.append(f"A process has been silent for {silence:.0f} s.")
             else:
-                reports = pulses[slot][1].reports
-                found += (f"{r.app} in {r.process}: {r.trouble}" for r in reports if r.trouble)
+                heartbeats = processes[slot][1].reports
+                found += (f"{r.app} in {r.process}: {r.trouble}" for r in heartbeats if r.trouble)
         return found
 
     def collect(self) -> Iterator[Metric]:
         totals: dict[str, Totals] = defaultdict(Totals)
         with self._lock:
             now = time.monotonic()
-            pulses = [pulse for _, pulse in self._pulses.values()]
-            fresh = [pulse for at, pulse in self._pulses.values() if now - at <= _SILENT_AFTER]
-            for queue, past in self._past.items():
+            processes = [metrics for _, metrics in self._latest.values()]
+            fresh = [
+                metrics for at, metrics in self._latest.values() if now - at <= _SILENCE_TIMEOUT
+            ]
+            for queue, past in self._ended_totals.items():
                 totals[queue].add(past)
-        for queue, share in _shares(pulses):
-            totals[queue].add(share.totals)
+        for queue, heartbeat in _queue_heartbeats(processes):
+            totals[queue].add(heartbeat.totals)
         yield from _broker_gauges(fresh)
         yield from _counters(totals)
         yield _breakers(fresh)
@@ -94,22 +101,22 @@ class MetricsCollector:
 
 
 def serve(collector: MetricsCollector, host: str, port: int) -> None:
-    """On a thread of its own, for as long as the process lives."""
+    """Start the HTTP server on a thread of its own, which runs until the process exits."""
 
-    class Handler(BaseHTTPRequestHandler):
+    class MetricsHandler(BaseHTTPRequestHandler):
         timeout = 10
 
         def do_GET(self) -> None:
             path = self.path.partition("?")[0]
             if path == "/metrics":
-                self._answer(200, generate_latest(collector), "; version=0.0.4")
+                self._respond(200, generate_latest(collector), "; version=0.0.4")
             elif path == "/healthz":
                 lines = [f"{one_line(trouble)}\n" for trouble in collector.troubles()]
-                self._answer(503 if lines else 200, "".join(lines or "ok\n").encode())
+                self._respond(503 if lines else 200, "".join(lines or "ok\n").encode())
             else:
-                self._answer(404, b"There are /metrics and /healthz.\n")
+                self._respond(404, b"There are /metrics and /healthz.\n")
 
-        def _answer(self, status: int, body: bytes, version: str = "") -> None:
+        def _respond(self, status: int, body: bytes, version: str = "") -> None:
             self.send_response(status)
             self.send_header("Content-Type", f"text/plain{version}; charset=utf-8")
             self.send_header("Content-Length", str(len(body)))
@@ -117,13 +124,13 @@ def serve(collector: MetricsCollector, host: str, port: int) -> None:
             self.wfile.write(body)
 
         def log_message(self, *_: object) -> None:
-            """A line for each scrape would drown the worker's own."""
+            """Log nothing. A line for each scrape would drown out the worker's own log."""
 
-    class Server(ThreadingHTTPServer):
+    class MetricsServer(ThreadingHTTPServer):
         address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
 
     try:
-        server = Server((host, port), Handler)
+        server = MetricsServer((host, port), MetricsHandler)
     except OSError as error:
         raise ConfigError(
             f"--metrics cannot listen on {host}:{port}: {error.strerror}. Give another address."
@@ -131,17 +138,17 @@ def serve(collector: MetricsCollector, host: str, port: int) -> None:
     threading.Thread(target=server.serve_forever, name="postroad-metrics", daemon=True).start()
 
 
-def _shares(pulses: list[ProcessMetrics]) -> Iterator[tuple[str, QueueHeartbeat]]:
-    for pulse in pulses:
-        for report in pulse.reports:
-            yield from report.queues.items()
+def _queue_heartbeats(processes: list[ProcessMetrics]) -> Iterator[tuple[str, QueueHeartbeat]]:
+    for metrics in processes:
+        for heartbeat in metrics.reports:
+            yield from heartbeat.queues.items()
 
 
-def _broker_gauges(pulses: list[ProcessMetrics]) -> Iterator[Metric]:
-    """What the broker cannot tell has no sample, rather than a false zero."""
-    stats = [each for pulse in pulses for each in pulse.stats]
-    for field, meaning in _DEPTHS.items():
-        yield _gauge(f"{field}_messages", meaning, {s.name: getattr(s, field) for s in stats})
+def _broker_gauges(processes: list[ProcessMetrics]) -> Iterator[Metric]:
+    """A figure that the broker cannot give has no sample, rather than a false zero."""
+    stats = [each for metrics in processes for each in metrics.stats]
+    for field, help_text in _DEPTH_HELP.items():
+        yield _gauge(f"{field}_messages", help_text, {s.name: getattr(s, field) for s in stats})
     yield _gauge(
         "oldest_age_seconds",
         "How long the oldest ready message has waited.",
@@ -152,14 +159,14 @@ def _broker_gauges(pulses: list[ProcessMetrics]) -> Iterator[Metric]:
         "Messages that are due and not yet settled.",
         {s.name: None if s.ready is None else s.ready + (s.unacked or 0) for s in stats},
     )
-    for pulse in pulses:
-        if pulse.outbox is not None:
-            meaning = "Committed messages that have yet to reach the broker."
-            yield GaugeMetricFamily("postroad_outbox_messages", meaning, pulse.outbox)
+    for metrics in processes:
+        if metrics.outbox is not None:
+            help_text = "Committed messages that have yet to reach the broker."
+            yield GaugeMetricFamily("postroad_outbox_messages", help_text, metrics.outbox)
 
 
-def _gauge(name: str, meaning: str, values: dict[str, float | None]) -> Metric:
-    family = GaugeMetricFamily(f"postroad_{name}", meaning, labels=["queue"])
+def _gauge(name: str, help_text: str, values: dict[str, float | None]) -> Metric:
+    family = GaugeMetricFamily(f"postroad_{name}", help_text, labels=["queue"])
     for queue, value in values.items():
         if value is not None:
             family.add_metric([queue], value)
@@ -176,8 +183,8 @@ def _counters(totals: dict[str, Totals]) -> Iterator[Metric]:
         for outcome in OUTCOMES:
             outcomes.add_metric([queue, outcome], total.count(outcome))
     yield outcomes
-    for field, (name, meaning) in _TIMINGS.items():
-        family = HistogramMetricFamily(f"postroad_{name}_seconds", meaning, labels=["queue"])
+    for field, (name, help_text) in _TIMINGS.items():
+        family = HistogramMetricFamily(f"postroad_{name}_seconds", help_text, labels=["queue"])
         for queue, total in totals.items():
             histogram: Histogram = getattr(total, field)
             counts = accumulate(histogram.buckets.get(at, 0) for at in range(len(BOUNDS) + 1))
@@ -186,15 +193,15 @@ def _counters(totals: dict[str, Totals]) -> Iterator[Metric]:
         yield family
 
 
-def _breakers(pulses: list[ProcessMetrics]) -> Metric:
+def _breakers(processes: list[ProcessMetrics]) -> Metric:
     family = GaugeMetricFamily(
         "postroad_breaker_processes",
         "Processes whose breaker is in this state, which is open or probing.",
         labels=["queue", "state"],
     )
     states = defaultdict(list)
-    for queue, share in _shares(pulses):
-        states[queue].append(share.breaker)
+    for queue, heartbeat in _queue_heartbeats(processes):
+        states[queue].append(heartbeat.breaker)
     for queue, found in states.items():
         for state in ("open", "probing"):
             family.add_metric([queue, state], found.count(state))

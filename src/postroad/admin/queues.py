@@ -1,4 +1,4 @@
-"""Finding, measuring, pausing and emptying queues."""
+"""Finds, pauses, purges and removes queues."""
 
 from collections.abc import Callable, Container, Sequence
 
@@ -12,15 +12,22 @@ from postroad.ports.store import PAUSES, TICKS
 from postroad.telemetry.heartbeats import Heartbeat
 
 Progress = Callable[[int], None]
-"""Told how many more messages have been dealt with."""
+"""A callback that receives the number of messages processed since its last call."""
+
+
+def no_progress(count: int) -> None:
+    """The `Progress` of a caller that shows none."""
 
 
 class QueueStatus(QueueStats):
-    """With what the store knows. None if there is no store, or it cannot be reached."""
+    """The broker's figures for a queue, and two more from the store.
+
+    Both are None if there is no store, or if it cannot be reached.
+    """
 
     paused: bool | None = None
     breaker: str | None = None
-    """Its state while it is not closed in some worker."""
+    """"open" or "probing", if any worker's circuit breaker is in that state."""
 
 
 async def find_queue(connection: BrokerConnection, name: str) -> QueueSpec:
@@ -34,12 +41,12 @@ async def find_queue(connection: BrokerConnection, name: str) -> QueueSpec:
 
 
 def status_of(
-    stats: QueueStats, paused: Container[str] | None, reports: Sequence[Heartbeat]
+    stats: QueueStats, paused: Container[str] | None, heartbeats: Sequence[Heartbeat]
 ) -> QueueStatus:
     status = QueueStatus(*astuple(stats))
     status.paused = None if paused is None else stats.name in paused
-    shares = (report.queues[stats.name] for report in reports if stats.name in report.queues)
-    status.breaker = min(filter(None, (share.breaker for share in shares)), default=None)
+    workers = (each.queues[stats.name] for each in heartbeats if stats.name in each.queues)
+    status.breaker = min(filter(None, (worker.breaker for worker in workers)), default=None)
     return status
 
 
@@ -49,6 +56,7 @@ async def set_paused(connections: Connections, queue: QueueSpec, paused: bool) -
 
 
 async def remove_queue(connections: Connections, queue: QueueSpec) -> None:
+    """Delete a queue from the broker, and its pause and cron marks from the store."""
     await connections.connection.broker.inspector.remove(queue)
     if connections.store is not None:
         for kind in (PAUSES, TICKS):
@@ -56,6 +64,7 @@ async def remove_queue(connections: Connections, queue: QueueSpec) -> None:
 
 
 async def purge_queue(connection: BrokerConnection, queue: QueueSpec, progress: Progress) -> int:
+    """Delete the messages that wait in a queue, and return their number."""
     total = 0
     async for count in connection.broker.inspector.purge(queue):
         total += count

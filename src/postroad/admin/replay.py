@@ -1,6 +1,5 @@
-"""Appending a stretch of the event log to a subscription's queue."""
+"""Replay: appends a period of the event log to a subscription's queue."""
 
-import asyncio
 from contextlib import aclosing
 
 from postroad.admin.queues import Progress
@@ -9,11 +8,13 @@ from postroad.core.blob_refs import PREFIX
 from postroad.core.envelope import Outgoing
 from postroad.core.errors import ConfigError
 from postroad.core.specs import QueueSpec
+from postroad.runtime.threads import run_blocking
 
 
 async def replay_events(
     connections: Connections, queue: QueueSpec, since: float, until: float, progress: Progress
 ) -> int:
+    """Replay the events from `since` up to but not including `until`, and return their number."""
     if not queue.events:
         raise ConfigError(
             f"{queue.name} is a task's queue, and only events are logged. Name a subscription's"
@@ -35,9 +36,10 @@ async def replay_events(
 
 
 async def _keep_blob(connections: Connections, reference: bytes, queue: QueueSpec) -> None:
+    """Mark a blob as not handled by this queue, so that it is not deleted before the replay."""
     if connections.blobs is None:
         raise ConfigError(
             "The log holds events whose bodies are blobs, which must be kept until they have been"
             " handled again. Set POSTROAD_BLOBS as for the workers, and replay again."
         )
-    await asyncio.to_thread(connections.blobs.forget_handled, reference, queue.name)
+    await run_blocking(connections.blobs.forget_handled, reference, queue.name)

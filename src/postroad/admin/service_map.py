@@ -1,4 +1,4 @@
-"""Which app publishes and handles what."""
+"""The service map: which app publishes and handles which events and tasks."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -8,16 +8,18 @@ from postroad.ports.store import PUBLISHERS
 
 
 @dataclass
-class Role:
+class AppRole:
+    """What one app publishes, subscribes to and runs."""
+
     publishes: list[str] = field(default_factory=list)
     handles: list[tuple[str, str]] = field(default_factory=list)
-    """Each event, with the queue that gets it."""
+    """Pairs of an event's name and the queue that receives it."""
     tasks: list[str] = field(default_factory=list)
 
 
-async def roles(connections: Connections) -> dict[str, Role]:
-    """By app. Publishers are known from history, so only with a store."""
-    found: dict[str, Role] = defaultdict(Role)
+async def read_roles(connections: Connections) -> dict[str, AppRole]:
+    """Return each app's role. Publishers come from history, so they need a store."""
+    found: dict[str, AppRole] = defaultdict(AppRole)
     catalog = await connections.connection.broker.inspector.catalog()
     for name, queue in sorted(catalog.queues.items()):
         role = found[name.partition(".")[0]]

@@ -1,4 +1,7 @@
-"""Piecing a flow together from history: which message led to which, and what became of each."""
+"""Rebuilds flows from history: which message led to which, and what became of each.
+
+A flow is all the messages that share a TID. The fields of the structs here are `--json` output.
+"""
 
 import time
 from collections import defaultdict
@@ -9,24 +12,26 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from postroad.admin.observe import Snapshot, look
+from postroad.admin.snapshots import Snapshot, take_snapshot
 from postroad.client.connections import Connections
 from postroad.core.envelope import is_label
 from postroad.ports.store import Store
 from postroad.telemetry.history import Attempt, Ending, Page, Sent
 
-MOST_FLOWS = 10
-_MOST_PAGES = 300
-_MOST_RECORDS = 5_000
+MAX_FLOWS = 10
+_MAX_PAGES = 300
+_MAX_RECORDS = 5_000
 
 State = Literal["done", "dead", "running", "retrying", "delayed", "waiting", "unknown"]
 _Entry = tuple[str, Sent | Attempt]
-"""A record, and the process that wrote it."""
+"""The name of a process, and a history record that it wrote."""
 
 _decode_page = msgspec.json.Decoder(Page).decode
 
 
-class Run(Struct):
+class TracedAttempt(Struct):
+    """One call of a handler."""
+
     attempt: int
     started_at: datetime
     duration: float
@@ -36,16 +41,18 @@ class Run(Struct):
     worker: str
 
 
-class Handling(Struct):
-    """What one queue made of a message."""
+class TracedDelivery(Struct):
+    """What became of a message in one queue. An event has one for each subscription."""
 
     queue: str
     state: State
     due: datetime | None
-    attempts: list[Run]
+    attempts: list[TracedAttempt]
 
 
-class Traced(Struct):
+class TracedMessage(Struct):
+    """One task or event, with what became of it in each queue."""
+
     id: str
     parent_id: str | None
     name: str
@@ -55,75 +62,79 @@ class Traced(Struct):
     published_at: datetime
     unconfirmed: bool
     """It was sent in a transaction and has not been handled, so it may have been rolled back."""
-    queues: list[Handling]
+    queues: list[TracedDelivery]
 
 
 class Flow(Struct):
+    """The messages that share a TID. `truncated` means that history has more than was read."""
+
     tid: str
-    messages: list[Traced]
+    messages: list[TracedMessage]
     """In the order in which they were sent."""
     truncated: bool
 
-    def outline(self) -> Iterator[tuple[Traced, Handling | None, int]]:
-        """The causal tree as lines, each with its depth: an event alone, or a queue's handling.
+    def outline(self) -> Iterator[tuple[TracedMessage, TracedDelivery | None, int]]:
+        """Yield the causal tree line by line, as a message, a delivery and a depth.
 
-        Without recursion, since a task that enqueues itself makes a flow of any depth.
+        An event has a line of its own, with no delivery. This does not recurse, because a task that
+        enqueues itself makes a flow of any depth.
         """
-        left = {message.id: message for message in self.messages}
-        children: dict[tuple[str | None, str | None], list[Traced]] = defaultdict(list)
+        unvisited = {message.id: message for message in self.messages}
+        children: dict[tuple[str | None, str | None], list[TracedMessage]] = defaultdict(list)
         for message in self.messages:
-            parent = left.get(message.parent_id or "")
-            place = (parent.id, _sending_queue(parent, message)) if parent else (None, None)
-            children[place].append(message)
-        # After the roots come all the rest, since ids that users chose can form a ring.
-        stack: list[tuple[Traced, Handling | None, int]] = [
+            parent = unvisited.get(message.parent_id or "")
+            origin = (parent.id, _sending_queue(parent, message)) if parent else (None, None)
+            children[origin].append(message)
+        # Users can choose ids that form a cycle, which has no root. So every message is queued
+        # after the roots, and skipped if it has been shown by then.
+        stack: list[tuple[TracedMessage, TracedDelivery | None, int]] = [
             (message, None, 0) for message in reversed([*children[None, None], *self.messages])
         ]
         while stack:
-            message, handling, depth = stack.pop()
-            if handling is None and left.pop(message.id, None) is None:
+            message, delivery, depth = stack.pop()
+            if delivery is None and unvisited.pop(message.id, None) is None:
                 continue
-            if handling is not None or message.is_event:
-                yield message, handling, depth
+            if delivery is not None or message.is_event:
+                yield message, delivery, depth
                 depth += 1
-            sent = children[message.id, handling.queue if handling else None]
+            sent = children[message.id, delivery.queue if delivery else None]
             stack += ((child, None, depth) for child in reversed(sent))
-            if handling is None:
+            if delivery is None:
                 stack += ((message, each, depth) for each in reversed(message.queues))
 
 
 async def find_flows(connections: Connections, label: str) -> list[Flow]:
-    """The flow with this TID or message id, or the latest ones with this key."""
+    """Return the flow with this TID or message id, or the latest flows with this key."""
     store = connections.require_store("Tracing")
     tids: dict[str, None] = {}
-    for text in await store.find_history(label, _MOST_PAGES) if is_label(label) else ():
+    for text in await store.find_history(label, _MAX_PAGES) if is_label(label) else ():
         records = reversed(_decode_page(text).records)
         tids |= {r.tid: None for r in records if label in (r.tid, r.id, r.key)}
-        if label in tids or len(tids) >= MOST_FLOWS:
+        if label in tids or len(tids) >= MAX_FLOWS:
             break
     if not tids:
         return []
-    now = await look(connections)
-    wanted = [label] if label in tids else list(tids)[:MOST_FLOWS]
+    now = await take_snapshot(connections)
+    wanted = [label] if label in tids else list(tids)[:MAX_FLOWS]
     return [await _read_flow(store, tid, now) for tid in wanted]
 
 
 async def _read_flow(store: Store, tid: str, now: Snapshot) -> Flow:
-    texts = await store.find_history(tid, _MOST_PAGES)
+    texts = await store.find_history(tid, _MAX_PAGES)
     by_id: dict[str, list[_Entry]] = defaultdict(list)
     seen = 0
     for page in map(_decode_page, dict.fromkeys(texts)):  # A write may have been repeated.
         for record in page.records:
-            if record.tid == tid and (seen := seen + 1) <= _MOST_RECORDS:
+            if record.tid == tid and (seen := seen + 1) <= _MAX_RECORDS:
                 by_id[record.id].append((page.process, record))
-        if seen > _MOST_RECORDS:
+        if seen > _MAX_RECORDS:
             break
-    messages = [_piece_together(entries, now) for entries in by_id.values()]
+    messages = [_trace_message(entries, now) for entries in by_id.values()]
     messages.sort(key=lambda message: message.published_at)
-    return Flow(tid, messages, len(texts) == _MOST_PAGES or seen > _MOST_RECORDS)
+    return Flow(tid, messages, len(texts) == _MAX_PAGES or seen > _MAX_RECORDS)
 
 
-def _piece_together(entries: Sequence[_Entry], now: Snapshot) -> Traced:
+def _trace_message(entries: Sequence[_Entry], now: Snapshot) -> TracedMessage:
     sent = next((record for _, record in entries if isinstance(record, Sent)), None)
     first = sent or entries[0][1]
     attempts: dict[str, list[tuple[str, Attempt]]] = defaultdict(list)
@@ -139,59 +150,81 @@ def _piece_together(entries: Sequence[_Entry], now: Snapshot) -> Traced:
     expected = subscribers if is_event else [sent.queue] if sent and sent.queue else []
     due = sent.due if sent else None
     queues = [
-        _handling(queue, first.id, due, attempts.get(queue, []), now)
+        _trace_delivery(queue, first.id, due, attempts.get(queue, []), now)
         for queue in sorted({*expected, *attempts})
     ]
-    return Traced(
+    return TracedMessage(
         id=first.id,
         parent_id=first.parent_id,
         name=first.name,
         is_event=is_event,
         key=first.key,
         sender=sent.app if sent else None,
-        published_at=_moment(first.published_at),
+        published_at=_to_datetime(first.published_at),
         unconfirmed=bool(sent and sent.in_transaction and not attempts),
         queues=queues,
     )
 
 
-def _handling(
-    queue: str, message_id: str, due: float | None, made: list[tuple[str, Attempt]], now: Snapshot
-) -> Handling:
-    made.sort(key=lambda entry: entry[1].started_at)
+def _trace_delivery(
+    queue: str,
+    message_id: str,
+    due: float | None,
+    records: list[tuple[str, Attempt]],
+    now: Snapshot,
+) -> TracedDelivery:
+    records.sort(key=lambda entry: entry[1].started_at)
     runs = [
-        Run(a.attempt, _moment(a.started_at), a.duration, a.outcome, a.error, a.redelivered, worker)
-        for worker, a in made
+        TracedAttempt(
+            a.attempt,
+            _to_datetime(a.started_at),
+            a.duration,
+            a.outcome,
+            a.error,
+            a.redelivered,
+            worker,
+        )
+        for worker, a in records
     ]
-    last = made[-1][1] if made else None
-    if running := _running(queue, message_id, last, now):
-        return Handling(queue, "running", None, [*runs, running])
+    last = records[-1][1] if records else None
+    if running := _running_attempt(queue, message_id, last, now):
+        return TracedDelivery(queue, "running", None, [*runs, running])
     if last and last.outcome in ("ok", "duplicate", "dead"):
-        return Handling(queue, "dead" if last.outcome == "dead" else "done", None, runs)
+        return TracedDelivery(queue, "dead" if last.outcome == "dead" else "done", None, runs)
     status = now.queues.get(queue)
     is_empty = status is None or (status.ready, status.unacked, status.delayed) == (0, 0, 0)
     if is_empty and not now.outbox.count:
-        return Handling(queue, "unknown", None, runs)
+        return TracedDelivery(queue, "unknown", None, runs)
     if last and last.retry_in is not None:
         due = last.started_at + last.duration + last.retry_in
     if due is not None and due > time.time():
-        return Handling(queue, "retrying" if last else "delayed", _moment(due), runs)
-    return Handling(queue, "waiting", None, runs)
+        return TracedDelivery(queue, "retrying" if last else "delayed", _to_datetime(due), runs)
+    return TracedDelivery(queue, "waiting", None, runs)
 
 
-def _running(queue: str, message_id: str, last: Attempt | None, now: Snapshot) -> Run | None:
-    for report in now.reports:
-        for call in report.queues[queue].slowest if queue in report.queues else ():
-            # The report may be older than the record of that very call's end.
-            if call.id == message_id and not (last and last.started_at + last.duration > report.at):
+def _running_attempt(
+    queue: str, message_id: str, last: Attempt | None, now: Snapshot
+) -> TracedAttempt | None:
+    """Return the attempt that a worker's heartbeat shows as running, if there is one."""
+    for heartbeat in now.heartbeats:
+        for call in heartbeat.queues[queue].slowest if queue in heartbeat.queues else ():
+            # The call may have ended after the heartbeat was written. History then has its end.
+            if call.id == message_id and not (
+                last and last.started_at + last.duration > heartbeat.at
+            ):
                 number = last.attempt + (last.outcome == "retried") if last else 1
-                started_at = _moment(report.at - call.seconds)
-                return Run(number, started_at, call.seconds, "running", None, False, report.process)
+                started_at = _to_datetime(heartbeat.at - call.seconds)
+                return TracedAttempt(
+                    number, started_at, call.seconds, "running", None, False, heartbeat.process
+                )
     return None
 
 
-def _sending_queue(parent: Traced, child: Traced) -> str | None:
-    """Whose handler sent the child: the one of its app that had last started by then."""
+def _sending_queue(parent: TracedMessage, child: TracedMessage) -> str | None:
+    """Infer which of the parent's queues had the handler that sent the child.
+
+    It is the queue of the sending app whose attempt started last before the send.
+    """
     app = child.sender or (None if child.is_event else child.queues[0].queue.partition(".")[0])
     own = [each for each in parent.queues if each.queue.partition(".")[0] == app]
     starts = [
@@ -204,5 +237,5 @@ def _sending_queue(parent: Traced, child: Traced) -> str | None:
     return max(starts)[1] if starts else candidates[0].queue if candidates else None
 
 
-def _moment(timestamp: float) -> datetime:
+def _to_datetime(timestamp: float) -> datetime:
     return datetime.fromtimestamp(min(max(timestamp, 0), 2**37), UTC)

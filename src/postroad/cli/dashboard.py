@@ -14,7 +14,7 @@ from postroad.core.urls import ConnectionURLs
 from postroad.dashboard import _require_extra
 
 if TYPE_CHECKING:
-    from postroad.dashboard.server import Server
+    from postroad.dashboard.server import DashboardServer
 
 DEFAULT_PORT = 8700
 
@@ -36,11 +36,11 @@ def dashboard(
 
 def open_dashboard(
     urls: ConnectionURLs, port: int, host: str = "127.0.0.1", read_only: bool = False
-) -> "Server":
+) -> "DashboardServer":
     """Start listening and print the URL. Requests are answered once the caller calls `run`."""
     _require_extra()
-    from postroad.dashboard.server import Server
+    from postroad.dashboard.server import DashboardServer
 
-    server = Server(urls, host, port, read_only)
+    server = DashboardServer(urls, host, port, read_only)
     print_stderr(f"The dashboard is at {server.url}")
     return server

@@ -24,7 +24,7 @@ from postroad.cli.queues import stats_table
 from postroad.core.urls import ConnectionURLs
 
 if TYPE_CHECKING:
-    from postroad.demo.story import Story
+    from postroad.demo.scenario import Scenario
 
 
 def demo(
@@ -34,7 +34,7 @@ def demo(
     urls: URLs,
 ) -> None:
     """Watch an order checkout get through failures, on a temporary file or your broker."""
-    from postroad.demo.story import Story
+    from postroad.demo.scenario import Scenario
 
     if urls.store:
         print_stderr("Note: the demo does not use --store. Its shop has a temporary database.")
@@ -42,36 +42,36 @@ def demo(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
         TemporaryDirectory(prefix="postroad-demo-") as folder,
-        Story(urls.broker, Path(folder)) as story,
+        Scenario(urls.broker, Path(folder)) as scenario,
     ):
         if dashboard:
             server = open_dashboard(ConnectionURLs(), port)
             threading.Thread(target=server.run, daemon=True).start()
-        _narrate(story)
-        _show_checks(story)
+        _narrate(scenario)
+        _show_checks(scenario)
         if dashboard:
             with suppress(KeyboardInterrupt):
                 print_stdout(f"Orders keep coming at {server.url} until you press Ctrl-C.")
-                story.carry_on()
+                scenario.run_forever()
 
 
-def _narrate(story: "Story") -> None:
+def _narrate(scenario: "Scenario") -> None:
     from postroad.demo import shop
 
     screen = console()
-    screen.print(Text(f"An order checkout on {story.url}\nIts code is {shop.__file__}\n", "dim"))
+    screen.print(Text(f"An order checkout on {scenario.url}\nIts code is {shop.__file__}\n", "dim"))
     with Live(console=screen, auto_refresh=False) as live:
-        for line in story.play():
+        for line in scenario.run():
             if line is not None:
-                screen.print(Text.assemble((f"{story.elapsed:4.1f}s  ", "dim"), line))
+                screen.print(Text.assemble((f"{scenario.elapsed:4.1f}s  ", "dim"), line))
             elif sys.stdout.isatty():
-                live.update(Group("", stats_table(story.stats)), refresh=True)
+                live.update(Group("", stats_table(scenario.stats)), refresh=True)
         live.update("")
-    screen.print(stats_table(story.stats))
+    screen.print(stats_table(scenario.stats))
 
 
-def _show_checks(story: "Story") -> None:
-    screen, checks = console(), story.checks()
+def _show_checks(scenario: "Scenario") -> None:
+    screen, checks = console(), scenario.results()
     rows = [
         (Text("ok", "green") if check.passed else Text("FAILED", "red"), check.name, check.result)
         for check in checks
@@ -79,6 +79,6 @@ def _show_checks(story: "Story") -> None:
     screen.print()
     screen.print(table([Column(""), Column("Tally"), Column("What the handlers did")], rows))
     if not all(check.passed for check in checks):
-        print_stderr(f"\nThe demo failed. The end of the workers' log:\n{story.log_tail()}")
+        print_stderr(f"\nThe demo failed. The end of the workers' log:\n{scenario.log_tail()}")
         raise typer.Exit(1)
-    screen.print(Text(f"\nNothing was lost, in {story.elapsed:.1f} s.", "bold green"))
+    screen.print(Text(f"\nNothing was lost, in {scenario.elapsed:.1f} s.", "bold green"))

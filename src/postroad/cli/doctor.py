@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from postroad.admin.doctor import check_settings, examine
-from postroad.admin.observe import look
+from postroad.admin.snapshots import take_snapshot
 from postroad.cli.apps import connect_with_apps
 from postroad.cli.options import (
     AsJson,
@@ -36,13 +36,13 @@ def doctor(
     """Say what is wrong, why, and what to do. Exits 1 if there is a real problem."""
     seconds = to_seconds("--window", window)
     connections, declared = connect_with_apps(apps or [], urls)
-    earlier = io_thread.run(look(connections, declared))
+    earlier = io_thread.run(take_snapshot(connections, declared))
     settings = io_thread.run(check_settings(connections))
     with progress("Watching", 100) as advance:
         for _ in range(100):
             time.sleep(seconds / 100)
             advance(1)
-    later = io_thread.run(look(connections, declared))
+    later = io_thread.run(take_snapshot(connections, declared))
     findings = examine(connections, earlier, later, settings, declared)
     problems = sum(finding.severity == "problem" for finding in findings)
     if as_json:

@@ -9,9 +9,9 @@ from rich.live import Live
 from rich.table import Column
 from rich.text import Text
 
-from postroad.admin.observe import look
 from postroad.admin.queues import QueueStatus, find_queue, purge_queue, remove_queue, set_paused
 from postroad.admin.replay import replay_events
+from postroad.admin.snapshots import take_snapshot
 from postroad.cli.apps import connect_with_apps
 from postroad.cli.options import (
     AsJson,
@@ -53,7 +53,7 @@ def queues(
     connection = connections.connection
 
     def measure() -> list[QueueStatus]:
-        return list(io_thread.run(look(connections, declared)).queues.values())
+        return list(io_thread.run(take_snapshot(connections, declared)).queues.values())
 
     def view() -> RenderableType:
         stats = measure()

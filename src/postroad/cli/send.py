@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from postroad.admin.inject import Injector, send_all
+from postroad.admin.send_json import MessageBuilder, send_all
 from postroad.cli import json_input
 from postroad.cli.options import (
     AsJson,
@@ -44,9 +44,9 @@ def enqueue(queue: Queue, given: Input, urls: URLs, as_json: AsJson = False) -> 
     connections = Connections(urls)
     broker = connections.connection.broker
     catalog = io_thread.run(broker.inspector.catalog())
-    injector = Injector.for_queue(catalog, queue, given.key, broker.features.partitioned)
-    messages = _compose(injector, source, data, connections.body_limit)
-    _send(connections, injector, messages, queue, as_json)
+    builder = MessageBuilder.for_queue(catalog, queue, given.key, broker.features.partitioned)
+    messages = _compose(builder, source, data, connections.body_limit)
+    _send(connections, builder, messages, queue, as_json)
 
 
 def publish(
@@ -60,9 +60,9 @@ def publish(
     source, data = _read(given.payload, given.file)
     connections = Connections(urls)
     catalog = io_thread.run(connections.connection.broker.inspector.catalog())
-    injector = Injector.for_event(catalog, event, given.key)
-    messages = _compose(injector, source, data, connections.body_limit)
-    _send(connections, injector, messages, event, as_json)
+    builder = MessageBuilder.for_event(catalog, event, given.key)
+    messages = _compose(builder, source, data, connections.body_limit)
+    _send(connections, builder, messages, event, as_json)
 
 
 def _read(payload: str | None, file: str | None) -> tuple[str, bytes]:
@@ -81,14 +81,14 @@ def _read(payload: str | None, file: str | None) -> tuple[str, bytes]:
         raise ConfigError(f"Cannot read {file}: {error.strerror}. Check the path.") from None
 
 
-def _compose(injector: Injector, source: str, data: bytes, limit: int) -> list[Outgoing]:
+def _compose(builder: MessageBuilder, source: str, data: bytes, limit: int) -> list[Outgoing]:
     """Build every message before any is sent, so that a broken file sends nothing."""
     messages = []
     try:
         with progress("Checking") as advance:
             for line, document in json_input.split(json_input.decode(data)):
                 try:
-                    messages.append(injector.compose(document.encode(), limit))
+                    messages.append(builder.compose(document.encode(), limit))
                 except ValueError as error:
                     raise InvalidPayload(f"line {line}: {error}") from None
                 advance(1)
@@ -98,12 +98,16 @@ def _compose(injector: Injector, source: str, data: bytes, limit: int) -> list[O
 
 
 def _send(
-    connections: Connections, injector: Injector, messages: list[Outgoing], name: str, as_json: bool
+    connections: Connections,
+    builder: MessageBuilder,
+    messages: list[Outgoing],
+    name: str,
+    as_json: bool,
 ) -> None:
     with progress("Sending", len(messages)) as advance:
         send_all(connections, messages, advance)
-    if messages and injector.caveat:
-        print_stderr(f"Note: {injector.caveat}")
+    if messages and builder.warning:
+        print_stderr(f"Note: {builder.warning}")
     receipts = [{"id": m.envelope.id, "tid": m.envelope.tid} for m in messages]
     if as_json:
         print_json(to_json(receipts))

@@ -7,7 +7,7 @@ from rich.console import Group
 from rich.text import Text
 from rich.tree import Tree
 
-from postroad.admin.trace import Flow, Handling, Run, Traced, find_flows
+from postroad.admin.trace import Flow, TracedAttempt, TracedDelivery, TracedMessage, find_flows
 from postroad.cli.options import (
     AsJson,
     URLs,
@@ -51,21 +51,21 @@ def _tree(flow: Flow) -> Tree:
         ", but is too long to show whole" if flow.truncated else ""
     )
     path = [Tree(_line((f"Flow {flow.tid}", "bold"), (note, "dim")), guide_style="dim")]
-    for message, handling, depth in flow.outline():
+    for message, delivery, depth in flow.outline():
         del path[min(depth, _MAX_INDENT) + 1 :]
         label = (
-            _handling_line(message, handling)
-            if handling
+            _delivery_line(message, delivery)
+            if delivery
             else _line(("event ", "dim"), (message.name, "bold magenta"))
         )
-        if handling is None or not message.is_event:
+        if delivery is None or not message.is_event:
             label += _details(message, start)
-        runs = [_attempt_line(run, start) for run in handling.attempts] if handling else []
+        runs = [_attempt_line(run, start) for run in delivery.attempts] if delivery else []
         path.append(path[-1].add(Group(label, *runs)))
     return path[0]
 
 
-def _details(message: Traced, start: datetime) -> Text:
+def _details(message: TracedMessage, start: datetime) -> Text:
     details = [f"key {message.key}"] * (message.key is not None)
     details += [f"from {message.sender}"] * bool(message.is_event and message.sender)
     details += ["if its transaction committed"] * message.unconfirmed
@@ -74,16 +74,16 @@ def _details(message: Traced, start: datetime) -> Text:
     return _line((f"  {', '.join(details)}", "dim"))
 
 
-def _handling_line(message: Traced, handling: Handling) -> Text:
-    state = f"  {handling.state}" + (f", due {_local(handling.due)}" if handling.due else "")
+def _delivery_line(message: TracedMessage, delivery: TracedDelivery) -> Text:
+    state = f"  {delivery.state}" + (f", due {_local(delivery.due)}" if delivery.due else "")
     return _line(
         ("on " if message.is_event else "task ", "dim"),
-        (handling.queue, "bold"),
-        (state, _STYLES.get(handling.state, "yellow")),
+        (delivery.queue, "bold"),
+        (state, _STYLES.get(delivery.state, "yellow")),
     )
 
 
-def _attempt_line(run: Run, start: datetime) -> Text:
+def _attempt_line(run: TracedAttempt, start: datetime) -> Text:
     redelivered = ", redelivered" if run.redelivered else ""
     style = _STYLES.get(run.outcome, "yellow")
     return _line(

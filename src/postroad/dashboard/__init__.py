@@ -21,13 +21,28 @@ def create_app(
     store: str | None = None,
     read_only: bool = False,
 ) -> "ASGIApp":
-    """The dashboard, to mount in your own app. It does no I/O until its first request.
+    """Create the dashboard as an ASGI app, to mount in your own web app.
 
-    Give either a `token` that people log in with, or `authorize`, which is asked about each
-    request. The URLs default to `POSTROAD_BROKER` and `POSTROAD_STORE`.
+    It does no I/O until its first request. It needs the extra `postroad[dashboard]`.
+
+        api.mount("/queues", create_app(authorize=lambda request: request.user.is_staff))
+
+    Args:
+        token: A secret of at least 16 characters. People log in with it, and scripts send it as
+            `Authorization: Bearer`. Give either this or `authorize`.
+        authorize: A sync or async function that receives each Starlette `Request`, and returns
+            whether it may use the dashboard.
+        broker: The broker's URL. Defaults to `POSTROAD_BROKER`, and then to
+            `sqlite:///postroad.db`.
+        store: The store's URL. Defaults to `POSTROAD_STORE`, and then to the broker.
+        read_only: Refuse every action: redrive, delete, pause, resume and replay.
+
+    Raises:
+        ConfigError: Both or neither of `token` and `authorize` are given, the token is too short,
+            or the extra is not installed.
     """
     _require_extra()
-    from postroad.dashboard.access import ByCallback, ByToken
+    from postroad.dashboard.access import CallbackAccess, TokenAccess
     from postroad.dashboard.routes import build
 
     if (token is None) == (authorize is None):
@@ -35,7 +50,7 @@ def create_app(
             "The dashboard shows payloads and deletes messages, so say who may use it. Give either"
             " token=, a secret to log in with, or authorize=, a function of the request."
         )
-    access = ByToken(token or "") if authorize is None else ByCallback(authorize)
+    access = TokenAccess(token or "") if authorize is None else CallbackAccess(authorize)
     return build(ConnectionURLs(broker, store), access, read_only)
 
 

@@ -1,4 +1,4 @@
-"""Who may look, and which requests may act."""
+"""Decides who may use the dashboard, and protects its forms from cross-site requests (CSRF)."""
 
 import hmac
 import re
@@ -17,17 +17,23 @@ from postroad.core.errors import ConfigError
 LOOPBACK = "localhost", "127.0.0.1", "::1"
 
 _LOCAL_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:[0-9]+)?", re.IGNORECASE)
-_SHORTEST_TOKEN = 16
-_SESSION, _CSRF = "postroad_session", "postroad_csrf"
+_MIN_TOKEN_LENGTH = 16
+_SESSION_COOKIE, _CSRF_COOKIE = "postroad_session", "postroad_csrf"
 
 
-class Access(Protocol):
+class AccessPolicy(Protocol):
+    """Decides whether a request may use the dashboard."""
+
     async def check(self, request: Request) -> None:
-        """Raise 401 to ask for the token, or 403."""
+        """Raise an HTTP 401 to show the login form, or a 403 to refuse the request."""
 
 
-class ByLoopback:
-    """A web page can point its own name at loopback, but it cannot forge the Host header."""
+class LoopbackAccess:
+    """Admits requests whose Host header names loopback.
+
+    Listening on loopback is not enough, because a web page can point its own domain at 127.0.0.1.
+    But it cannot forge the Host header.
+    """
 
     async def check(self, request: Request) -> None:
         if not _LOCAL_HOST.fullmatch(request.headers.get("host", "")):
@@ -38,28 +44,35 @@ class ByLoopback:
             )
 
 
-class ByToken:
+class TokenAccess:
+    """Admits requests that carry the token, or the session cookie from logging in with it."""
+
     def __init__(self, token: str) -> None:
         self._token = token.strip()
-        if len(self._token) < _SHORTEST_TOKEN:
+        if len(self._token) < _MIN_TOKEN_LENGTH:
             raise ConfigError(
                 f"The dashboard's token has {len(self._token)} characters, and needs at least"
-                f" {_SHORTEST_TOKEN}. Make one with `openssl rand -hex 16`."
+                f" {_MIN_TOKEN_LENGTH}. Make one with `openssl rand -hex 16`."
             )
         self._session = hmac.new(self._token.encode(), b"session", "sha256").hexdigest()
 
     async def check(self, request: Request) -> None:
         bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
-        if not (_same(bearer, self._token) or _same(request.cookies.get(_SESSION), self._session)):
+        if not (
+            _matches_secret(bearer, self._token)
+            or _matches_secret(request.cookies.get(_SESSION_COOKIE), self._session)
+        ):
             raise HTTPException(401)
 
     def log_in(self, request: Request, given: str, response: Response) -> bool:
-        if is_right := _same(given.strip(), self._token):
-            set_cookie(request, response, _SESSION, self._session)
+        if is_right := _matches_secret(given.strip(), self._token):
+            set_cookie(request, response, _SESSION_COOKIE, self._session)
         return is_right
 
 
-class ByCallback:
+class CallbackAccess:
+    """Admits the requests for which the user's `authorize` function returns true."""
+
     def __init__(self, authorize: Callable[[Request], bool | Awaitable[bool]]) -> None:
         self._authorize = authorize
 
@@ -70,31 +83,35 @@ class ByCallback:
 
 
 def csrf_token(request: Request) -> str:
-    """The browser's, or a new one that `keep_csrf_token` must give it."""
-    return request.cookies.get(_CSRF) or secrets.token_hex(16)
+    """Return the browser's CSRF token, or a new one for `set_csrf_cookie` to send."""
+    return request.cookies.get(_CSRF_COOKIE) or secrets.token_hex(16)
 
 
-def keep_csrf_token(request: Request, response: Response, token: str) -> None:
-    if request.cookies.get(_CSRF) != token:
-        set_cookie(request, response, _CSRF, token)
+def set_csrf_cookie(request: Request, response: Response, token: str) -> None:
+    if request.cookies.get(_CSRF_COOKIE) != token:
+        set_cookie(request, response, _CSRF_COOKIE, token)
 
 
 def check_csrf(request: Request, given: str) -> None:
-    """The origin too, since any other server on this host can set our cookies."""
+    """Refuse a form that did not come from the dashboard.
+
+    The origin is checked as well as the token, because any other server on this host can set our
+    cookies.
+    """
     site, origin = request.headers.get("sec-fetch-site"), request.headers.get("origin")
-    if site is not None:  # It stays true behind a proxy that rewrites Host.
+    if site is not None:  # This header is reliable even behind a proxy that rewrites Host.
         is_foreign = site != "same-origin"
     else:
         host = request.headers.get("host")
         is_foreign = origin is not None and origin.partition("://")[2] != host
-    if is_foreign or not given or not _same(request.cookies.get(_CSRF), given):
+    if is_foreign or not given or not _matches_secret(request.cookies.get(_CSRF_COOKIE), given):
         raise HTTPException(
             403, "Nothing was changed, since the form did not come from this dashboard. Reload it."
         )
 
 
 def set_cookie(request: Request, response: Response, name: str, value: str) -> None:
-    """An empty value deletes it."""
+    """Set a cookie for the dashboard's path. An empty value deletes the cookie."""
     response.set_cookie(
         name,
         value,
@@ -106,5 +123,5 @@ def set_cookie(request: Request, response: Response, name: str, value: str) -> N
     )
 
 
-def _same(given: str | None, secret: str) -> bool:
+def _matches_secret(given: str | None, secret: str) -> bool:
     return hmac.compare_digest((given or "").encode(), secret.encode())

@@ -1,4 +1,4 @@
-"""What each form does."""
+"""The handlers of POST requests: pause, resume, replay, redrive and delete."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -6,88 +6,99 @@ from typing import Any, TypeVar
 
 from starlette.responses import Response
 
-from postroad.admin import dead_letters as dead
-from postroad.admin import error_groups as survey
-from postroad.admin import inject, queues
+from postroad.admin import dead_letters, queues
+from postroad.admin.error_groups import select_letters
 from postroad.admin.replay import replay_events
 from postroad.core.durations import to_period
 from postroad.core.errors import ConfigError, InvalidPayload
 from postroad.core.specs import QueueSpec
 from postroad.core.text import counted
+from postroad.dashboard.context import RequestContext
 from postroad.dashboard.pages import find_letter, render_letter, select_letter
-from postroad.dashboard.visit import Visit
 from postroad.runtime import io_thread
 
 T = TypeVar("T")
 
 
-async def set_paused(visit: Visit, *, paused: bool) -> Response:
-    spec = await visit.queue()
-    await _carry_out(visit, spec, queues.set_paused(visit.desk.connections, spec, paused))
+async def set_paused(context: RequestContext, *, paused: bool) -> Response:
+    spec = await context.queue()
+    await _run_action(context, spec, queues.set_paused(context.state.connections, spec, paused))
     notice = f"{'Paused' if paused else 'Resumed'} {spec.name}."
-    return visit.redirect(visit.url("queues", spec.name), notice)
+    return context.redirect(context.url("queues", spec.name), notice)
 
 
-async def replay(visit: Visit) -> Response:
-    spec = await visit.queue()
-    since, until = to_period(("Since", "until"), visit.value("since"), visit.value("until") or None)
-    work = replay_events(visit.desk.connections, spec, since, until, _ignore)
-    count = await _carry_out(visit, spec, work)
-    return visit.redirect(visit.url("queues", spec.name), f"Replayed {counted(count, 'event')}.")
+async def replay(context: RequestContext) -> Response:
+    spec = await context.queue()
+    since, until = to_period(
+        ("Since", "until"), context.value("since"), context.value("until") or None
+    )
+    work = replay_events(context.state.connections, spec, since, until, queues.no_progress)
+    count = await _run_action(context, spec, work)
+    return context.redirect(
+        context.url("queues", spec.name), f"Replayed {counted(count, 'event')}."
+    )
 
 
-async def redrive(visit: Visit) -> Response:
-    spec = await visit.queue()
-    work = dead.redrive(visit.desk.connections.connection, spec, _selection(visit), _ignore)
-    return _onward(visit, spec, "Redrove", await _carry_out(visit, spec, work))
+async def redrive(context: RequestContext) -> Response:
+    spec = await context.queue()
+    work = dead_letters.redrive(
+        context.state.connections.connection, spec, _selection(context), queues.no_progress
+    )
+    return _redirect_after(context, spec, "Redrove", await _run_action(context, spec, work))
 
 
-async def redrive_edited(visit: Visit) -> Response:
-    spec, payload = await visit.queue(), visit.value("payload").encode()
-    work = inject.redrive_edited(visit.desk.connections, spec, select_letter(visit), payload)
+async def redrive_edited(context: RequestContext) -> Response:
+    spec, payload = await context.queue(), context.value("payload").encode()
+    work = dead_letters.redrive_edited(
+        context.state.connections, spec, select_letter(context), payload
+    )
     try:
-        return _onward(visit, spec, "Edited and redrove", await _carry_out(visit, spec, work))
+        return _redirect_after(
+            context, spec, "Edited and redrove", await _run_action(context, spec, work)
+        )
     except InvalidPayload as error:
-        return render_letter(visit, spec, await find_letter(visit, spec), problem=str(error))
+        return render_letter(context, spec, await find_letter(context, spec), problem=str(error))
 
 
-async def delete(visit: Visit) -> Response:
-    spec = await visit.queue()
-    work = dead.discard(visit.desk.connections.connection, spec, _selection(visit), _ignore)
-    return _onward(visit, spec, "Deleted", await _carry_out(visit, spec, work))
+async def delete(context: RequestContext) -> Response:
+    spec = await context.queue()
+    work = dead_letters.discard(
+        context.state.connections.connection, spec, _selection(context), queues.no_progress
+    )
+    return _redirect_after(context, spec, "Deleted", await _run_action(context, spec, work))
 
 
-def _selection(visit: Visit) -> dead.Selection:
-    if visit.value("id"):
-        return select_letter(visit)
-    try:  # So that letters which failed after the page was drawn are left alone.
-        until = float(visit.value("until"))
+def _selection(context: RequestContext) -> dead_letters.Selection:
+    if context.value("id"):
+        return select_letter(context)
+    # `until` spares the letters that failed after the page was drawn.
+    try:
+        until = float(context.value("until"))
     except ValueError:
         raise ConfigError("The form names no dead letters. Reload the page.") from None
-    return survey.select(search=visit.value("search"), group=visit.value("group"), until=until)
+    return select_letters(search=context.value("search"), group=context.value("group"), until=until)
 
 
-def _onward(visit: Visit, spec: QueueSpec, verb: str, count: int) -> Response:
-    """To the flow's trace if the form names one, where its next attempt will show."""
+def _redirect_after(context: RequestContext, spec: QueueSpec, verb: str, count: int) -> Response:
+    """Go to the trace if the form has a TID, to show the next attempt. Otherwise go to the list."""
     notice = f"{verb} {counted(count, 'dead letter')}."
-    if count and visit.value("tid"):
-        return visit.redirect(visit.url("trace", q=visit.value("tid")), notice)
-    return visit.redirect(visit.url("dead", spec.name), notice)
+    if count and context.value("tid"):
+        return context.redirect(context.url("trace", q=context.value("tid")), notice)
+    return context.redirect(context.url("dead", spec.name), notice)
 
 
-async def _carry_out(visit: Visit, spec: QueueSpec, work: Coroutine[Any, Any, T]) -> T:
-    """To its end even if the browser leaves, and so that the next page shows the result."""
+async def _run_action(context: RequestContext, spec: QueueSpec, work: Coroutine[Any, Any, T]) -> T:
+    """Run `work` to its end, even if the browser disconnects.
+
+    Cached figures are refreshed afterwards, so that the next page shows the result.
+    """
 
     async def run() -> T:
-        await visit.desk.surveyor.forget(spec.name)
+        await context.state.error_groups.invalidate(spec.name)
         try:
             return await work
         finally:
-            await visit.desk.surveyor.forget(spec.name)
-            await visit.desk.watcher.refresh()
+            await context.state.error_groups.invalidate(spec.name)
+            await context.state.sampler.refresh()
 
     return await asyncio.shield(io_thread.arun(run()))
-
-
-def _ignore(_: int) -> None:
-    """There is no progress bar."""

@@ -1,4 +1,4 @@
-"""The geometry of charts. Templates draw them as SVG in a box of 100 by 100."""
+"""Computes the shapes of charts. The templates draw them as SVG, in a box of 100 by 100."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,18 +6,20 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import groupby
 
-from postroad.admin.trace import Flow, Run
-from postroad.admin.watch import Point
+from postroad.admin.sampler import Sample
+from postroad.admin.trace import Flow, TracedAttempt
 from postroad.core.text import span
 
-_SHORTEST_WINDOW = 60.0
-_SPARK_POINTS = 60
+_MIN_WINDOW = 60.0
+_SPARKLINE_SAMPLES = 60
 
-Measure = Callable[[Point], float | None]
+Measure = Callable[[Sample], float | None]
 
 
 @dataclass
-class Line:
+class ChartLine:
+    """One series. `tone` is a CSS class, and `stroke` and `area` are SVG paths."""
+
     label: str
     tone: str
     latest: str | None
@@ -27,13 +29,17 @@ class Line:
 
 @dataclass
 class Chart:
+    """A chart of the recent past. `window` labels its time axis, and `top` its value axis."""
+
     title: str
     window: str
     top: str
-    lines: list[Line]
+    lines: list[ChartLine]
 
 
-def all_four(points: Sequence[Point]) -> list[Chart]:
+def queue_charts(samples: Sequence[Sample]) -> list[Chart]:
+    """Return the charts of depth, rate, latency and errors."""
+
     def count(value: float) -> str:
         return f"{value:,.0f}"
 
@@ -43,45 +49,47 @@ def all_four(points: Sequence[Point]) -> list[Chart]:
     depth = ("ready", "main", lambda p: p.ready), ("unacked", "second", lambda p: p.unacked)
     latency = ("wait", "main", lambda p: p.wait), ("handler", "second", lambda p: p.handling)
     return [
-        _chart("Depth", points, count, 10, *depth),
-        _chart("Rate", points, rate, 1, ("handled", "good", lambda p: p.done_rate)),
-        _chart("Latency", points, span, 0.01, *latency),
-        _chart("Errors", points, rate, 1, ("failed", "bad", lambda p: p.failure_rate)),
+        _chart("Depth", samples, count, 10, *depth),
+        _chart("Rate", samples, rate, 1, ("handled", "good", lambda p: p.done_rate)),
+        _chart("Latency", samples, span, 0.01, *latency),
+        _chart("Errors", samples, rate, 1, ("failed", "bad", lambda p: p.failure_rate)),
     ]
 
 
-def sparkline(points: Sequence[Point]) -> Line:
+def sparkline(samples: Sequence[Sample]) -> ChartLine:
     depth = "ready", "main", lambda p: p.ready
-    return _chart("", points[-_SPARK_POINTS:], str, 10, depth).lines[0]
+    return _chart("", samples[-_SPARKLINE_SAMPLES:], str, 10, depth).lines[0]
 
 
 def _chart(
     title: str,
-    points: Sequence[Point],
-    show: Callable[[float], str],
-    least_top: float,
+    samples: Sequence[Sample],
+    format_value: Callable[[float], str],
+    min_top: float,
     *measures: tuple[str, str, Measure],
 ) -> Chart:
-    end = points[-1].at if points else 0
-    window = max(end - points[0].at if points else 0, _SHORTEST_WINDOW)
-    values = (measure(point) or 0 for _, _, measure in measures for point in points)
-    top = _round_up(max([least_top, *values]))
+    end = samples[-1].at if samples else 0
+    window = max(end - samples[0].at if samples else 0, _MIN_WINDOW)
+    values = (measure(sample) or 0 for _, _, measure in measures for sample in samples)
+    top = _round_up(max([min_top, *values]))
     lines = []
     for label, tone, measure in measures:
         stroke = area = ""
-        for is_gap, run in groupby(points, lambda point: measure(point) is None):  # noqa: B023
+        for is_gap, run in groupby(samples, lambda sample: measure(sample) is None):  # noqa: B023
             if not is_gap:
                 xys = [
                     (100 - (end - p.at) / window * 100, 100 - (measure(p) or 0) / top * 100)
                     for p in run
                 ]
-                # The first point comes twice, so that one alone is drawn as a dot.
+                # The first point is repeated, so that a single sample is drawn as a dot.
                 path = "L".join(f"{x:.2f},{y:.1f}" for x, y in [xys[0], *xys])
                 stroke += f"M{path}"
                 area += f"M{path}V100H{xys[0][0]:.2f}Z"
-        latest = measure(points[-1]) if points else None
-        lines.append(Line(label, tone, None if latest is None else show(latest), stroke, area))
-    return Chart(title, span(window), show(top), lines)
+        latest = measure(samples[-1]) if samples else None
+        lines.append(
+            ChartLine(label, tone, None if latest is None else format_value(latest), stroke, area)
+        )
+    return Chart(title, span(window), format_value(top), lines)
 
 
 def _round_up(value: float) -> float:
@@ -90,7 +98,7 @@ def _round_up(value: float) -> float:
 
 
 class Timeline:
-    """Where a flow's moments lie on its waterfall, in percent."""
+    """Places the events of a flow on the trace page's time axis, in percent of its width."""
 
     def __init__(self, flow: Flow) -> None:
         self.start = min(message.published_at for message in flow.messages)
@@ -104,5 +112,5 @@ class Timeline:
     def x(self, moment: datetime) -> str:
         return f"{self.since(moment) / self.length * 99:.2f}%"
 
-    def width(self, run: Run) -> str:
+    def width(self, run: TracedAttempt) -> str:
         return f"{max(run.duration / self.length * 99, 0.9):.2f}%"

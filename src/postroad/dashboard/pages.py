@@ -1,4 +1,4 @@
-"""What each page shows."""
+"""The handlers of GET requests. Each gathers the data for one template."""
 
 from collections import defaultdict
 
@@ -6,106 +6,108 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from postroad.admin import dead_letters as dead
-from postroad.admin.service_map import roles
+from postroad.admin import dead_letters
+from postroad.admin.service_map import read_roles
 from postroad.admin.trace import find_flows
 from postroad.core.envelope import DeadLetter
 from postroad.core.specs import QueueSpec
 from postroad.core.text import to_json
-from postroad.dashboard import charts, diagram
-from postroad.dashboard.visit import Visit
+from postroad.dashboard import charts, map_diagram
+from postroad.dashboard.context import RequestContext
 from postroad.runtime import io_thread
 from postroad.telemetry.heartbeats import Totals
 
-_LARGEST_SHOWN = 256 * 2**10
+_MAX_SHOWN_BYTES = 256 * 2**10
 
 
-async def overview(visit: Visit) -> Response:
-    assert visit.picture is not None
-    series = visit.picture.series
-    sparks = {name: charts.sparkline(points) for name, points in series.items()}
-    return visit.render("overview", charts=charts.all_four(series.get(None, ())), sparks=sparks)
+async def overview(context: RequestContext) -> Response:
+    assert context.live is not None
+    series = context.live.series
+    sparklines = {name: charts.sparkline(points) for name, points in series.items()}
+    return context.render(
+        "overview", charts=charts.queue_charts(series.get(None, ())), sparklines=sparklines
+    )
 
 
-async def queue(visit: Visit) -> Response:
-    assert visit.picture is not None
-    spec = await visit.queue()
-    points = visit.picture.series.get(spec.name, ())
-    activity = visit.picture.queues.get(spec.name)
-    return visit.render("queue", spec=spec, queue=activity, charts=charts.all_four(points))
+async def queue(context: RequestContext) -> Response:
+    assert context.live is not None
+    spec = await context.queue()
+    points = context.live.series.get(spec.name, ())
+    activity = context.live.queues.get(spec.name)
+    return context.render("queue", spec=spec, queue=activity, charts=charts.queue_charts(points))
 
 
-async def doctor(visit: Visit) -> Response:
-    return visit.render("doctor")
+async def doctor(context: RequestContext) -> Response:
+    return context.render("doctor")
 
 
-async def workers(visit: Visit) -> Response:
-    assert visit.picture is not None
+async def workers(context: RequestContext) -> Response:
+    assert context.live is not None
     processes = defaultdict(list)
-    for report in visit.picture.now.reports if visit.picture.now else ():
-        totals = Totals.of(share.totals for share in report.queues.values())
-        processes[report.process].append((report, totals))
-    return visit.render("workers", processes=dict(sorted(processes.items())))
+    for heartbeat in context.live.snapshot.heartbeats if context.live.snapshot else ():
+        totals = Totals.of(queue.totals for queue in heartbeat.queues.values())
+        processes[heartbeat.process].append((heartbeat, totals))
+    return context.render("workers", processes=dict(sorted(processes.items())))
 
 
-async def dead_queues(visit: Visit) -> Response:
-    return visit.render("dead_queues")
+async def dead_queues(context: RequestContext) -> Response:
+    return context.render("dead_queues")
 
 
-async def dead_groups(visit: Visit) -> Response:
-    spec, search = await visit.queue(), visit.value("search")
-    survey = await io_thread.arun(visit.desk.surveyor.survey(spec, search))
-    groups = sorted(survey.groups.values(), key=lambda group: -group.count)
-    return visit.render("dead_groups", spec=spec, search=search, survey=survey, groups=groups)
+async def dead_groups(context: RequestContext) -> Response:
+    spec, search = await context.queue(), context.value("search")
+    summary = await io_thread.arun(context.state.error_groups.summary(spec, search))
+    groups = sorted(summary.groups.values(), key=lambda group: -group.count)
+    return context.render("dead_groups", spec=spec, search=search, summary=summary, groups=groups)
 
 
-async def letter(visit: Visit) -> Response:
-    spec = await visit.queue()
-    return render_letter(visit, spec, await find_letter(visit, spec))
+async def letter(context: RequestContext) -> Response:
+    spec = await context.queue()
+    return render_letter(context, spec, await find_letter(context, spec))
 
 
-async def trace(visit: Visit) -> Response:
-    label, connections = visit.value("q"), visit.desk.connections
+async def trace(context: RequestContext) -> Response:
+    label, connections = context.value("q"), context.state.connections
     flows = (
         await io_thread.arun(find_flows(connections, label)) if label and connections.store else []
     )
-    return visit.render("trace", label=label, flows=[(f, charts.Timeline(f)) for f in flows])
+    return context.render("trace", label=label, flows=[(f, charts.Timeline(f)) for f in flows])
 
 
-async def landscape(visit: Visit) -> Response:
-    found = await io_thread.arun(roles(visit.desk.connections))
-    return visit.render("map", roles=found, diagram=diagram.draw(found))
+async def service_map(context: RequestContext) -> Response:
+    found = await io_thread.arun(read_roles(context.state.connections))
+    return context.render("map", roles=found, diagram=map_diagram.lay_out(found))
 
 
-def select_letter(visit: Visit) -> dead.Selection:
-    """Duplicates share an id, so the time at which it failed tells them apart."""
-    at = visit.value("at")
-    return dead.Selection(
-        [visit.value("id")], where=lambda each: at in ("", repr(each.failed_at)), first_only=True
+def select_letter(context: RequestContext) -> dead_letters.Selection:
+    """Select the letter that the request names. Duplicates share an id, but not a failure time."""
+    at = context.value("at")
+    return dead_letters.Selection(
+        [context.value("id")], where=lambda each: at in ("", repr(each.failed_at)), first_only=True
     )
 
 
-async def find_letter(visit: Visit, spec: QueueSpec) -> DeadLetter:
+async def find_letter(context: RequestContext, spec: QueueSpec) -> DeadLetter:
     found: list[DeadLetter] = []
-    connection = visit.desk.connections.connection
-    await io_thread.arun(dead.visit(connection, spec, select_letter(visit), found.extend))
+    connection = context.state.connections.connection
+    await io_thread.arun(dead_letters.visit(connection, spec, select_letter(context), found.extend))
     if not found:
         raise HTTPException(404, "This dead letter is gone. It has been redriven or deleted.")
     return found[0]
 
 
 def render_letter(
-    visit: Visit, spec: QueueSpec, found: DeadLetter, problem: str | None = None
+    context: RequestContext, spec: QueueSpec, found: DeadLetter, problem: str | None = None
 ) -> Response:
-    """With a `problem`, it shows the edit that had it."""
+    """Show one letter. With a `problem`, show the rejected edit in place of its payload."""
     body = found.envelope.body
-    is_cut = len(body) > _LARGEST_SHOWN
-    text = body[:_LARGEST_SHOWN].decode(errors="backslashreplace")
+    is_cut = len(body) > _MAX_SHOWN_BYTES
+    text = body[:_MAX_SHOWN_BYTES].decode(errors="backslashreplace")
     try:
         text = to_json(msgspec.Raw(text))
     except (ValueError, RecursionError):
         text = text.replace("\r\n", "\n")
     if problem:
-        text = visit.form.get("payload", "").replace("\r\n", "\n").replace("\t", "  ")
-    context = {"spec": spec, "letter": found, "payload": text, "is_cut": is_cut}
-    return visit.render("letter", 400 if problem else 200, problem=problem, **context)
+        text = context.form.get("payload", "").replace("\r\n", "\n").replace("\t", "  ")
+    values = {"spec": spec, "letter": found, "payload": text, "is_cut": is_cut}
+    return context.render("letter", 400 if problem else 200, problem=problem, **values)

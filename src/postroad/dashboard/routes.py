@@ -1,4 +1,4 @@
-"""The routes, and what every request passes on its way to one."""
+"""The table of routes, and the steps that they share: access, forms, errors and headers."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -14,11 +14,11 @@ from starlette.staticfiles import StaticFiles
 from postroad.core.errors import PostroadError
 from postroad.core.urls import ConnectionURLs
 from postroad.dashboard import actions, pages
-from postroad.dashboard.access import Access, ByToken, check_csrf
-from postroad.dashboard.visit import Desk, Visit
+from postroad.dashboard.access import AccessPolicy, TokenAccess, check_csrf
+from postroad.dashboard.context import DashboardState, RequestContext
 from postroad.runtime import io_thread
 
-View = Callable[[Visit], Awaitable[Response]]
+View = Callable[[RequestContext], Awaitable[Response]]
 
 _PAGES: dict[str, View] = {
     "/": pages.overview,
@@ -29,7 +29,7 @@ _PAGES: dict[str, View] = {
     "/doctor": pages.doctor,
     "/workers": pages.workers,
     "/trace": pages.trace,
-    "/map": pages.landscape,
+    "/map": pages.service_map,
 }
 _ACTIONS: dict[str, View] = {
     "/queues/{queue}/pause": partial(actions.set_paused, paused=True),
@@ -40,7 +40,7 @@ _ACTIONS: dict[str, View] = {
     "/dead/{queue}/delete": actions.delete,
 }
 
-_LARGEST_FORM = 2 * 2**20
+_MAX_FORM_BYTES = 2 * 2**20
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self';"
@@ -52,61 +52,66 @@ _HEADERS = {
 }
 
 
-def build(addresses: ConnectionURLs, access: Access, read_only: bool) -> Starlette:
-    desk = Desk(addresses, read_only)
+def build(urls: ConnectionURLs, access: AccessPolicy, read_only: bool) -> Starlette:
+    state = DashboardState(urls, read_only)
 
     def route(path: str, method: str, view: View) -> Route:
-        return Route(path, partial(_answer, desk, view), methods=[method])
+        return Route(path, partial(_respond, state, view), methods=[method])
 
     routes = [
-        *(route(path, "GET", partial(_admit, access, view)) for path, view in _PAGES.items()),
-        *(route(path, "POST", partial(_admit, access, view)) for path, view in _ACTIONS.items()),
+        *(route(path, "GET", partial(_authorize, access, view)) for path, view in _PAGES.items()),
+        *(
+            route(path, "POST", partial(_authorize, access, view))
+            for path, view in _ACTIONS.items()
+        ),
         Mount("/static", StaticFiles(packages=[(__package__, "static")])),
     ]
-    if isinstance(access, ByToken):
+    if isinstance(access, TokenAccess):
         routes.append(route("/login", "POST", partial(_log_in, access)))
     return Starlette(routes=routes)
 
 
-async def _answer(desk: Desk, view: View, request: Request) -> Response:
-    visit = Visit(desk, request)
+async def _respond(state: DashboardState, view: View, request: Request) -> Response:
+    """Run a view, turn its errors into pages, and add the security headers."""
+    context = RequestContext(state, request)
     try:
-        response = await view(visit)
+        response = await view(context)
     except HTTPException as error:
         if error.status_code == 401:
-            response = visit.render("login", 401, is_wrong=False)
+            response = context.render("login", 401, is_wrong=False)
         else:
-            response = visit.render("error", error.status_code, text=error.detail)
+            response = context.render("error", error.status_code, text=error.detail)
     except PostroadError as error:
         status = 400 if isinstance(error, ValueError) else 503
-        response = visit.render("error", status, text=str(error))
+        response = context.render("error", status, text=str(error))
     response.headers.update(_HEADERS)
     return response
 
 
-async def _admit(access: Access, view: View, visit: Visit) -> Response:
-    await access.check(visit.request)
-    if visit.request.method == "POST":
-        if visit.desk.read_only:
+async def _authorize(access: AccessPolicy, view: View, context: RequestContext) -> Response:
+    """Run a view if the request may use it. A POST must also pass the CSRF check."""
+    await access.check(context.request)
+    if context.request.method == "POST":
+        if context.state.read_only:
             raise HTTPException(403, "Nothing was changed, since this dashboard is read-only.")
-        await _read_form(visit)
-    visit.picture = await io_thread.arun(visit.desk.watcher.picture())
-    return await view(visit)
+        await _read_form(context)
+    context.live = await io_thread.arun(context.state.sampler.latest())
+    return await view(context)
 
 
-async def _log_in(access: ByToken, visit: Visit) -> Response:
-    await _read_form(visit)
-    response = visit.redirect(visit.url())
-    if access.log_in(visit.request, visit.value("token"), response):
+async def _log_in(access: TokenAccess, context: RequestContext) -> Response:
+    await _read_form(context)
+    response = context.redirect(context.url())
+    if access.log_in(context.request, context.value("token"), response):
         return response
-    return visit.render("login", 401, is_wrong=True)
+    return context.render("login", 401, is_wrong=True)
 
 
-async def _read_form(visit: Visit) -> None:
+async def _read_form(context: RequestContext) -> None:
     body = b""
-    async for chunk in visit.request.stream():
+    async for chunk in context.request.stream():
         body += chunk
-        if len(body) > _LARGEST_FORM:
+        if len(body) > _MAX_FORM_BYTES:
             raise HTTPException(413, "The form is over 2 MiB. Use `postroad enqueue --file`.")
-    visit.form = dict(parse_qsl(body.decode(errors="replace")))
-    check_csrf(visit.request, visit.form.get("csrf", ""))
+    context.form = dict(parse_qsl(body.decode(errors="replace")))
+    check_csrf(context.request, context.form.get("csrf", ""))

@@ -1,4 +1,4 @@
-"""The dashboard as a server of its own."""
+"""Runs the dashboard under Uvicorn, for `postroad dashboard` and `postroad demo`."""
 
 import os
 import socket
@@ -8,15 +8,15 @@ import uvicorn
 from postroad.client.connections import Connections
 from postroad.core.errors import ConfigError
 from postroad.core.urls import ConnectionURLs
-from postroad.dashboard.access import LOOPBACK, Access, ByLoopback, ByToken
+from postroad.dashboard.access import LOOPBACK, AccessPolicy, LoopbackAccess, TokenAccess
 from postroad.dashboard.routes import build
 
 
-class Server:
-    """It listens from the start, so that its URL can be shown and opened before it runs."""
+class DashboardServer:
+    """Binds its port when it is created, so that its URL can be shown and opened before `run`."""
 
-    def __init__(self, addresses: ConnectionURLs, host: str, port: int, read_only: bool) -> None:
-        app = build(Connections(addresses).addresses, _access(host), read_only)
+    def __init__(self, urls: ConnectionURLs, host: str, port: int, read_only: bool) -> None:
+        app = build(Connections(urls).addresses, _access_policy(host), read_only)
         self._server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
@@ -33,12 +33,12 @@ class Server:
         self._server.run([self._socket])
 
 
-def _access(host: str) -> Access:
+def _access_policy(host: str) -> AccessPolicy:
     if token := os.environ.get("POSTROAD_DASHBOARD_TOKEN"):
-        return ByToken(token)
+        return TokenAccess(token)
     if host not in LOOPBACK:
         raise ConfigError(
             f"--host {host} lets others reach the dashboard, so it needs a token to log in with."
             " Set POSTROAD_DASHBOARD_TOKEN, for example to the output of `openssl rand -hex 16`."
         )
-    return ByLoopback()
+    return LoopbackAccess()

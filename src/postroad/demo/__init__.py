@@ -1,1 +1,1 @@
-"""`postroad demo`. `shop.py` is the example to copy; the rest puts it through its paces."""
+"""`postroad demo`. `shop.py` is the example to copy. The other modules run it and check it."""

@@ -1,18 +1,19 @@
 """An order checkout in five services. Each would live in a project of its own.
 
-The names start with "demo" so that they cannot meet yours on a shared broker.
+The names start with "demo" so that they cannot clash with yours on a shared broker.
 """
 
 from dataclasses import dataclass
 
 from postroad import App, Breaker, event
-from postroad.demo import world
+from postroad.demo import fakes
 
-# The default of 30 s would outlast the demo, which kills a worker and waits for its messages.
+# The default lease of 30 s would outlast the demo, which kills a worker and waits for its messages.
 LEASE = "3s"
 
 
-# The contracts, which are all that the services share. One topic gives the two events one order.
+# The events are all that the services share. These two have the same topic, so a subscriber gets
+# both kinds for one order in the sequence in which they were published.
 
 
 @event("demo.order.created", key="order_id", topic="demo.order", retention="1h")
@@ -37,14 +38,14 @@ storefront = App("demo-storefront")
 
 def place_order(order: OrderCreated) -> None:
     """The row and the event commit together, or neither does."""
-    with world.database() as db, storefront.transaction(db):
+    with fakes.database() as db, storefront.transaction(db):
         db.execute("INSERT INTO orders VALUES (?, ?)", (order.order_id, order.amount))
         storefront.publish(order)
-        world.check_stock(order.order_id)
+        fakes.check_stock(order.order_id)
 
 
 def change_address(change: AddressChanged) -> None:
-    with world.database() as db, storefront.transaction(db):
+    with fakes.database() as db, storefront.transaction(db):
         storefront.publish(change)
 
 
@@ -60,10 +61,10 @@ async def follow_order(order: OrderCreated | AddressChanged) -> None:
 
 @warehouse.task("parcel.label", key="order_id", lease=LEASE)
 def label_parcel(order_id: int, address: str) -> None:
-    world.print_label(order_id, address)
+    fakes.print_label(order_id, address)
 
 
-# Billing writes one charge per order, however often it hears of it and whenever it is killed.
+# Billing writes one charge per order, even if the event is repeated or the worker is killed.
 
 billing = App("demo-billing")
 
@@ -75,14 +76,15 @@ async def start_charging(order: OrderCreated) -> None:
 
 @billing.task("card.charge", once="order_id", lease=LEASE)
 def charge_card(order_id: int, amount: int) -> None:
-    # An outside API is beyond any transaction, so it gets a key by which to spot a repeat.
-    world.call_card_network(amount, idempotency_key=f"order-{order_id}")
-    with world.database() as db, billing.transaction(db):
+    # A transaction cannot undo a call to an outside API, so the API gets an idempotency key.
+    fakes.call_card_network(amount, idempotency_key=f"order-{order_id}")
+    with fakes.database() as db, billing.transaction(db):
         db.execute("INSERT INTO charges VALUES (?, ?)", (order_id, amount))
 
 
-# Email depends on a server that has a rate limit and is sometimes down. Without a
-# transaction `once` skips duplicates, but a kill between the mail and its record repeats it.
+# Email depends on a server that has a rate limit and is sometimes down. `once` skips duplicate
+# messages. There is no transaction here, so a worker that is killed after sending a mail, and
+# before recording that, causes a second mail.
 
 email = App("demo-email")
 
@@ -101,10 +103,10 @@ async def start_confirming(order: OrderCreated) -> None:
     lease=LEASE,
 )
 async def send_confirmation(order_id: int) -> None:
-    await world.send_mail(order_id)
+    await fakes.send_mail(order_id)
 
 
-# Analytics has no use for order.
+# Analytics does not need its events in order.
 
 analytics = App("demo-analytics")
 
@@ -116,4 +118,4 @@ async def start_counting(order: OrderCreated) -> None:
 
 @analytics.task("sale.count", once="order_id", lease=LEASE)
 async def count_sale(order_id: int, amount: int) -> None:
-    world.count(order_id, amount)
+    fakes.count(order_id, amount)

@@ -1,4 +1,4 @@
-// Pages work without this. It refreshes the parts marked data-live, and asks before a deletion.
+// Refreshes the elements marked data-live, and asks before a deletion. Pages also work without it.
 
 document.addEventListener("submit", (event) => {
   const question = event.target.dataset.confirm;
@@ -34,7 +34,7 @@ async function refresh() {
   }
 }
 
-// The bar at the top is live on every page, but is no reason to fetch one by itself.
+// Every page has a live navigation bar and broker banner. Those alone do not justify polling.
 async function keepLive() {
   while (document.querySelector("main > [data-live]:not(#broker)")) {
     await new Promise((resolve) => setTimeout(resolve, 2000));

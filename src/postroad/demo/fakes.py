@@ -1,4 +1,7 @@
-"""Stand-ins for what the shop acts on. Each writes down what was really done to it."""
+"""Fakes of the shop's printer, card network, mail server and analytics, and its database.
+
+Each worker process logs what its handlers did to a file, which the demo checks at the end.
+"""
 
 import asyncio
 import os
@@ -12,11 +15,13 @@ from typing import Literal
 import msgspec
 
 FOLDER_VARIABLE = "POSTROAD_DEMO_FOLDER"
-AWKWARD_ADDRESS = "2 Slow Lane"
+SLOW_ADDRESS = "2 Slow Lane"
 SOLD_OUT_ORDER = 0
 
 
-class Deed(msgspec.Struct):
+class Effect(msgspec.Struct):
+    """One thing that a handler did. `kind` is "label", "mail", "bounce" or "sale"."""
+
     kind: str
     order_id: int
     detail: str | int | None
@@ -25,8 +30,8 @@ class Deed(msgspec.Struct):
 
 
 def print_label(order_id: int, address: str) -> None:
-    # Long enough for a later address to overtake this one, were it not for the key.
-    time.sleep(1.5 if address == AWKWARD_ADDRESS else 0.12)
+    # Without the task's key, a later address would overtake the slow one.
+    time.sleep(1.5 if address == SLOW_ADDRESS else 0.12)
     _record("label", order_id, address)
 
 
@@ -81,16 +86,17 @@ def set_mail_server(*, up: bool) -> None:
         _outage_marker().touch()
 
 
-def deeds() -> list[Deed]:
+def effects() -> list[Effect]:
+    """Return what all the processes have logged, oldest first. A half-written line is ignored."""
     texts = (path.read_bytes() for path in _folder().glob("*.jsonl"))
     lines = (line for text in texts for line in text.split(b"\n")[:-1])
-    return sorted((msgspec.json.decode(line, type=Deed) for line in lines), key=lambda d: d.at)
+    return sorted((msgspec.json.decode(line, type=Effect) for line in lines), key=lambda d: d.at)
 
 
 def _record(kind: str, order_id: int, detail: str | int | None = None) -> None:
-    deed = Deed(kind, order_id, detail, os.getpid(), time.time())
-    with (_folder() / f"{deed.pid}.jsonl").open("ab") as ledger:
-        ledger.write(msgspec.json.encode(deed) + b"\n")
+    effect = Effect(kind, order_id, detail, os.getpid(), time.time())
+    with (_folder() / f"{effect.pid}.jsonl").open("ab") as file:
+        file.write(msgspec.json.encode(effect) + b"\n")
 
 
 def _outage_marker() -> Path:

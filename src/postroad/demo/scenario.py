@@ -1,4 +1,4 @@
-"""Sends the shop a burst of orders, and makes things go wrong while it works."""
+"""Sends the shop a burst of orders, and injects faults while its workers handle them."""
 
 import math
 import os
@@ -11,14 +11,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from postroad.admin import dead_letters as dead
-from postroad.admin.inject import Injector, send_all
-from postroad.admin.observe import look
-from postroad.admin.queues import QueueStatus
+from postroad.admin import dead_letters
+from postroad.admin.queues import QueueStatus, no_progress
+from postroad.admin.send_json import MessageBuilder, send_all
+from postroad.admin.snapshots import take_snapshot
 from postroad.client.connections import Connections
 from postroad.core.envelope import DeadLetter
 from postroad.core.urls import ConnectionURLs
-from postroad.demo import shop, tally, world
+from postroad.demo import checks, fakes, shop
 from postroad.demo.shop import AddressChanged, OrderCreated
 from postroad.runtime import io_thread
 from postroad.worker.loading import apps_in
@@ -29,24 +29,26 @@ def _order(n: int) -> OrderCreated:
 
 
 _ORDERS = [_order(n) for n in range(1, 801)]
-_MOVES = [AddressChanged(42, world.AWKWARD_ADDRESS), AddressChanged(42, "3 Final Road")]
+_MOVES = [AddressChanged(42, fakes.SLOW_ADDRESS), AddressChanged(42, "3 Final Road")]
 _BAD_ORDER = b'{"order_id": 666, "amount": "not-a-number", "address": "13 Nowhere"}'
-_PATIENCE = 10.0
-"""With no work done for this long, what is still missing is taken for lost."""
-_START_UP = 20.0
-"""More of it before the first work: declaring takes many round trips on a hosted broker."""
+_STALL_TIMEOUT = 10.0
+"""After this many seconds without progress, the missing work counts as lost."""
+_STARTUP_ALLOWANCE = 20.0
+"""Extra seconds for the first progress. Declaring queues is slow on a hosted broker."""
 
-News = str | None
-"""A line of the story, or None when only the figures have changed."""
+Update = str | None
+"""A line to print, or None when only the queue figures have changed."""
 
 
-class Story:
+class Scenario:
+    """One run of the demo. Leaving its `with` block stops the workers and removes the queues."""
+
     def __init__(self, broker: str | None, folder: Path) -> None:
-        os.environ[world.FOLDER_VARIABLE] = str(folder)
-        os.environ["POSTROAD_STORE"] = store = f"sqlite:///{world.database_path()}"
+        os.environ[fakes.FOLDER_VARIABLE] = str(folder)
+        os.environ["POSTROAD_STORE"] = store = f"sqlite:///{fakes.database_path()}"
         os.environ["POSTROAD_BROKER"] = broker or os.environ.get("POSTROAD_BROKER") or store
         os.environ.pop("POSTROAD_BLOBS", None)
-        world.create_tables()
+        fakes.create_tables()
         self._connections = Connections(ConnectionURLs())
         self._connection = self._connections.connection
         self.url = self._connection.url
@@ -54,7 +56,7 @@ class Story:
         self._queues = [h.spec for each in self._services.values() for h in each.handlers.values()]
         self._log = folder / "workers.log"
         self._started = self._progressed_at = time.monotonic()
-        self._deeds: list[world.Deed] = []
+        self._effects: list[fakes.Effect] = []
         self._dead_letters: list[DeadLetter] = []
         self._charges: list[tuple[int, int]] = []
         self._bad_id = ""
@@ -65,48 +67,48 @@ class Story:
     def elapsed(self) -> float:
         return time.monotonic() - self._started
 
-    def __enter__(self) -> "Story":
-        self._clear_away()  # After a demo that was killed.
+    def __enter__(self) -> "Scenario":
+        self._remove_queues()  # A demo that was killed may have left them behind.
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._workers is not None:
             self._workers.terminate()
             self._workers.wait()
-        self._clear_away()
+        self._remove_queues()
 
-    def play(self) -> Iterator[News]:
+    def run(self) -> Iterator[Update]:
         io_thread.run(self._connection.broker.declare(self._queues))
-        yield from self._burst()
+        yield from self._send_orders()
         self._workers = self._start_workers()
-        yield from self._plot()
+        yield from self._inject_faults()
         self._read_dead_letters()
 
-    def carry_on(self) -> NoReturn:
-        """An ordinary day, for the dashboard: orders come in waves, and the mail server wobbles."""
+    def run_forever(self) -> NoReturn:
+        """Keep the dashboard busy: orders come in waves, and the mail server fails now and then."""
         order_id = len(_ORDERS)
         while True:
             order_id += 1
-            world.set_mail_server(up=self.elapsed % 90 < 80)
+            fakes.set_mail_server(up=self.elapsed % 90 < 80)
             shop.place_order(_order(order_id))
             time.sleep(1 / (15 + 10 * math.sin(self.elapsed / 7)))
 
-    def checks(self) -> list[tally.Check]:
+    def results(self) -> list[checks.CheckResult]:
         subscriptions = sum(bool(queue.events) for queue in self._queues)
         return [
-            *self._checks_of_deeds(),
-            tally.check_dead(self._dead_letters, self._bad_id, subscriptions),
+            *self._effect_checks(),
+            checks.check_dead_letters(self._dead_letters, self._bad_id, subscriptions),
         ]
 
     def log_tail(self) -> str:
         return "\n".join(self._log.read_text(errors="replace").splitlines()[-20:])
 
-    def _burst(self) -> Iterator[News]:
+    def _send_orders(self) -> Iterator[Update]:
         for order in _ORDERS:
             shop.place_order(order)
         yield f"{len(_ORDERS):,} orders arrive at once, each saved and published in a transaction."
         with suppress(LookupError):
-            shop.place_order(OrderCreated(world.SOLD_OUT_ORDER, 999, "0 Empty Shelf"))
+            shop.place_order(OrderCreated(fakes.SOLD_OUT_ORDER, 999, "0 Empty Shelf"))
         yield "One more is sold out, and rolls back after it was published."
         with shop.storefront.batch():
             for order in _ORDERS[9::10]:
@@ -118,14 +120,14 @@ class Story:
         self._publish_bad_order()
         yield 'Another producer sends an order with "amount": "not-a-number".'
 
-    def _plot(self) -> Iterator[News]:
-        self._progressed_at = time.monotonic() + _START_UP
+    def _inject_faults(self) -> Iterator[Update]:
+        self._progressed_at = time.monotonic() + _STARTUP_ALLOWANCE
         yield "Two worker processes start. Emails go out at 150 a second at most."
         if (yield from self._until(lambda: self._count("mail") >= 200)):
-            world.set_mail_server(up=False)
+            fakes.set_mail_server(up=False)
             yield "The mail server goes down. Its breaker opens, and emails wait."
         if (yield from self._until(lambda: len(self._charges) >= len(_ORDERS) // 3)):
-            victim = self._deeds[-1].pid
+            victim = self._effects[-1].pid
             os.kill(victim, getattr(signal, "SIGKILL", signal.SIGTERM))
             yield f"Worker process {victim} is killed in mid-work, and is replaced."
         if (
@@ -133,19 +135,20 @@ class Story:
                 lambda: len(self._charges) >= len(_ORDERS) * 3 // 4 and self._count("bounce") > 0
             )
         ):
-            world.set_mail_server(up=True)
+            fakes.set_mail_server(up=True)
             yield "The mail server is back."
         if (yield from self._until(self._is_over)):
             for queue in self.stats:
-                queue.breaker = None  # The last report of the killed process has yet to expire.
+                queue.breaker = None  # The killed process's last heartbeat has not expired yet.
             yield "Every queue is empty."
 
-    def _until(self, condition: Callable[[], bool]) -> Generator[News, None, bool]:
-        while time.monotonic() - self._progressed_at < _PATIENCE:
-            found = io_thread.run(look(self._connections)).queues
+    def _until(self, condition: Callable[[], bool]) -> Generator[Update, None, bool]:
+        """Yield updates until the condition holds. Return False if the work stalls first."""
+        while time.monotonic() - self._progressed_at < _STALL_TIMEOUT:
+            found = io_thread.run(take_snapshot(self._connections)).queues
             self.stats = [found[queue.name] for queue in self._queues]
             before = self._work_done()
-            self._deeds, self._charges = world.deeds(), world.rows("charges")
+            self._effects, self._charges = fakes.effects(), fakes.rows("charges")
             if self._work_done() > before:
                 self._progressed_at = time.monotonic()
             yield None
@@ -155,38 +158,40 @@ class Story:
         return False
 
     def _work_done(self) -> int:
-        return len(self._charges) + len(self._deeds) - self._count("bounce")
+        return len(self._charges) + len(self._effects) - self._count("bounce")
 
     def _count(self, kind: str) -> int:
-        return sum(deed.kind == kind for deed in self._deeds)
+        return sum(effect.kind == kind for effect in self._effects)
 
     def _is_over(self) -> bool:
         busy = any(queue.ready or queue.unacked or queue.delayed for queue in self.stats)
-        if busy or not all(check.passed for check in self._checks_of_deeds()):
+        if busy or not all(check.passed for check in self._effect_checks()):
             return False
         self._read_dead_letters()
-        return all(check.passed for check in self.checks())
+        return all(check.passed for check in self.results())
 
-    def _checks_of_deeds(self) -> list[tally.Check]:
+    def _effect_checks(self) -> list[checks.CheckResult]:
         moved = _ORDERS[_MOVES[0].order_id - 1]
         return [
-            *tally.check_deeds(_ORDERS, self._deeds),
-            tally.check_charges(world.rows("orders"), self._charges),
-            tally.check_moves(moved, _MOVES, self._deeds),
+            *checks.check_effects(_ORDERS, self._effects),
+            checks.check_charges(fakes.rows("orders"), self._charges),
+            checks.check_address_order(moved, _MOVES, self._effects),
         ]
 
     def _publish_bad_order(self) -> None:
-        # As `postroad publish` would, since the library itself refuses to send this.
+        # `app.publish` would reject this payload, so it is sent the way `postroad publish` does it.
         catalog = io_thread.run(self._connection.broker.inspector.catalog())
-        message = Injector.for_event(catalog, "demo.order.created", None).compose(_BAD_ORDER)
-        send_all(self._connections, [message], lambda _: None)
+        message = MessageBuilder.for_event(catalog, "demo.order.created", None).compose(_BAD_ORDER)
+        send_all(self._connections, [message], no_progress)
         self._bad_id = message.envelope.id
 
     def _read_dead_letters(self) -> None:
         self._dead_letters = []
         for queue in self._queues:
             io_thread.run(
-                dead.visit(self._connection, queue, dead.Selection(), self._dead_letters.extend)
+                dead_letters.visit(
+                    self._connection, queue, dead_letters.Selection(), self._dead_letters.extend
+                )
             )
 
     def _start_workers(self) -> subprocess.Popen[bytes]:
@@ -195,7 +200,7 @@ class Story:
         with self._log.open("wb") as log:
             return subprocess.Popen([*command, *apps], stdout=log, stderr=log)
 
-    def _clear_away(self) -> None:
+    def _remove_queues(self) -> None:
         inspector = self._connection.broker.inspector
         existing = io_thread.run(inspector.catalog()).queues
         for queue in self._queues:

@@ -1,4 +1,4 @@
-"""Looking at a deployment, and working out from two looks how each queue is moving."""
+"""Takes snapshots of a deployment, and compares two to see how each queue is moving."""
 
 import time
 from collections.abc import Sequence
@@ -20,17 +20,20 @@ from postroad.telemetry.heartbeats import (
 
 @dataclass
 class Snapshot:
+    """What the broker and the store said at one moment."""
+
     at: float
     catalog: Catalog
     queues: dict[str, QueueStatus]
-    reports: list[Heartbeat]
+    heartbeats: list[Heartbeat]
     outbox: OutboxBacklog
     store_error: str | None
+    """Why the store could not be read, if it could not."""
 
 
 @dataclass
-class Activity:
-    """One queue between two snapshots. Rates are per second."""
+class QueueActivity:
+    """How one queue changed between two snapshots. Rates are per second."""
 
     spec: QueueSpec
     earlier: QueueStatus
@@ -38,10 +41,11 @@ class Activity:
     seconds: float
     workers: list[QueueHeartbeat] = field(default_factory=list)
     recent: Totals = field(default_factory=Totals)
+    """What the workers did between the two snapshots."""
     before: Totals = field(default_factory=Totals)
-    """What the same workers had done before that."""
+    """What the same workers had done before the earlier snapshot."""
     done_rate: float = 0
-    """Messages that left the queue."""
+    """Messages a second that were acked or dead-lettered."""
     failure_rate: float = 0
 
     @property
@@ -58,10 +62,14 @@ class Activity:
 
     @property
     def consumers(self) -> int | None:
-        """The broker's word comes first, since it notices a death sooner."""
+        """The number of workers, or None if it cannot be known.
+
+        The broker's count is preferred, because the broker notices a dead worker sooner.
+        """
         if self.status.consumers is not None:
             return self.status.consumers
-        # Workers with another store, or none, show only in what they hold.
+        # Workers with another store, or none, write no heartbeats here. Only their unacked
+        # messages reveal them.
         is_untouched = self.status.unacked == self.earlier.unacked == 0
         has_store = self.status.paused is not None
         return len(self.workers) or (0 if has_store and is_untouched else None)
@@ -78,50 +86,52 @@ class Activity:
         return max(failures, key=lambda failure: failure.at, default=None)
 
 
-async def look(connections: Connections, more: Sequence[QueueSpec] = ()) -> Snapshot:
-    """At every queue that the broker knows, and `more`."""
+async def take_snapshot(connections: Connections, declared: Sequence[QueueSpec] = ()) -> Snapshot:
+    """Measure every queue that the broker knows, and also those in `declared`."""
     inspector = connections.connection.broker.inspector
     known = await inspector.catalog()
-    catalog = Catalog({queue.name: queue for queue in more} | known.queues, known.events)
+    catalog = Catalog({queue.name: queue for queue in declared} | known.queues, known.events)
     stats = await inspector.stats([catalog.queues[name] for name in sorted(catalog.queues)])
     at = time.time()
-    paused, reports, outbox, store_error = None, [], OutboxBacklog(0, None), None
+    paused, heartbeats, outbox, store_error = None, [], OutboxBacklog(0, None), None
     try:
         if connections.store is not None:
             paused = (await connections.store.marks(PAUSES)).values
-            reports = await read_heartbeats(connections.store)
+            heartbeats = await read_heartbeats(connections.store)
         if connections.outbox is not None:
             outbox = await connections.outbox.backlog(connections.backend)
     except Unavailable as error:
         store_error = str(error)
-    queues = {each.name: status_of(each, paused, reports) for each in stats}
-    return Snapshot(at, catalog, queues, reports, outbox, store_error)
+    queues = {each.name: status_of(each, paused, heartbeats) for each in stats}
+    return Snapshot(at, catalog, queues, heartbeats, outbox, store_error)
 
 
-def compare(earlier: Snapshot, later: Snapshot) -> list[Activity]:
+def compare(earlier: Snapshot, later: Snapshot) -> list[QueueActivity]:
+    """Return the activity of each queue in the later snapshot."""
     seconds = max(later.at - earlier.at, 0.001)
     activities = {
-        name: Activity(
+        name: QueueActivity(
             later.catalog.queues[name], earlier.queues.get(name, status), status, seconds
         )
         for name, status in later.queues.items()
     }
-    previous = {report.identity: report for report in earlier.reports}
-    for report in later.reports:
-        for name in report.queues.keys() & activities.keys():
-            _add_share(activities[name], report, previous.get(report.identity))
+    previous = {heartbeat.identity: heartbeat for heartbeat in earlier.heartbeats}
+    for heartbeat in later.heartbeats:
+        for name in heartbeat.queues.keys() & activities.keys():
+            _add_worker(activities[name], heartbeat, previous.get(heartbeat.identity))
     return list(activities.values())
 
 
-def _add_share(activity: Activity, report: Heartbeat, previous: Heartbeat | None) -> None:
-    share = report.queues[activity.name]
-    activity.workers.append(share)
-    recent = Totals.of([share.totals])
+def _add_worker(activity: QueueActivity, heartbeat: Heartbeat, previous: Heartbeat | None) -> None:
+    """Add what one worker did for this queue since its previous heartbeat."""
+    worker = heartbeat.queues[activity.name]
+    activity.workers.append(worker)
+    recent = Totals.of([worker.totals])
     if old := previous and previous.queues.get(activity.name):
         recent.add(old.totals, sign=-1)
         activity.before.add(old.totals)
     activity.recent.add(recent)
-    # By the worker's own clock, since its reports are not in step with our looks.
-    if (seconds := report.at - (previous.at if previous else report.started_at)) > 0:
+    # Rates use the worker's own clock, because heartbeats are not in step with snapshots.
+    if (seconds := heartbeat.at - (previous.at if previous else heartbeat.started_at)) > 0:
         activity.done_rate += recent.count("ok", "duplicate", "dead") / seconds
         activity.failure_rate += recent.count("retried", "dead") / seconds

@@ -1,4 +1,4 @@
-"""Sending JSON that an operator gives, without the app that knows its type."""
+"""Sends JSON that an operator supplies, without loading the app that defines its type."""
 
 import time
 from collections.abc import Sequence
@@ -7,7 +7,6 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from postroad.admin.dead_letters import RECORD_FIELDS, Selection, apply, to_record
 from postroad.admin.queues import Progress
 from postroad.client.batch import Batch
 from postroad.client.connections import Connections
@@ -16,7 +15,6 @@ from postroad.client.send_buffer import DEFAULT_SEND_TIMEOUT
 from postroad.core.blob_refs import PREFIX, decode_fields
 from postroad.core.envelope import (
     MAX_BODY_BYTES,
-    DeadLetter,
     Envelope,
     Outgoing,
     check_body,
@@ -30,37 +28,44 @@ from postroad.core.names import check_name
 from postroad.core.specs import Catalog, EventSpec, QueueSpec
 from postroad.core.text import brief
 
-_KEPT = "id", "tid", "name", "key", "parent_id"
-"""What a dead letter that is fed back keeps."""
+_RECORD_FIELDS = frozenset({"id", "tid", "payload", "error", "attempts", "failed_at"})
+"""An object with all these fields is a dead letter's record, not a payload."""
+_KEPT_FIELDS = "id", "tid", "name", "key", "parent_id"
+"""The fields that a message keeps when it is rebuilt from such a record."""
 
 
-class Injector:
+class MessageBuilder:
     """Turns JSON objects into messages for one queue or event."""
 
     def __init__(
-        self, destination: QueueSpec | EventSpec, keys: dict[str, str | None], caveat: str | None
+        self,
+        destination: QueueSpec | EventSpec,
+        key_fields: dict[str, str | None],
+        warning: str | None,
     ) -> None:
         self._destination = destination
-        self._keys = keys
-        """The key's field for each name that a message may have."""
-        self.caveat = caveat
+        self._key_fields = key_fields
+        """The field that holds the key, for each task or event that the destination accepts."""
+        self.warning = warning
+        """A note for the operator, such as that the queue does not exist yet."""
 
     @classmethod
     def for_queue(
         cls, catalog: Catalog, name: str, key: str | None, partitioned: bool
-    ) -> "Injector":
+    ) -> "MessageBuilder":
+        """`key` names the field to order by, in place of the one that the queue declares."""
         if "." not in check_name("a queue", name):
             raise ConfigError(
                 f"{name!r} is not a queue's whole name, which is <app>.<task>."
                 + did_you_mean(name, catalog.queues)
             )
-        queue, caveat = catalog.queues.get(name), None
+        queue, warning = catalog.queues.get(name), None
         if queue is None:
             queue = QueueSpec(name, key=key, ordered=key is not None)
-            caveat = f"{name} is a new queue: its messages wait for a worker that has this task."
-            caveat += did_you_mean(name, catalog.queues)
+            warning = f"{name} is a new queue: its messages wait for a worker that has this task."
+            warning += did_you_mean(name, catalog.queues)
         if queue.events:
-            return cls(queue, {event.name: key or event.key for event in queue.events}, caveat)
+            return cls(queue, {event.name: key or event.key for event in queue.events}, warning)
         if key and not queue.ordered:
             if partitioned:
                 raise ConfigError(
@@ -68,27 +73,27 @@ class Injector:
                     " out, or give the task a key= and a new name."
                 )
             queue = replace(queue, ordered=True)
-        return cls(queue, {name.partition(".")[2]: key or queue.key}, caveat)
+        return cls(queue, {name.partition(".")[2]: key or queue.key}, warning)
 
     @classmethod
-    def for_event(cls, catalog: Catalog, name: str, key: str | None) -> "Injector":
+    def for_event(cls, catalog: Catalog, name: str, key: str | None) -> "MessageBuilder":
         event = catalog.events.get(check_name("an event", name)) or EventSpec(name, name, key)
-        heard = {event.name for queue in catalog.queues.values() for event in queue.events}
-        caveat = f"No queue subscribes to {name} yet, so it is only logged."
-        caveat += did_you_mean(name, heard)
-        return cls(event, {name: key or event.key}, None if name in heard else caveat)
+        subscribed = {event.name for queue in catalog.queues.values() for event in queue.events}
+        warning = f"No queue subscribes to {name} yet, so it is only logged."
+        warning += did_you_mean(name, subscribed)
+        return cls(event, {name: key or event.key}, None if name in subscribed else warning)
 
     def compose(self, document: bytes, limit: int = MAX_BODY_BYTES) -> Outgoing:
-        """A message from a payload, or from a dead letter's record, which keeps its ids."""
+        """Build a message from a payload, or from a dead letter's record, whose ids it keeps."""
         check_body(self._destination.name, document, limit)
-        fields, record = _fields(document), {}
-        if fields.keys() >= RECORD_FIELDS:
+        fields, record = object_fields(document), {}
+        if fields.keys() >= _RECORD_FIELDS:
             document = bytes(fields["payload"])
-            record = {name: _value(fields, name) for name in _KEPT}
-            fields = _fields(document)
+            record = {name: _value(fields, name) for name in _KEPT_FIELDS}
+            fields = object_fields(document)
         name = self._name(record.get("name"))
         body = msgspec.json.format(document, indent=-1)
-        is_blob = body.startswith(PREFIX)  # Its fields are out of sight.
+        is_blob = body.startswith(PREFIX)  # The key's field is in the blob, which is not read.
         envelope = Envelope(
             id=_label(record, "id") or new_id(),
             name=name,
@@ -101,17 +106,18 @@ class Injector:
         return Outgoing(self._destination, envelope)
 
     def _name(self, recorded: object) -> str:
-        if len(self._keys) == 1:
-            return next(iter(self._keys))
-        if isinstance(recorded, str) and recorded in self._keys:
+        if len(self._key_fields) == 1:
+            return next(iter(self._key_fields))
+        if isinstance(recorded, str) and recorded in self._key_fields:
             return recorded
         raise InvalidPayload(
-            f"{self._destination.name} takes {' and '.join(self._keys)}, and nothing says which"
-            ' this is. Use `postroad publish`, or feed back whole dead letters with their "name".'
+            f"{self._destination.name} takes {' and '.join(self._key_fields)}, and nothing says"
+            " which this is. Use `postroad publish`, or feed back whole dead letters with their"
+            ' "name".'
         )
 
     def _key(self, name: str, fields: dict[str, msgspec.Raw]) -> str | None:
-        field = self._keys[name]
+        field = self._key_fields[name]
         if field is not None and field not in fields:
             raise InvalidPayload(
                 f"There is no {field!r} field to take the key from. Add it, or name another with"
@@ -121,7 +127,7 @@ class Injector:
 
 
 def send_all(connections: Connections, messages: Sequence[Outgoing], progress: Progress) -> None:
-    """Blocks, so call it from any thread but the I/O thread."""
+    """Send the messages as one batch. This blocks, so do not call it on the I/O thread."""
     producer = Producer(connections, DEFAULT_SEND_TIMEOUT, subscriptions=tuple)
     with Batch(lambda: producer.buffer):
         for message in messages:
@@ -129,33 +135,8 @@ def send_all(connections: Connections, messages: Sequence[Outgoing], progress: P
             progress(1)
 
 
-async def redrive_edited(
-    connections: Connections, queue: QueueSpec, selection: Selection, payload: bytes
-) -> int:
-    """Send dead letters again under their ids, with this payload, and only then delete them."""
-    broker = connections.connection.broker
-    injector = Injector.for_queue(Catalog({queue.name: queue}, {}), queue.name, None, False)
-    try:
-        _fields(payload)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise InvalidPayload(f"The payload was not sent: {error}. Mend it and try again.") from None
-
-    async def resend(_: QueueSpec, letters: list[DeadLetter]) -> int:
-        records = (
-            to_record(queue.name, each) | {"payload": msgspec.Raw(payload)} for each in letters
-        )
-        limit = connections.features.max_body_bytes
-        messages = [injector.compose(msgspec.json.encode(record), limit) for record in records]
-        for message, letter in zip(messages, letters, strict=True):
-            message.envelope.headers = letter.envelope.headers
-        for error in (await broker.send(messages)).values():
-            raise error
-        return await broker.inspector.discard(queue, letters)
-
-    return await apply(connections.connection, queue, selection, resend, lambda _: None)
-
-
-def _fields(document: bytes) -> dict[str, msgspec.Raw]:
+def object_fields(document: bytes) -> dict[str, msgspec.Raw]:
+    """Return the fields of a JSON object, with their values still encoded."""
     try:
         return decode_fields(document)
     except msgspec.ValidationError:

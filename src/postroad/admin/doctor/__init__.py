@@ -1,0 +1,60 @@
+"""The doctor compares two snapshots of a deployment and reports what is wrong.
+
+The rules are in `queue_rules` and `deployment_rules`. Each backend checks its own settings.
+"""
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import get_args
+
+from postroad.admin.doctor.deployment_rules import check_names, check_store, check_workers
+from postroad.admin.doctor.queue_rules import check_queue
+from postroad.admin.snapshots import Snapshot, compare
+from postroad.client.connections import Connections
+from postroad.core.errors import Unavailable
+from postroad.core.specs import QueueSpec
+from postroad.ports.broker import Finding, Severity
+
+
+async def check_settings(connections: Connections) -> list[Finding]:
+    """Run the health checks of the broker and of the store."""
+    findings = await connections.connection.broker.inspector.check_health()
+    if not connections.broker_is_store:
+        with suppress(Unavailable):  # `check_store` reports a store that is down.
+            findings += await connections.store_connection.broker.inspector.check_health()
+    return findings
+
+
+def examine(
+    connections: Connections,
+    earlier: Snapshot,
+    later: Snapshot,
+    settings: Sequence[Finding],
+    declared: Collection[QueueSpec] = (),
+) -> list[Finding]:
+    """Apply every rule, and return the findings with the most severe first.
+
+    `settings` is the result of `check_settings`. `declared` holds all the queues of the apps whose
+    code the caller has loaded.
+    """
+    findings = [
+        *settings,
+        *check_store(connections, earlier, later),
+        *check_workers(earlier, later),
+    ]
+    queues_by_app = _queues_by_app(later, declared)
+    for queue in compare(earlier, later):
+        app_queues = queues_by_app.get(queue.name.partition(".")[0])
+        findings += check_queue(queue, app_queues, connections.features.partitioned)
+    findings += check_names(declared or later.catalog.queues.values())
+    return sorted(findings, key=lambda finding: get_args(Severity).index(finding.severity))
+
+
+def _queues_by_app(now: Snapshot, declared: Collection[QueueSpec]) -> dict[str, set[str]]:
+    """Return the queues that each app has handlers for, where a heartbeat or its code says."""
+    by_app: dict[str, set[str]] = {}
+    for heartbeat in now.heartbeats:
+        by_app.setdefault(heartbeat.app, set()).update(heartbeat.queues, heartbeat.left_out)
+    for queue in declared:
+        by_app.setdefault(queue.name.partition(".")[0], set()).add(queue.name)
+    return by_app

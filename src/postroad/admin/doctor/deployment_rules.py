@@ -1,0 +1,81 @@
+"""The doctor's rules about the deployment as a whole: its workers, its store and its names."""
+
+import re
+from collections.abc import Collection, Iterator
+
+from postroad.admin.snapshots import Snapshot
+from postroad.client.connections import Connections
+from postroad.core.specs import QueueSpec
+from postroad.core.text import span
+from postroad.ports.broker import Finding
+
+_MAX_NAMES = 10
+
+# An event's name should end in a past participle: an irregular one, or any word with "-ed".
+_PARTICIPLE_ENDINGS = (
+    "begun|bought|built|caught|chosen|cut|done|drawn|found|frozen|given|held|hidden|kept|left|lost"
+    "|made|met|paid|put|read|run|seen|sent|set|shut|sold|spent|split|taken|thrown|won|written|ed"
+)
+_EVENT_NAME = re.compile(rf".+\..*({_PARTICIPLE_ENDINGS})([_-].+)?")
+
+
+def check_workers(earlier: Snapshot, later: Snapshot) -> Iterator[Finding]:
+    """Report each worker that was not consuming in both snapshots."""
+    troubled = {heartbeat.identity for heartbeat in earlier.heartbeats if heartbeat.trouble}
+    for heartbeat in later.heartbeats:
+        if heartbeat.trouble and heartbeat.identity in troubled:
+            yield Finding(
+                "problem",
+                "worker-in-trouble",
+                f"A worker of {heartbeat.app} is not consuming.",
+                f"{heartbeat.process}: {heartbeat.trouble}",
+                "Read that worker's log.",
+            )
+
+
+def check_store(connections: Connections, earlier: Snapshot, later: Snapshot) -> Iterator[Finding]:
+    """Report a store that is missing or down, or an outbox that nobody relays."""
+    if connections.store is None:
+        yield Finding(
+            "note",
+            "no-store",
+            "Handler times and errors cannot be seen from here.",
+            f"Workers report them to the store, and {connections.connection.url} cannot be one.",
+            "Set POSTROAD_STORE, for the workers and here.",
+        )
+    elif later.store_error:
+        yield Finding(
+            "problem",
+            "store-down",
+            "The store cannot be reached, so handlers with once= or rate= wait.",
+            later.store_error,
+            "Bring it back, or check POSTROAD_STORE.",
+        )
+    elif later.outbox.count and later.outbox.first_seq == earlier.outbox.first_seq:
+        yield Finding(
+            "problem",
+            "outbox-backlog",
+            "Committed messages are not reaching the broker.",
+            f"{later.outbox.count:,} wait in the outbox, and the first has not moved in"
+            f" {span(later.at - earlier.at)}.",
+            "Workers relay it. Start one with this store and broker, or read the log of one.",
+        )
+
+
+def check_names(queues: Collection[QueueSpec]) -> Iterator[Finding]:
+    """Report task and event names that do not follow the convention."""
+    tasks = {queue.name for queue in queues if not queue.events and queue.name.count(".") < 2}
+    events = {e.name for queue in queues for e in queue.events if not _EVENT_NAME.fullmatch(e.name)}
+    for names, rule in (
+        (tasks, "A task is model.verb, such as card.charge."),
+        (events, "An event is model.verbed, such as order.created."),
+    ):
+        if names:
+            more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
+            yield Finding(
+                "note",
+                "naming",
+                "Some names are off the convention.",
+                f"{', '.join(sorted(names)[:_MAX_NAMES])}{more}.",
+                f"{rule} A new name is a new queue, so let the old one drain.",
+            )
