@@ -4,23 +4,25 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks import chart, race, strain
+from benchmarks import chart, comparisons, stress
 from tests.support.rigs import start_server
 
-SUITES = [race.peers, race.latency, race.features]
-SUITES += [strain.idle, strain.memory, strain.fairness, strain.backlogs, strain.tuning]
+SUITES = [comparisons.peers, comparisons.latency, comparisons.features]
+SUITES += [stress.idle, stress.memory, stress.fairness, stress.backlogs, stress.tuning]
 
 
 def main():
     names = [suite.__name__ for suite in SUITES]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("backends", nargs="*", default=list(race.PEERS))
+    parser.add_argument("backends", nargs="*", default=list(comparisons.PEERS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--chart", type=Path, help="Draw the drain rates in this SVG file.")
     arguments = parser.parse_args()
-    if unknown := set(arguments.backends) - set(race.PEERS):
-        parser.error(f"there is no benchmark for {unknown.pop()}. Choose from {list(race.PEERS)}.")
+    if unknown := set(arguments.backends) - set(comparisons.PEERS):
+        parser.error(
+            f"there is no benchmark for {unknown.pop()}. Choose from {list(comparisons.PEERS)}."
+        )
     sys.stdout.reconfigure(line_buffering=True)
     for backend in arguments.backends:
         server = start_server(backend)
@@ -30,8 +32,8 @@ def main():
                     print(f"{backend} {suite.__name__}: {line}")
         finally:
             server.stop()
-    if arguments.chart and race.drain_rates:
-        arguments.chart.write_text(chart.draw(race.drain_rates))
+    if arguments.chart and comparisons.drain_rates:
+        arguments.chart.write_text(chart.draw(comparisons.drain_rates))
 
 
 main()

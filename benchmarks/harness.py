@@ -1,4 +1,4 @@
-"""Contestants as processes, each on a fresh corner of a broker."""
+"""Runs each implementation in a process of its own, on an empty broker."""
 
 import json
 import os
@@ -17,14 +17,14 @@ PEER_PYTHON = ROOT / ".venv-peers/bin/python"
 TIME_LIMIT = 300
 
 
-class Part:
-    """A running `benchmarks.meter`."""
+class RunnerProcess:
+    """A running `benchmarks.runner`."""
 
-    def __init__(self, contestant, part, **settings):
-        self._is_ours = contestant == "ours"
-        python = sys.executable if self._is_ours else PEER_PYTHON
+    def __init__(self, implementation, phase, **settings):
+        self._is_postroad = implementation == "postroad_app"
+        python = sys.executable if self._is_postroad else PEER_PYTHON
         self.process = subprocess.Popen(
-            [python, "-m", "benchmarks.meter", contestant, part],
+            [python, "-m", "benchmarks.runner", implementation, phase],
             env=os.environ | {"BENCH": json.dumps(settings)},
             cwd=ROOT,
             stdout=subprocess.PIPE,
@@ -39,8 +39,8 @@ class Part:
         return self
 
     def __exit__(self, *_):
-        # Ours stops cleanly, so that the next round finds no leases left over.
-        self._signal(signal.SIGTERM if self._is_ours else signal.SIGKILL)
+        # Postroad stops cleanly, so that the next round finds no leases left over.
+        self._signal(signal.SIGTERM if self._is_postroad else signal.SIGKILL)
         self.process.communicate()
         self._limit.cancel()
 
@@ -60,15 +60,17 @@ class Part:
             os.killpg(self.process.pid, number)
 
 
-def measure(contestant, part, **settings):
-    with Part(contestant, part, **settings) as running:
+def measure(implementation, phase, **settings):
+    with RunnerProcess(implementation, phase, **settings) as running:
         return running.result()
 
 
 def fill_and_drain(server, count, **settings):
     with fresh_url(server) as url:
-        measure("ours", "fill", url=url, count=count // settings.get("groups", 1), **settings)
-        return measure("ours", "drain", url=url, count=count, **settings)
+        measure(
+            "postroad_app", "fill", url=url, count=count // settings.get("groups", 1), **settings
+        )
+        return measure("postroad_app", "drain", url=url, count=count, **settings)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import time
 
 import psycopg
 
-from benchmarks.meter import PAD, URL, tick
+from benchmarks.runner import PAD, URL, on_handled
 
 BATCH = 500
 CLAIM = """UPDATE jobs SET taken = true WHERE id = ANY(ARRAY(
@@ -40,6 +40,6 @@ def drain():
             db.execute("DELETE FROM jobs WHERE id = ANY(%b::bigint[])", [[row[0] for row in rows]])
             rows = db.execute(CLAIM, [BATCH]).fetchall()
         for _, text in rows:
-            tick(json.loads(text)["n"])
+            on_handled(json.loads(text)["n"])
         if not rows:
             time.sleep(0.01)

@@ -8,7 +8,7 @@ os.environ["dramatiq_queue_prefetch"] = "500"  # noqa: SIM112 (read at its impor
 import dramatiq
 from dramatiq.brokers.rabbitmq import RabbitmqBroker
 
-from benchmarks.meter import PAD, URL, tick
+from benchmarks.runner import PAD, URL, on_handled
 
 
 class QuorumBroker(RabbitmqBroker):
@@ -22,7 +22,7 @@ dramatiq.set_broker(broker)
 
 @dramatiq.actor(actor_name="count")
 def count(n, pad):
-    tick(n)
+    on_handled(n)
 
 
 def send_singly(numbers):

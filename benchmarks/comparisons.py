@@ -1,9 +1,9 @@
-"""Postroad beside its peers and a bare client loop, and beside itself with features on."""
+"""Compares Postroad with its peers and a bare client loop, and measures each feature's cost."""
 
 from functools import partial
 from tempfile import TemporaryDirectory
 
-from benchmarks.harness import Part, fill_and_drain, fresh_url, interleaved, measure
+from benchmarks.harness import RunnerProcess, fill_and_drain, fresh_url, interleaved, measure
 
 PEERS = {
     "sqlite": ["Huey"],
@@ -28,18 +28,18 @@ drain_rates = {}
 """What `peers` has found, for the chart."""
 
 
-def contestants(backend):
+def implementations(backend):
     peers = {name: f"{backend}_{name.lower()}" for name in PEERS[backend]}
-    return {"Postroad": "ours", **peers, "bare loop": f"{backend}_bare"}
+    return {"Postroad": "postroad_app", **peers, "bare loop": f"{backend}_bare"}
 
 
 def peers(backend, server, rounds):
-    def trial(contestant):
+    def trial(implementation):
         with fresh_url(server) as url:
-            sent = measure(contestant, "send", url=url, count=BACKLOG)
-            return sent | measure(contestant, "drain", url=url, count=BACKLOG)
+            sent = measure(implementation, "send", url=url, count=BACKLOG)
+            return sent | measure(implementation, "drain", url=url, count=BACKLOG)
 
-    found = interleaved(rounds, {n: partial(trial, c) for n, c in contestants(backend).items()})
+    found = interleaved(rounds, {n: partial(trial, c) for n, c in implementations(backend).items()})
     for name, each in found.items():
         yield (
             "{0:<10} drains {drain:>7,.0f}/s in {mib:>3.0f} MiB,"
@@ -55,12 +55,14 @@ def peers(backend, server, rounds):
 
 
 def latency(backend, server, _):
-    for name, contestant in contestants(backend).items():
+    for name, implementation in implementations(backend).items():
         with fresh_url(server) as url:
-            measure(contestant, "fill", url=url, count=1)
-            with Part(contestant, "drain", url=url, count=220, tick="latency") as worker:
+            measure(implementation, "fill", url=url, count=1)
+            with RunnerProcess(
+                implementation, "drain", url=url, count=220, on_handled="latency"
+            ) as worker:
                 worker.result()
-                measure(contestant, "trickle", url=url, count=220)
+                measure(implementation, "trickle", url=url, count=220)
                 yield "{0:<10} p50 {p50:.1f} ms, p99 {p99:.1f} ms".format(name, **worker.result())
 
 

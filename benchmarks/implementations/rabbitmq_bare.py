@@ -4,7 +4,7 @@ import json
 
 import pika
 
-from benchmarks.meter import PAD, URL, tick
+from benchmarks.runner import PAD, URL, on_handled
 
 BATCH = 500
 PERSISTENT = pika.BasicProperties(delivery_mode=2)
@@ -30,7 +30,7 @@ def send_in_bulk(numbers):
 
 def drain():
     def handle(channel, method, _, body):
-        tick(json.loads(body)["n"])
+        on_handled(json.loads(body)["n"])
         if method.delivery_tag % BATCH == 0:
             channel.basic_ack(method.delivery_tag, multiple=True)
 

@@ -5,7 +5,7 @@ import asyncio
 import uvloop
 from faststream.redis import RedisBroker, StreamSub
 
-from benchmarks.meter import PAD, URL, tick
+from benchmarks.runner import PAD, URL, on_handled
 
 BATCH = 500
 RUNNER = asyncio.Runner(loop_factory=uvloop.new_event_loop)
@@ -18,7 +18,7 @@ if not RUNNER.run(client.exists("count")):
 
 @broker.subscriber(stream=StreamSub("count", group="workers", consumer="one", max_records=BATCH))
 async def count(n: int, pad: str) -> None:
-    tick(n)
+    on_handled(n)
 
 
 async def send(numbers, pipeline=None):

@@ -5,7 +5,7 @@ import os
 import sys
 from dataclasses import dataclass
 
-from benchmarks.meter import PAD, SETTINGS, URL, tick
+from benchmarks.runner import PAD, SETTINGS, URL, on_handled
 from postroad import App, Retry, event
 
 KEYS, SLEEP, GROUPS = SETTINGS.get("keys"), SETTINGS.get("sleep"), SETTINGS.get("groups", 0)
@@ -26,15 +26,15 @@ async def count_async(n: int, pad: str) -> None:
         raise Retry("1h")
     if SLEEP:
         await asyncio.sleep(SLEEP)
-    tick(n)
+    on_handled(n)
 
 
 def count_sync(n: int, pad: str) -> None:
-    tick(n)
+    on_handled(n)
 
 
 async def count_event(counted: Counted) -> None:
-    tick(counted.n)
+    on_handled(counted.n)
 
 
 count = app.task("count", **OPTIONS)(count_sync if SETTINGS.get("sync") else count_async)

@@ -2,14 +2,14 @@
 
 from huey import SqliteHuey
 
-from benchmarks.meter import PAD, URL, tick
+from benchmarks.runner import PAD, URL, on_handled
 
 huey = SqliteHuey(filename=URL.removeprefix("sqlite:///"), results=False, fsync=True)
 
 
 @huey.task(name="count")
 def count(n, pad):
-    tick(n)
+    on_handled(n)
 
 
 def send_singly(numbers):

@@ -5,7 +5,7 @@ import asyncio
 import uvloop
 from faststream.rabbit import Channel, QueueType, RabbitBroker, RabbitQueue
 
-from benchmarks.meter import PAD, URL, tick
+from benchmarks.runner import PAD, URL, on_handled
 
 RUNNER = asyncio.Runner(loop_factory=uvloop.new_event_loop)
 QUEUE = RabbitQueue("count", queue_type=QueueType.QUORUM, durable=True)
@@ -17,7 +17,7 @@ RUNNER.run(broker.declare_queue(QUEUE))
 
 @broker.subscriber(QUEUE)
 async def count(n: int, pad: str) -> None:
-    tick(n)
+    on_handled(n)
 
 
 def send_singly(numbers, in_flight=1):

@@ -4,7 +4,7 @@ import json
 
 import redis
 
-from benchmarks.meter import PAD, URL, tick
+from benchmarks.runner import PAD, URL, on_handled
 
 BATCH = 500
 
@@ -29,6 +29,6 @@ def drain():
     while True:
         for _, entries in client.xreadgroup("workers", "one", {"count": ">"}, BATCH, block=1_000):
             for _, fields in entries:
-                tick(json.loads(fields[b"body"])["n"])
+                on_handled(json.loads(fields[b"body"])["n"])
             ids = [entry_id for entry_id, _ in entries]
             client.pipeline(False).xack("count", "workers", *ids).xdel("count", *ids).execute()

@@ -1,7 +1,8 @@
-"""Runs one contestant's part and prints its figures: `python -m benchmarks.meter NAME PART`.
+"""Runs one phase of a benchmark and prints its figures: `python -m benchmarks.runner NAME PHASE`.
 
-A contestant is a module in `contestants/` with `send_singly(numbers)`, `send_in_bulk(numbers)` and
-`drain()`, which runs one worker whose handler calls `tick(n)`. Peers run without Postroad.
+NAME is a module in `implementations/`. It defines `send_singly(numbers)`, `send_in_bulk(numbers)`
+and `drain()`, which runs a worker whose handler calls `on_handled(n)`. The peers run in an
+environment without Postroad, so this module must not import it.
 """
 
 import json
@@ -21,13 +22,13 @@ PAD = "x" * SETTINGS.get("bytes", 180)
 """Makes a payload of about 200 bytes, unless told otherwise."""
 
 _WARM_UP, _SINGLES = 20, 1_000
-_ticks = count(1)
+_handled = count(1)
 _seen = {}
 _delays = []
 
 
 def _time_the_drain(_):
-    number = next(_ticks)
+    number = next(_handled)
     if number == 1:
         _seen["first_at"] = time.perf_counter()
     elif number == COUNT // 10:
@@ -41,7 +42,7 @@ def _time_each_message(sent_at):
     if sent_at:
         _delays.append((time.monotonic_ns() - sent_at) / 1e6)
     else:
-        _report()  # It is ready.
+        _report()  # Message 0 only shows that the worker has started.
     if len(_delays) == COUNT:
         percentiles = quantiles(_delays[_WARM_UP:], n=100)
         _report(p50=percentiles[49], p99=percentiles[98])
@@ -51,8 +52,8 @@ def _announce(_):
     _report(at=time.monotonic())
 
 
-_TICKS = {"drain": _time_the_drain, "latency": _time_each_message, "announce": _announce}
-tick = _TICKS[SETTINGS.get("tick", "drain")]
+_ON_HANDLED = {"drain": _time_the_drain, "latency": _time_each_message, "announce": _announce}
+on_handled = _ON_HANDLED[SETTINGS.get("on_handled", "drain")]
 
 
 def _peak_mib():
@@ -70,26 +71,26 @@ def _rate(send, total):
     return total / (time.perf_counter() - started)
 
 
-def _now_and_then():
+def _spaced_timestamps():
     for _ in range(COUNT):
         time.sleep(random.uniform(0.01, 0.03))
         yield time.monotonic_ns()
 
 
-def main(contestant, part):
-    match part:
+def main(implementation, phase):
+    match phase:
         case "drain":
-            contestant.drain()
+            implementation.drain()
         case "send":
-            contestant.send_singly(range(_WARM_UP))  # Which declares the queue.
-            single = _rate(contestant.send_singly, _SINGLES)
-            _report(single=single, bulk=_rate(contestant.send_in_bulk, COUNT))
+            implementation.send_singly(range(_WARM_UP))  # The first send declares the queue.
+            single = _rate(implementation.send_singly, _SINGLES)
+            _report(single=single, bulk=_rate(implementation.send_in_bulk, COUNT))
         case "fill":
-            _report(bulk=_rate(contestant.send_in_bulk, COUNT))
+            _report(bulk=_rate(implementation.send_in_bulk, COUNT))
         case "trickle":
-            contestant.send_singly(_now_and_then())
+            implementation.send_singly(_spaced_timestamps())
             _report()
 
 
 if __name__ == "__main__":
-    main(import_module(f"benchmarks.contestants.{sys.argv[1]}"), sys.argv[2])
+    main(import_module(f"benchmarks.implementations.{sys.argv[1]}"), sys.argv[2])

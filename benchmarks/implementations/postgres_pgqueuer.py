@@ -8,7 +8,7 @@ import asyncpg
 import uvloop
 from pgqueuer import AsyncpgDriver, Queries, QueueManager
 
-from benchmarks.meter import PAD, URL, tick
+from benchmarks.runner import PAD, URL, on_handled
 
 BATCH = 500
 RUNNER = asyncio.Runner(loop_factory=uvloop.new_event_loop)
@@ -48,7 +48,7 @@ def drain():
 
         @manager.entrypoint("count")
         async def count(job):
-            tick(json.loads(job.payload)["n"])
+            on_handled(json.loads(job.payload)["n"])
 
         await manager.run(batch_size=BATCH)
 

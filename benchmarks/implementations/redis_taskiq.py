@@ -6,7 +6,7 @@ import uvloop
 from taskiq.receiver import Receiver
 from taskiq_redis import RedisStreamBroker
 
-from benchmarks.meter import PAD, URL, tick
+from benchmarks.runner import PAD, URL, on_handled
 
 IN_FLIGHT = 100
 RUNNER = asyncio.Runner(loop_factory=uvloop.new_event_loop)
@@ -17,7 +17,7 @@ RUNNER.run(broker.startup())
 
 @broker.task(task_name="count")
 async def count(n: int, pad: str) -> None:
-    tick(n)
+    on_handled(n)
 
 
 def send_singly(numbers, in_flight=1):

@@ -4,7 +4,7 @@ import json
 import sqlite3
 import time
 
-from benchmarks.meter import PAD, URL, tick
+from benchmarks.runner import PAD, URL, on_handled
 
 BATCH = 500
 CLAIM = """UPDATE jobs SET taken = 1
@@ -38,6 +38,6 @@ def drain():
             db.executemany("DELETE FROM jobs WHERE id = ?", (row[:1] for row in rows))
             rows = db.execute(CLAIM, [BATCH]).fetchall()
         for _, body in rows:
-            tick(json.loads(body)["n"])
+            on_handled(json.loads(body)["n"])
         if not rows:
             time.sleep(0.01)

@@ -1,11 +1,11 @@
-"""Postroad alone: idle, behind backlogs, with much to hold, and tuned in different ways."""
+"""Measures Postroad alone: idle CPU, memory, fairness, large backlogs and prefetch tuning."""
 
 import time
 from functools import partial
 
 import psutil
 
-from benchmarks.harness import Part, fill_and_drain, fresh_url, interleaved, measure
+from benchmarks.harness import RunnerProcess, fill_and_drain, fresh_url, interleaved, measure
 
 BACKLOGS = {
     "1,000,000 delayed": (1_000_000, {"delay": "1d"}, {}),
@@ -21,15 +21,15 @@ LOADS = {
 def idle(_, server, __):
     with (
         fresh_url(server) as url,
-        Part("ours", "drain", url=url, count=0, idle_handlers=199) as worker,
+        RunnerProcess("postroad_app", "drain", url=url, count=0, idle_handlers=199) as worker,
     ):
         worker.line_with("Consuming from")
         time.sleep(5)
         supervisor = psutil.Process(worker.process.pid)
-        family = [supervisor, *supervisor.children(recursive=True)]
-        before = sum(sum(each.cpu_times()[:2]) for each in family)
+        processes = [supervisor, *supervisor.children(recursive=True)]
+        before = sum(sum(each.cpu_times()[:2]) for each in processes)
         time.sleep(10)
-        used = sum(sum(each.cpu_times()[:2]) for each in family) - before
+        used = sum(sum(each.cpu_times()[:2]) for each in processes) - before
         yield f"200 handlers use {used / 10:.1%} of a core"
 
 
@@ -42,26 +42,33 @@ def memory(_, server, __):
 
 
 def fairness(_, server, __):
-    settings = {"count": 400, "sleep": 1, "processes": 4, "tick": "announce"}
-    with fresh_url(server) as url, Part("ours", "drain", url=url, **settings) as workers:
+    settings = {"count": 400, "sleep": 1, "processes": 4, "on_handled": "announce"}
+    with (
+        fresh_url(server) as url,
+        RunnerProcess("postroad_app", "drain", url=url, **settings) as workers,
+    ):
         for _ in range(4):
             workers.line_with("Consuming from")
-        measure("ours", "fill", url=url, **settings)
+        measure("postroad_app", "fill", url=url, **settings)
         ends = [workers.result()["at"] for _ in range(400)]
     yield f"four workers take {max(ends) - min(ends) + 1:.1f} s for what ideally takes 10 s"
 
 
 def backlogs(backend, server, rounds):
     def trial(url, settings):
-        measure("ours", "fill", url=url, count=40_000, **settings)
-        return measure("ours", "drain", url=url, count=40_000, **settings)
+        measure("postroad_app", "fill", url=url, count=40_000, **settings)
+        return measure("postroad_app", "drain", url=url, count=40_000, **settings)
 
     # RabbitMQ keeps delays in other queues, and lets a stuck key hold up its partition.
-    for label, (size, pile, settings) in BACKLOGS.items() if backend != "rabbitmq" else ():
-        with fresh_url(server) as clear, fresh_url(server) as burdened:
-            measure("ours", "fill", url=burdened, count=size, **pile)
-            found = interleaved(rounds, {u: partial(trial, u, settings) for u in (clear, burdened)})
-        without, behind = found[clear]["drain"], found[burdened]["drain"]
+    for label, (size, backlog_settings, settings) in (
+        BACKLOGS.items() if backend != "rabbitmq" else ()
+    ):
+        with fresh_url(server) as clear, fresh_url(server) as backlogged:
+            measure("postroad_app", "fill", url=backlogged, count=size, **backlog_settings)
+            found = interleaved(
+                rounds, {u: partial(trial, u, settings) for u in (clear, backlogged)}
+            )
+        without, behind = found[clear]["drain"], found[backlogged]["drain"]
         yield f"behind {label}: {behind:,.0f}/s, {behind / without:.0%} of {without:,.0f}/s"
 
 
