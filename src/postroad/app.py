@@ -76,7 +76,7 @@ class App:
         Args:
             name: The task's name. Defaults to the function's name.
             **options: How the task is retried, limited, ordered and scheduled. Among them are
-                `attempts`, `timeout`, `concurrency`, `key`, `once`, `rate` and `cron`.
+                `attempts`, `timeout`, `concurrency`, `key`, `once`, `rate`, `cron` and `isolate`.
         """
         checked = read_options(options, TaskOptions)
 

@@ -54,50 +54,57 @@ class MetricsCollector:
         self._processes = processes
         self._lock = threading.Lock()
         self._latest: dict[int, tuple[float, ProcessMetrics]] = {}
+        """By pid: when the process last reported, and what."""
+        self._outgoing: set[int] = set()
         self._ended_totals: dict[str, Totals] = defaultdict(Totals)
 
-    def heard(self, slot: int, metrics: ProcessMetrics) -> None:
+    def record(self, pid: int, metrics: ProcessMetrics) -> None:
         with self._lock:
-            self._latest[slot] = time.monotonic(), metrics
+            self._latest[pid] = time.monotonic(), metrics
 
-    def ended(self, slot: int) -> None:
+    def retiring(self, pid: int) -> None:
         with self._lock:
-            if slot in self._latest:
-                for queue, heartbeat in _queue_heartbeats([self._latest.pop(slot)[1]]):
+            self._outgoing.add(pid)
+
+    def ended(self, pid: int) -> None:
+        with self._lock:
+            self._outgoing.discard(pid)
+            if pid in self._latest:
+                for queue, heartbeat in _queue_heartbeats([self._latest.pop(pid)[1]]):
                     self._ended_totals[queue].add(heartbeat.totals)
 
     def troubles(self) -> list[str]:
-        """Return a sentence for each reason why the worker is unhealthy."""
+        """Empty if enough processes are well. A successor may start while its predecessor works."""
+        by_process = [_troubles_of(*latest) for latest in self._current()]
+        if by_process.count([]) >= self._processes:
+            return []
+        missing = ["A process has not started, or has ended."] * (self._processes - len(by_process))
+        return missing + [trouble for troubles in by_process for trouble in troubles]
+
+    def _current(self) -> list[tuple[float, ProcessMetrics]]:
         with self._lock:
-            processes = dict(self._latest)
-        found = []
-        for slot in range(self._processes):
-            if slot not in processes:
-                found.append("A process has not started, or has ended.")
-            elif (silence := time.monotonic() - processes[slot][0]) > _SILENCE_TIMEOUT:
-                found.append(f"A process has been silent for {silence:.0f} s.")
-            else:
-                heartbeats = processes[slot][1].reports
-                found += (f"{r.app} in {r.process}: {r.trouble}" for r in heartbeats if r.trouble)
-        return found
+            return [latest for pid, latest in self._latest.items() if pid not in self._outgoing]
 
     def collect(self) -> Iterator[Metric]:
         totals: dict[str, Totals] = defaultdict(Totals)
         with self._lock:
-            now = time.monotonic()
             processes = [metrics for _, metrics in self._latest.values()]
-            fresh = [
-                metrics for at, metrics in self._latest.values() if now - at <= _SILENCE_TIMEOUT
-            ]
             for queue, past in self._ended_totals.items():
                 totals[queue].add(past)
         for queue, heartbeat in _queue_heartbeats(processes):
             totals[queue].add(heartbeat.totals)
+        fresh = [each for at, each in self._current() if time.monotonic() - at <= _SILENCE_TIMEOUT]
         yield from _broker_gauges(fresh)
         yield from _counters(totals)
         yield _breakers(fresh)
         healthy = not self.troubles()
         yield GaugeMetricFamily("postroad_healthy", "1 while every process consumes.", healthy)
+
+
+def _troubles_of(reported_at: float, metrics: ProcessMetrics) -> list[str]:
+    if (silence := time.monotonic() - reported_at) > _SILENCE_TIMEOUT:
+        return [f"A process has been silent for {silence:.0f} s."]
+    return [f"{r.app} in {r.process}: {r.trouble}" for r in metrics.reports if r.trouble]
 
 
 def serve(collector: MetricsCollector, host: str, port: int) -> None:
@@ -159,10 +166,9 @@ def _broker_gauges(processes: list[ProcessMetrics]) -> Iterator[Metric]:
         "Messages that are due and not yet settled.",
         {s.name: None if s.ready is None else s.ready + (s.unacked or 0) for s in stats},
     )
-    for metrics in processes:
-        if metrics.outbox is not None:
-            help_text = "Committed messages that have yet to reach the broker."
-            yield GaugeMetricFamily("postroad_outbox_messages", help_text, metrics.outbox)
+    if backlogs := [metrics.outbox for metrics in processes if metrics.outbox is not None]:
+        help_text = "Committed messages that have yet to reach the broker."
+        yield GaugeMetricFamily("postroad_outbox_messages", help_text, backlogs[-1])
 
 
 def _gauge(name: str, help_text: str, values: dict[str, float | None]) -> Metric:

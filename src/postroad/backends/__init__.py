@@ -39,6 +39,8 @@ def create_broker(url: BrokerURL) -> Broker:
     try:
         broker: Broker = import_module(f"{__name__}.{backend}").create(url)
     except ModuleNotFoundError as error:
+        if str(error.name).startswith("postroad"):
+            raise
         raise ConfigError(
             f"{url.scheme}:// needs the {error.name} package, which is not installed."
             f" Install Postroad with its '{backend}' extra: postroad[{backend}]."

@@ -77,6 +77,12 @@ class CircuitBreaker:
                 self._probe = call
             return state == "closed" or self._probe is call
 
+    def forget(self, call: object) -> None:
+        """Let another call be the probe, because this one will never be reported."""
+        with self._lock:
+            if self._probe is call:
+                self._probe = None
+
     def report(self, call: object, healthy: bool | None) -> None:
         """Count a call that has ended. `healthy` is None if it is neither success nor failure."""
         with self._lock:

@@ -23,6 +23,10 @@ class WorkerKilled(PostroadError):
     """A message was given up because the processes that ran it died."""
 
 
+class ChildDied(PostroadError, ChildProcessError):
+    """The child process of an isolated call died. It is an ordinary failed attempt."""
+
+
 class QueueFull(PostroadError):
     """Raised by a send when its queue is at `max_depth`, or when the broker has no room."""
 

@@ -1,5 +1,43 @@
-"""The logger that all of Postroad writes to."""
+"""The logger that all of Postroad writes to. No logging set-up can make a call to it raise."""
 
 import logging
+import sys
+from contextlib import suppress
+from typing import Any
 
-log = logging.getLogger("postroad")
+from postroad.core.text import one_line, summarise
+
+
+class _SafeLogger(logging.LoggerAdapter[logging.Logger]):
+    """Guards against users' filters, handlers and record factories, which run inside log calls."""
+
+    def isEnabledFor(self, level: int) -> bool:
+        # `dictConfig` disables every logger that it does not name, unless told otherwise. That
+        # would hide dead letters. The logger's level is the way to silence it on purpose.
+        self.logger.disabled = False
+        return self.logger.isEnabledFor(level)
+
+    def log(self, level: int, msg: object, *args: object, **options: Any) -> None:
+        if not self.isEnabledFor(level):
+            return
+        try:
+            self.logger.handle(self._record(level, msg, args, options))
+        except (Exception, SystemExit) as error:
+            with suppress(Exception):
+                line = f"{str(msg) % args if args else msg} (logging failed: {summarise(error)})"
+                print(one_line(line), file=sys.stderr)
+
+    def _record(
+        self, level: int, msg: object, args: tuple[object, ...], options: dict[str, Any]
+    ) -> logging.LogRecord:
+        error = options.get("exc_info")
+        error = sys.exception() if error is True else error
+        exc_info = None if error is None else (type(error), error, error.__traceback__)
+        path, line, function, _ = self.logger.findCaller(stacklevel=3)
+        record = self.logger.makeRecord(self.name, level, path, line, msg, args, exc_info, function)
+        # `makeRecord(extra=...)` raises if a record factory has already set one of the names.
+        vars(record).update(options.get("extra") or {})
+        return record
+
+
+log = _SafeLogger(logging.getLogger("postroad"))

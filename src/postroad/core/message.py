@@ -37,7 +37,7 @@ class Once:
 class Message:
     """The message that is being handled, as `current()`, middleware and `recover` see it."""
 
-    __slots__ = ("_body", "_cancelled", "_delivery", "_once", "_payload")
+    __slots__ = ("_body", "_cancelled", "_delivery", "_once", "_payload", "_saw_cancellation")
 
     def __init__(self, delivery: Delivery) -> None:
         self._delivery = delivery
@@ -45,6 +45,7 @@ class Message:
         self._once: Once | None = None
         self._payload: Any = None
         self._cancelled = False
+        self._saw_cancellation = False
 
     @property
     def id(self) -> str:
@@ -104,7 +105,11 @@ class Message:
     @property
     def cancelled(self) -> bool:
         """Whether the handler should give up: it timed out, or its worker lost it or must stop."""
-        return self._cancelled
+        if self._cancelled:
+            # A handler that has seen this may return early, so its return proves nothing.
+            self._saw_cancellation = True
+            return True
+        return False
 
     def __repr__(self) -> str:
         return f"<Message {self.id} queue={self.queue} tid={self.tid} attempt={self.attempt}>"

@@ -32,6 +32,7 @@ class _CommonOptions(TypedDict, total=False):
     once_for: Duration
     rate: str | None
     breaker: Breaker | None
+    isolate: bool
 
 
 class TaskOptions(_CommonOptions, total=False):
@@ -70,6 +71,7 @@ class Options:
     rate: float | None = None
     """How many calls may start in a second."""
     breaker: Breaker | None = None
+    isolate: bool = False
     max_depth: int | None = None
     when_full: Literal["reject", "block"] = "reject"
     schedule: Schedule | None = None
@@ -207,6 +209,7 @@ _READERS: dict[str, _Reader] = {
     "once_for": lambda name, value: to_seconds(name, value, least=0.001),
     "rate": _optional(_to_rate),
     "breaker": _optional(_instance_of(Breaker, "a Breaker(failures=..., cooldown=...)")),
+    "isolate": _one_of(True, False),
     "max_depth": _optional(to_count),
     "when_full": _one_of("reject", "block"),
     "cron": _optional(_instance_of(str, 'text such as "30 9 * * MON-FRI"')),

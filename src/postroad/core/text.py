@@ -49,16 +49,35 @@ def to_json(value: object, indent: int = 2) -> str:
 
 
 def summarise(error: BaseException) -> str:
-    try:
-        detail = str(error)
-    except BaseException:
-        detail = "<its text cannot be shown>"
-    name = type(error).__name__
-    return _storable(f"{name}: {detail}" if detail else name, 2_000)
+    """An exception's class and text. For an exception group, those of what it holds as well."""
+    summary = _class_and_text(error)
+    if isinstance(error, BaseExceptionGroup):
+        summary += f": {'; '.join(dict.fromkeys(map(_class_and_text, leaves_of(error)[:10])))}"
+    return _storable(summary, 2_000)
+
+
+def leaves_of(error: BaseException) -> list[BaseException]:
+    """The exceptions inside an exception group, however nested, or else the exception itself."""
+    if not isinstance(error, BaseExceptionGroup):
+        return [error]
+    return [leaf for inner in error.exceptions for leaf in leaves_of(inner)]
 
 
 def format_traceback(error: BaseException) -> str:
-    return _storable("".join(traceback.format_exception(error)), 16_000)
+    try:
+        lines = traceback.format_exception(error)
+    except BaseException:  # Formatting reads attributes that the exception's class may override.
+        lines = [*traceback.format_tb(error.__traceback__), summarise(error)]
+    return _storable("".join(lines), 16_000)
+
+
+def _class_and_text(error: BaseException) -> str:
+    name = type(error).__name__
+    try:
+        text = str(error)
+        return f"{name}: {text}" if text else name
+    except BaseException:
+        return f"{name}: <its text cannot be shown>"
 
 
 def _storable(text: str, limit: int) -> str:

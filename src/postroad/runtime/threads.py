@@ -29,7 +29,17 @@ class ThreadPool:
     calls on the same thread until it is closed.
     """
 
-    def __init__(self, name: str, max_threads: float = math.inf) -> None:
+    def __init__(
+        self,
+        name: str,
+        max_threads: float = math.inf,
+        on_shortage: Callable[[], None] | None = None,
+    ) -> None:
+        """`on_shortage` is called if the system refuses a thread, and the call is then kept.
+
+        The pool's owner should go on to call `start_missing_threads` until that succeeds.
+        """
+        self._on_shortage = on_shortage
         self._name = name
         self._max_threads = max_threads
         self._threads = 0
@@ -40,16 +50,30 @@ class ThreadPool:
 
     @property
     def has_waiting_calls(self) -> bool:
-        """Whether a call is waiting because every thread that the pool may have is busy."""
-        return self._threads >= self._max_threads and bool(self._calls)
+        """Whether a call is waiting that no idle thread is about to take."""
+        return len(self._calls) > self._idle
 
     def submit(self, call: Callable[[], None]) -> None:
-        """Have a thread make the call. Raises only if the pool has no thread and can start none."""
+        """Have a thread make the call."""
         with self._changed:
-            if len(self._calls) >= self._idle and self._threads < self._max_threads:
-                self._start_thread()
             self._calls.append(call)
             self._changed.notify()
+            try:
+                self.start_missing_threads()
+            except RuntimeError:  # The system has no more threads to give, or Python is exiting.
+                if self._on_shortage is not None:
+                    self._on_shortage()
+                elif not self._threads:  # Otherwise the call can wait for a thread that exists.
+                    self._calls.pop()
+                    raise
+
+    def start_missing_threads(self) -> None:
+        """Start a thread for each waiting call, as far as `max_threads` allows."""
+        with self._changed:
+            while self.has_waiting_calls and self._threads < self._max_threads:
+                threading.Thread(target=self._serve, name=self._name, daemon=True).start()
+                self._threads += 1
+                self._idle += 1
 
     async def run(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Await a call. Cancelling the wait skips a call that has not started, and no other."""
@@ -72,17 +96,6 @@ class ThreadPool:
             self._is_closed = True
             self._changed.notify_all()
 
-    def _start_thread(self) -> None:
-        try:
-            threading.Thread(target=self._serve, name=self._name, daemon=True).start()
-        except RuntimeError:
-            # The process is at its limit of threads, or Python is exiting. The call can still
-            # wait for a thread that exists.
-            if not self._threads:
-                raise
-        else:
-            self._threads += 1
-
     def _serve(self) -> None:
         while call := self._next_call():
             try:
@@ -90,10 +103,11 @@ class ThreadPool:
             except BaseException:
                 log.exception("A call on the thread %s failed", self._name)
             del call  # Otherwise its arguments would stay in memory while this thread is idle.
+            with self._changed:
+                self._idle += 1
 
     def _next_call(self) -> Callable[[], None] | None:
         with self._changed:
-            self._idle += 1
             while not self._calls and not self._is_closed:
                 if not self._changed.wait(_IDLE_TIMEOUT) and self._threads > 1:
                     break

@@ -12,13 +12,19 @@ from postroad.core.text import one_line, printable
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 
 
-def note(level: int, delivery: Delivery, text: str, error: BaseException | None = None) -> None:
+def log_message(
+    level: int, delivery: Delivery, text: str, error: BaseException | None = None
+) -> None:
+    """Log a line about a message."""
     fields = _fields(delivery)
     log.log(level, "%s %s", one_line(text), _label(fields), exc_info=error, extra=fields)
 
 
 def log_to_stderr(*, as_json: bool) -> None:
-    """Set up logging for a process of ours. Only JSON overrides what the user's code has set."""
+    """Set up logging in one of our processes, unless the user's code has done so.
+
+    With `as_json`, the user's own stream handlers get the JSON format too.
+    """
     handler = logging.StreamHandler()
     handler.setFormatter(
         _Formatter("%(asctime)s %(levelname)s [%(process)d] %(name)s: %(message)s")
@@ -30,6 +36,8 @@ def log_to_stderr(*, as_json: bool) -> None:
 
 
 class _Formatter(logging.Formatter):
+    """Adds the handled message to users' own lines, and escapes terminal control codes."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         line = one_line(super().formatMessage(record))
         message = handled_message.get()
@@ -58,7 +66,7 @@ class _JsonFormatter(logging.Formatter):
             line |= _fields(message._delivery)
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
-        # Not msgspec, which refuses lone surrogates and leaves some terminal escapes raw.
+        # msgspec would refuse lone surrogates, and would leave some terminal escapes raw.
         return json.dumps(line | extras | line, default=str, skipkeys=True)
 
 

@@ -1,4 +1,4 @@
-"""The throwaway broker: SQLite, which also notes what passes, repeats it, and skips time."""
+"""The kit's broker: SQLite, extended to record messages, deliver them twice, and skip time."""
 
 import time
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ class KitBroker(SQLiteBroker):
         await self._database.read("PRAGMA synchronous = OFF")
 
     async def declare(self, queues: Sequence[QueueSpec]) -> None:
-        # From the log's start: a subscriber is as good as deployed since the test began.
+        # A subscription starts at the beginning of the log, as if deployed before the test began.
         await super().declare(
             [replace(queue, start=queue.start or 0) if queue.events else queue for queue in queues]
         )
@@ -54,7 +54,7 @@ class KitBroker(SQLiteBroker):
         return [queue for (queue,) in await self._database.read(_NOT_EMPTY)]
 
     async def skip(self, seconds: float) -> None:
-        """Move every message alike, so that they keep the order in which they would be due."""
+        """Make every message due earlier by the same amount, so that their order is kept."""
         await self._database.write(lambda db: db.execute(_BRING_FORWARD, (seconds,)).rowcount)
 
     def settled_as(self, outcome: Outcome) -> Outcome:
@@ -65,7 +65,7 @@ class KitBroker(SQLiteBroker):
             return outcome
         seq = delivery.receipt[0]
         if self.twice and isinstance(outcome, Ack) and seq not in self._repeated:
-            # As if the ack were lost, which is how repeats arise: it keeps its place in its key.
+            # This acts as a lost ack would, so the message keeps its place in its key's order.
             self._repeated.add(seq)
             return Release(delivery)
         self._repeated.discard(seq)  # SQLite gives the number to a later row.

@@ -4,8 +4,8 @@ import asyncio
 import math
 from collections.abc import Sequence
 
-from postroad.client.connections import Connections
 from postroad.client.registry import Registry
+from postroad.core.breaker import CircuitBreaker
 from postroad.core.handler import Handler
 from postroad.runtime import io_thread
 from postroad.testing._environment import KitEnvironment
@@ -14,31 +14,33 @@ from postroad.worker.group import WorkerGroup
 from postroad.worker.loading import select_handlers
 
 _GRACE = 1.0
-_LOOK_EVERY = 0.001
+_POLL_INTERVAL = 0.001
 
 
 async def drain(
-    rig: KitEnvironment, registries: Sequence[Registry], skip: float, timeout: float
+    environment: KitEnvironment, registries: Sequence[Registry], skip: float, timeout: float
 ) -> None:
-    crew = _KitWorkerGroup(rig, registries)
-    async with crew.lifespans():
+    group = _KitWorkerGroup(environment, registries)
+    async with group.lifespans():
         try:
-            await io_thread.arun(crew.work(skip, timeout))
+            await io_thread.arun(group.work(skip, timeout))
         finally:
-            await asyncio.shield(io_thread.arun(stop(crew)))
+            await asyncio.shield(io_thread.arun(stop(group, _GRACE)))
 
 
 class _KitWorkerGroup(WorkerGroup):
-    def __init__(self, rig: KitEnvironment, registries: Sequence[Registry]) -> None:
+    """Has no child processes, so that a test's mocks reach isolated handlers too."""
+
+    def __init__(self, environment: KitEnvironment, registries: Sequence[Registry]) -> None:
         super().__init__(select_handlers(registries), _GRACE)
-        self._rig = rig
+        self._environment = environment
         self._queues = [queue for registry in registries for queue in registry.handlers]
 
-    def _start_chores(self, connections: Connections, handlers: list[Handler]) -> None:
-        """None: a cron tick would make a test depend on the time of day."""
+    def _start_maintenance(self, registry: Registry, handlers: list[Handler]) -> None:
+        """Start none, because a cron tick would make a test depend on the time of day."""
 
     async def work(self, may_skip: float, timeout: float) -> None:
-        await self.start(isolation=lambda _: None, on_stuck=lambda: None)
+        await self.start()
         try:
             async with asyncio.timeout(timeout):
                 while (wait := await self._until_idle()) < math.inf and wait <= may_skip:
@@ -54,36 +56,38 @@ class _KitWorkerGroup(WorkerGroup):
             ) from None
 
     async def _until_idle(self) -> float:
-        """Say how long it would be until there is more to do."""
-        broker = self._rig.broker
+        """Wait until no work is due, and return the seconds until some would be."""
+        broker = self._environment.broker
         while True:
             deliveries = broker.deliveries
             if await self._hold_nothing():
-                await self._rig.relay()
+                await self._environment.relay()
                 wait = min((await self._waits()).values(), default=math.inf)
-                # A message taken during this look would have been in none of its parts.
+                # A message that was fetched during these checks would have escaped them all.
                 if wait > 0 and await self._hold_nothing() and broker.deliveries == deliveries:
                     return wait
-            await asyncio.sleep(_LOOK_EVERY)
+            await asyncio.sleep(_POLL_INTERVAL)
 
     async def _hold_nothing(self) -> bool:
         return all([await worker.is_drained(-math.inf) for worker in self._workers.values()])
 
     async def _waits(self) -> dict[str, float]:
-        waits = await self._rig.broker.waits()
-        for worker in self._workers.values():
-            for queue, circuit in worker.circuits().items():
-                if queue in waits:
-                    waits[queue] = max(waits[queue], circuit.cooldown_left())
+        waits = await self._environment.broker.waits()
+        for queue, breaker in self._breakers().items():
+            if queue in waits:
+                waits[queue] = max(waits[queue], breaker.cooldown_left())
         return {queue: waits[queue] for queue in self._queues if queue in waits}
 
     async def _skip(self, seconds: float) -> None:
-        for worker in self._workers.values():
-            for circuit in worker.circuits().values():
-                circuit.skip(seconds)
-        await self._rig.broker.skip(seconds)
+        for breaker in self._breakers().values():
+            breaker.skip(seconds)
+        await self._environment.broker.skip(seconds)
+
+    def _breakers(self) -> dict[str, CircuitBreaker]:
+        queues = [queue for worker in self._workers.values() for queue in worker.queues.values()]
+        return {queue.name: queue.breaker for queue in queues if queue.breaker}
 
     async def _busy(self) -> str:
-        held = [queue for r in self.reports() for queue, each in r.queues.items() if each.held]
-        stored = await self._rig.broker.queues_with_messages()
+        held = [queue for r in self.heartbeats() for queue, each in r.queues.items() if each.held]
+        stored = await self._environment.broker.queues_with_messages()
         return ", ".join(sorted({*held, *stored} & {*self._queues})) or "the workers"

@@ -1,4 +1,4 @@
-"""The places that an open kit puts before every app's own."""
+"""The broker and the store that an open kit gives every app, instead of the app's own."""
 
 import asyncio
 import os
@@ -21,12 +21,14 @@ from postroad.worker.maintenance.outbox_relay import OutboxRelay
 
 
 class KitEnvironment:
+    """A SQLite broker in a temporary folder, and a producer for each app that sends to it."""
+
     def __init__(self, folder: Path, store_url: BrokerURL | None) -> None:
         url = BrokerURL(f"sqlite:///{folder / 'kit.db'}")
         self.broker = KitBroker(url.path)
-        self.connection = _Connection(url, self.broker)
+        self.connection = _KitConnection(url, self.broker)
         database = create_broker(store_url) if store_url else self.broker
-        self.store_connection = _Connection(store_url or url, database)
+        self.store_connection = _KitConnection(store_url or url, database)
         own, shared = self.broker.store, database.store
         if own is None or shared is None or shared.outbox is None:
             raise ConfigError(
@@ -49,18 +51,18 @@ class KitEnvironment:
 
     async def open(self) -> None:
         await self.broker.open()
-        await self.relay()  # Makes the store's tables, before a test's transaction can lock us out.
+        await self.relay()  # This creates the store's tables, before a test can lock the database.
 
     async def relay(self) -> None:
         """Bring all that has been committed to the broker."""
-        async with self._relaying:  # Its election keeps out other relays, but not itself.
+        async with self._relaying:  # Leader election does not keep one relay from running twice.
             while not await self._relay.is_done():
                 await self._relay.step()
-                await asyncio.sleep(0.001)  # The worker of an `app.running()` may have the turn.
+                await asyncio.sleep(0.001)  # The worker of an `app.running()` may hold the lock.
 
     async def close(self) -> None:
         with suppress(Exception):  # The test may have dropped its database, or still lock it.
-            await asyncio.wait_for(self.store.outbox.sweep(), 1)
+            await asyncio.wait_for(self.store.outbox.delete_relayed(), 1)
         await self.broker.close()
         await self.store_connection.broker.close()
 
@@ -68,17 +70,17 @@ class KitEnvironment:
 class _KitSendBuffer(SendBuffer):
     """Lets no send overtake a transaction that committed before it."""
 
-    def __init__(self, rig: KitEnvironment, timeout: float) -> None:
-        super().__init__(rig.connection, timeout, subscriptions=tuple, history=None)
-        self._rig = rig
+    def __init__(self, environment: KitEnvironment, timeout: float) -> None:
+        super().__init__(environment.connection, timeout, subscriptions=tuple, history=None)
+        self._environment = environment
 
     async def _send(self, messages: list[Outgoing]) -> dict[int, Exception]:
-        await self._rig.relay()
+        await self._environment.relay()
         return await super()._send(messages)
 
 
-class _Connection(BrokerConnection):
-    """Not shared, and closed by its rig."""
+class _KitConnection(BrokerConnection):
+    """Unlike other connections it is not shared, and the kit closes it."""
 
     def __init__(self, url: BrokerURL, broker: Broker) -> None:
         self.url, self.broker, self.pid = url, broker, os.getpid()
@@ -88,11 +90,16 @@ class _Connection(BrokerConnection):
 
 
 class _KitConnections(Connections):
-    """They take nothing from the environment. A large body stays in its message."""
+    """These ignore environment variables, and keep a large body in its message."""
 
-    def __init__(self, rig: KitEnvironment, has_blobs: bool) -> None:
-        self.connection, self.store_connection = rig.connection, rig.store_connection
-        self.store, self.outbox, self.blobs = rig.store, rig.store.outbox, None
-        self.features, self.backend = rig.broker.features, "sqlite"
+    def __init__(self, environment: KitEnvironment, has_blobs: bool) -> None:
+        self.connection, self.store_connection = (
+            environment.connection,
+            environment.store_connection,
+        )
+        self.store, self.outbox, self.blobs = environment.store, environment.store.outbox, None
+        self.features, self.backend = environment.broker.features, "sqlite"
         self.body_limit = MAX_BLOB_BYTES if has_blobs else self.features.max_body_bytes
-        self.addresses = ConnectionURLs(rig.connection.url.secret, rig.connection.url.secret)
+        self.addresses = ConnectionURLs(
+            environment.connection.url.secret, environment.connection.url.secret
+        )

@@ -1,4 +1,4 @@
-"""What a test sees of the kit."""
+"""The public face of the test kit."""
 
 import asyncio
 import math
@@ -29,7 +29,15 @@ E = TypeVar("E")
 
 @dataclass(frozen=True, kw_only=True)
 class DeadLetter:
-    """A message that was given up. `payload` is None if it was invalid."""
+    """A message that was given up during a drain.
+
+    Attributes:
+        queue: The name of its queue.
+        payload: The event, or the task's arguments by name. None if the body was invalid.
+        error: The class and text of the last exception.
+        attempts: How many attempts were made.
+        traceback: The traceback of the last exception.
+    """
 
     queue: str
     payload: Any
@@ -39,9 +47,10 @@ class DeadLetter:
 
 
 class Kit:
-    """Inside `with Kit() as kit:`, every app of this process sends to a throwaway broker.
+    """Inside `with Kit() as kit:`, every app of this process sends to a temporary broker.
 
-    `store` is the URL of the test's own database, for `app.transaction(db)`.
+    Args:
+        store: The URL of the test's own database, if the code uses `app.transaction(db)`.
     """
 
     def __init__(self, *, store: str | None = None) -> None:
@@ -53,15 +62,15 @@ class Kit:
             raise ConfigError("This Kit is open already. Make a new one for another block.")
         with ExitStack() as stack:
             folder = TemporaryDirectory(prefix="postroad-kit-", ignore_cleanup_errors=True)
-            rig = KitEnvironment(Path(stack.enter_context(folder)), self._store)
-            stack.callback(lambda: io_thread.run(rig.close()))
-            io_thread.run(rig.open())
+            environment = KitEnvironment(Path(stack.enter_context(folder)), self._store)
+            stack.callback(lambda: io_thread.run(environment.close()))
+            io_thread.run(environment.open())
             stack.callback(setattr, Registry, "producer_override", Registry.producer_override)
-            Registry.producer_override = rig.producer_of
-            # One loop for all drains, as what handlers keep between them may be bound to it.
+            Registry.producer_override = environment.producer_of
+            # All drains share one loop, because what handlers keep between them may be bound to it.
             self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
             stack.callback(self._runner.close)
-            self._open, self._closing = rig, stack.pop_all()
+            self._open, self._closing = environment, stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -73,9 +82,11 @@ class Kit:
     ) -> None:
         """Run the apps' handlers until nothing is left, without waiting for delays or backoffs.
 
-        The apps default to those that have been used in the block. With `twice`, each message
-        that is handled is delivered again. `skip` is the most time to pass over, and `timeout` the
-        most real time to take.
+        Args:
+            *apps: The apps whose handlers run. Defaults to all that were used in the block.
+            twice: Deliver each handled message a second time, to test that repeats are harmless.
+            skip: The most simulated time to pass over. Messages due after that stay queued.
+            timeout: The most real time to take before raising `TimeoutError`.
         """
         try:
             asyncio.get_running_loop()
@@ -83,30 +94,30 @@ class Kit:
             pass
         else:
             raise ConfigError("drain() would block this event loop. Use `await kit.adrain()`.")
-        _ = self._rig
+        _ = self._environment
         work = self.adrain(*apps, twice=twice, skip=skip, timeout=timeout)
         self._runner.run(work, context=copy_context())
 
     async def adrain(
         self, *apps: App, twice: bool = False, skip: Duration | None = None, timeout: Duration = 30
     ) -> None:
-        """`drain` for async tests. Async handlers run on the test's event loop."""
-        rig = self._rig
+        """Like `drain`, with the same arguments. Async handlers run on the test's event loop."""
+        environment = self._environment
         may_skip = math.inf if skip is None else to_seconds("skip", skip)
-        patience = to_seconds("timeout", timeout, least=0.001)
-        named = dict.fromkeys(map(_registry_of, apps)) or list(rig.producers)
+        time_limit = to_seconds("timeout", timeout, least=0.001)
+        named = dict.fromkeys(map(_registry_of, apps)) or list(environment.producers)
         registries = [registry for registry in named if registry.handlers]
         if named and not registries:
             raise ConfigError(
                 f"{' and '.join(registry.name for registry in named)} has no handlers to drain."
                 " Import the modules that declare them, or name the apps that do: kit.drain(app)."
             )
-        rig.broker.twice = twice
+        environment.broker.twice = twice
         try:
             if registries:
-                await drain(rig, registries, may_skip, patience)
+                await drain(environment, registries, may_skip, time_limit)
         finally:
-            rig.broker.twice = False
+            environment.broker.twice = False
 
     @overload
     def sent(self, what: type[E], /) -> list[E]: ...
@@ -115,13 +126,15 @@ class Kit:
     def sent(self, what: Task[..., Any] | str, /) -> list[dict[str, Any]]: ...
 
     def sent(self, what: Any, /) -> list[Any]:
-        """The payloads sent so far, in order: events of a class, or a task's arguments by name.
+        """The payloads that have been sent so far, in order.
 
-        The name of an event or of a task's queue gives them as plain JSON values.
+        Args:
+            what: An event class gives its events. A task gives its arguments by name. The name of
+                an event or of a task's queue gives plain JSON values.
         """
-        rig = self._rig
-        io_thread.run(rig.relay())
-        messages = list(rig.broker.sent)
+        environment = self._environment
+        io_thread.run(environment.relay())
+        messages = list(environment.broker.sent)
         if isinstance(what, str):
             named = [m for m in messages if m.destination.name == what]
             return [msgspec.json.decode(m.envelope.body) for m in named]
@@ -147,18 +160,20 @@ class Kit:
                 attempts=dead.attempts,
                 traceback=dead.traceback,
             )
-            for dead in list(self._rig.broker.dead)
+            for dead in list(self._environment.broker.dead)
         ]
 
     @property
-    def _rig(self) -> KitEnvironment:
+    def _environment(self) -> KitEnvironment:
         if self._open is None:
             raise ConfigError("This Kit is not open. Use it inside `with Kit() as kit:`.")
         return self._open
 
     def _payload_of(self, dead: Dead) -> Any:
         queue, envelope = dead.delivery.queue, dead.delivery.envelope
-        handler = next(s.handlers[queue] for s in list(self._rig.producers) if queue in s.handlers)
+        handler = next(
+            s.handlers[queue] for s in list(self._environment.producers) if queue in s.handlers
+        )
         try:
             return handler.decode(envelope, envelope.body)
         except InvalidMessage:

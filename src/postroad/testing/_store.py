@@ -1,6 +1,6 @@
-"""The kit's store. What must join a test's transaction is in the test's database, if it names one.
+"""The kit's store. The outbox and `once` records go to the test's own database, if it names one.
 
-That database may outlive the test, so each kit keeps to names of its own there.
+That database may outlive the test, so each kit puts a prefix of its own on the names there.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,6 +27,8 @@ from postroad.runtime import io_thread
 
 
 class KitStore(Store):
+    """`own` is in the kit's temporary file, and `shared` is in the test's database."""
+
     def __init__(self, broker: SQLiteBroker, own: Store, shared: Store) -> None:
         self._own = own
         self._shared = shared
@@ -34,13 +36,13 @@ class KitStore(Store):
         self.outbox: KitOutbox = KitOutbox(broker, shared, self._prefix)
 
     async def lock(self, owner: str, leases: dict[str, float]) -> list[LockResult]:
-        return await self._keeper(leases).lock(owner, self._ours(leases))
+        return await self._store_for(leases).lock(owner, self._prefixed(leases))
 
     async def unlock(self, owner: str, names: dict[str, float | None]) -> None:
-        await self._keeper(names).unlock(owner, self._ours(names))
+        await self._store_for(names).unlock(owner, self._prefixed(names))
 
     async def reserve(self, name: str, count: int, interval: float, horizon: float) -> Reservation:
-        """One at a time, since the worker would space out more."""
+        """No rate limit applies. Starts are granted one by one, as a worker spaces out several."""
         return Reservation(1, 0)
 
     async def marks(self, kind: str) -> Marks:
@@ -60,15 +62,15 @@ class KitStore(Store):
     async def prune(self) -> None:
         await self._own.prune()
 
-    def _keeper(self, names: dict[str, Any]) -> Store:
+    def _store_for(self, names: dict[str, Any]) -> Store:
         return self._own if all(name.startswith("relay to ") for name in names) else self._shared
 
-    def _ours(self, names: dict[str, Any]) -> dict[str, Any]:
+    def _prefixed(self, names: dict[str, Any]) -> dict[str, Any]:
         return {self._prefix + name: value for name, value in names.items()}
 
 
 class KitOutbox(Outbox):
-    """Django says when it commits, so its test database needs no URL and may be in memory."""
+    """For Django it uses `on_commit`, so the test database needs no URL and may be in memory."""
 
     dialect = None
 
@@ -113,16 +115,16 @@ class KitOutbox(Outbox):
     async def read(self, backend: str) -> list[OutboxEntry]:
         is_behind = await self.has_entries(backend)
         page = [e for e in await self._outbox.read(self._prefix) if e.seq not in self._relayed]
-        if is_behind and not page:  # Those that are relayed fill the first page.
-            await self.sweep()
+        if is_behind and not page:  # The first page holds only entries that were relayed already.
+            await self.delete_relayed()
             return await self._outbox.read(self._prefix)
         return page
 
     async def delete(self, backend: str, entries: Sequence[OutboxEntry]) -> None:
-        """Later: a send waits for the relay, and its sender may hold the database's write lock."""
+        """Only note the entries. The test may hold the write lock while it waits for the relay."""
         self._relayed |= {entry.seq: entry for entry in entries}
 
-    async def sweep(self) -> None:
+    async def delete_relayed(self) -> None:
         if entries := list(self._relayed.values()):
             await self._outbox.delete(self._prefix, entries)
             for entry in entries:

@@ -1,1 +1,1 @@
-"""The way in: fetching messages, running handlers, settling, and the processes that do it."""
+"""The way in: from the broker to a handler, and back as an ack. Start reading at executor.py."""

@@ -1,19 +1,19 @@
 """Calling async code from a handler's thread, and sync code from a handler's task."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager, contextmanager, suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from contextvars import Context, copy_context
 from typing import Any, TypeVar
 
-from postroad.worker.capacity import ThreadPool
+from postroad.runtime.threads import ThreadPool
 
 T = TypeVar("T")
 
 
 def on_loop(loop: asyncio.AbstractEventLoop, work: Awaitable[T], context: Context) -> T:
-    """From a thread: await something on the worker's loop, where a lifespan's resources live."""
+    """From a thread: await something on the handlers' loop, where a lifespan's resources live."""
     result: Future[Callable[[], T]] = Future()
 
     async def run() -> None:
@@ -29,7 +29,7 @@ def on_loop(loop: asyncio.AbstractEventLoop, work: Awaitable[T], context: Contex
 
 
 async def on_thread(threads: ThreadPool, work: Callable[[], T]) -> T:
-    """From a task: run blocking code to its end. A thread cannot be cancelled, so nor can this."""
+    """From a task: run blocking code to its end. This ignores cancellation, as the thread does."""
     result: Future[Callable[[], T]] = Future()
     context = copy_context()
 
@@ -48,22 +48,23 @@ async def on_thread(threads: ThreadPool, work: Callable[[], T]) -> T:
     return result.result()()
 
 
-@contextmanager
-def entered_on_loop(
-    loop: asyncio.AbstractEventLoop, manager: AbstractAsyncContextManager[Any]
-) -> Iterator[None]:
-    """From a thread: `async with manager`, seeing the context variables that it sets."""
-    context = copy_context()
-    on_loop(loop, manager.__aenter__(), context)
-    for variable, value in context.items():
-        variable.set(value)
-    try:
-        yield
-    except BaseException as error:
-        if not on_loop(loop, manager.__aexit__(type(error), error, error.__traceback__), context):
-            raise
-    else:
-        on_loop(loop, manager.__aexit__(None, None, None), context)
+class EnteredOnLoop:
+    """From a thread: `async with manager`. The thread sees the context variables that it sets."""
+
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, manager: AbstractAsyncContextManager[Any]
+    ) -> None:
+        self._loop = loop
+        self._manager = manager
+        self._context = copy_context()
+
+    def __enter__(self) -> None:
+        on_loop(self._loop, self._manager.__aenter__(), self._context)
+        for variable, value in self._context.items():
+            variable.set(value)
+
+    def __exit__(self, *exception: Any) -> bool:
+        return bool(on_loop(self._loop, self._manager.__aexit__(*exception), self._context))
 
 
 def _raiser(error: BaseException) -> Callable[[], Any]:

@@ -1,284 +1,220 @@
-"""Runs one handler's jobs, on threads or as tasks, and turns what happens into an outcome."""
+"""The life of a message in a worker, from top to bottom: gates, the call, finalizers, settlement.
 
-import asyncio
+Whatever is raised at any step, the job gets an outcome and its slot is freed.
+"""
+
 import logging
-import threading
-from abc import ABC, abstractmethod
+import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, suppress
-from contextvars import Context, copy_context
-from dataclasses import dataclass
 from functools import partial
-from inspect import isawaitable, iscoroutinefunction
 from time import monotonic
-from typing import Any
+from typing import Protocol
 
-from postroad.client.blobs import Blobs
-from postroad.core.blob_refs import PREFIX
-from postroad.core.errors import ConfigError, PostroadError, Reject
-from postroad.core.hooks import Hook as Wrapper
-from postroad.core.log import log
-from postroad.core.message import handled_message
-from postroad.core.options import Options
-from postroad.core.outcomes import Ack, Dead, Outcome, Release, RetryLater
-from postroad.core.retry import Retry, after_failure, is_healthy
-from postroad.core.text import counted, summarise
-from postroad.telemetry.logs import note
-from postroad.worker.bridge import entered_on_loop, on_loop, on_thread
-from postroad.worker.capacity import Capacity
-from postroad.worker.job import Interruption, Job
+from postroad.core.envelope import Delivery
+from postroad.core.outcomes import Ack, Dead, Outcome, RetryLater
+from postroad.core.retry import after_failure, is_exhausted
+from postroad.core.text import summarise
+from postroad.telemetry.logs import log_message
+from postroad.worker.bridge import on_thread
+from postroad.worker.call import Call, LocalCall, interruption_error
+from postroad.worker.context import ExecutionContext
+from postroad.worker.job import Job
 from postroad.worker.local_queue import LocalQueue
+from postroad.worker.process.child_call import ChildCall
+from postroad.worker.process.child_pool import ChildPool
+from postroad.worker.slots import Slots, TaskSlots, ThreadSlots
 
 
-@dataclass(frozen=True)
-class ExecutionContext:
-    """Where handlers run."""
+class Gate(Protocol):
+    """Something that jobs must pass before they start. It runs on the I/O thread."""
 
-    loop: asyncio.AbstractEventLoop
-    context: Context
-    """Each call gets a copy, so that no context variable leaks from one message to the next."""
-    capacity: Capacity
-    middleware: Sequence[Wrapper]
-    blobs: Blobs | None
+    def applies_to(self, queue: LocalQueue) -> bool: ...
 
-
-def cut_short(job: Job, options: Options) -> TimeoutError:
-    if job.interruption is Interruption.STOP:
-        return TimeoutError("the worker stopped first, and an acked message cannot go back")
-    return TimeoutError(f"the handler ran past its timeout of {options.timeout:g} s")
-
-
-class Runner(ABC):
-    def __init__(
-        self, intake: LocalQueue, stage: ExecutionContext, finish: Callable[[Job, Outcome], None]
+    def admit(
+        self, queue: LocalQueue, jobs: list[Job], proceed: Callable[[list[Job]], None]
     ) -> None:
-        self._intake = intake
-        self._handler = intake.handler
-        self._options = intake.options
-        self._stage = stage
-        self._finish = finish
+        """For each job, now or later: pass it to `proceed`, or finish it.
 
-    @abstractmethod
-    def kick(self) -> None:
-        """Jobs are waiting: start as many as concurrency allows. Call from any thread."""
+        A job may also be finished by someone else while it waits, such as at a stop.
+        """
 
-    def _begin(self, job: Job) -> bool:
-        """Start the clock, unless the job must go back untouched."""
-        now, intake = monotonic(), self._intake
-        if job.delivery.receipt is None:
+
+class Finalizer(Protocol):
+    """Something that must be done between a job's outcome and its settlement."""
+
+    def applies_to(self, queue: LocalQueue) -> bool: ...
+
+    def finalize(self, job: Job, proceed: Callable[[Job], None]) -> None:
+        """Pass the job to `proceed`, now or later. This may be called on any thread."""
+
+
+class Executor:
+    """Takes the deliveries of one queue through every step."""
+
+    def __init__(
+        self,
+        queue: LocalQueue,
+        context: ExecutionContext,
+        children: ChildPool | None,
+        gates: Sequence[Gate],
+        finalizers: Sequence[Finalizer],
+        settle: Callable[[Job], None],
+    ) -> None:
+        self._queue = queue
+        self._children = children
+        self._gates = [gate for gate in gates if gate.applies_to(queue)]
+        self._finalizers = [each for each in finalizers if each.applies_to(queue)]
+        self._settle = settle
+        self._process = process = context.process
+        self._local_call = LocalCall(queue.handler, context)
+        self._slots: Slots
+        if queue.options.isolate and children:
+            self._slots = ThreadSlots(queue, process, process.child_threads, self._run_on_thread)
+        elif queue.handler.is_async:
+            self._slots = TaskSlots(queue, process, self._run_as_task)
+        else:
+            self._slots = ThreadSlots(queue, process, process.threads, self._run_on_thread)
+
+    # 1. The fetcher hands over new deliveries, on the I/O thread.
+
+    def accept(self, deliveries: list[Delivery], leased_at: float) -> None:
+        queue, now, finalize = self._queue, monotonic(), self._finalize
+        lease_ends = math.inf if queue.spec.ack_first else leased_at + queue.options.lease
+        jobs = [Job(delivery, now, lease_ends, finalize) for delivery in deliveries]
+        for job in jobs:
+            queue.hold(job)
+        if queue.is_starting:
+            queue.gated.update(jobs)
+            self._pass_gates(0, jobs)
+        else:
+            for job in jobs:
+                job.release()
+
+    # 2. The jobs pass each gate in turn, and then wait for a free slot.
+
+    def _pass_gates(self, index: int, jobs: list[Job]) -> None:
+        try:
+            if index < len(self._gates):
+                self._gates[index].admit(self._queue, jobs, partial(self._pass_gates, index + 1))
+            else:
+                self.make_ready(jobs)
+        except BaseException as error:
+            for job in jobs:
+                if job in self._queue.gated:
+                    job.finish(self._internal_failure(job, error))
+
+    def make_ready(self, jobs: list[Job]) -> None:
+        self._queue.gated.difference_update(jobs)
+        self._queue.ready += jobs
+        self._slots.fill()
+
+    # 3. A slot runs the job: on a thread, or as a task on the handlers' event loop.
+
+    def _run_on_thread(self, job: Job) -> None:
+        try:
+            if self._may_start(job):
+                job.finish(self._call_in_child(job) or self._call(self._local_call, job))
+        except BaseException as error:
+            job.finish(self._internal_failure(job, error))
+
+    async def _run_as_task(self, job: Job) -> None:
+        try:
+            if self._may_start(job):
+                outcome = None
+                if job.in_child:
+                    call = partial(self._call_in_child, job)
+                    outcome = await on_thread(self._process.child_threads, call)
+                job.finish(outcome or await self._call_async(job))
+        except BaseException as error:
+            job.finish(self._internal_failure(job, error))
+
+    def _may_start(self, job: Job) -> bool:
+        """Check the job one last time. If it may not start, it goes back to the broker."""
+        queue, now = self._queue, monotonic()
+        if job.outcome is not None:
+            return False
+        if children := self._children:
+            job.in_child |= queue.options.isolate or children.takes_every_call
+        # Each child process counts its own calls.
+        is_within_limits = queue.limits is None or job.in_child or queue.limits.count_call()
+        if not job.can_be_released:
             if job.interruption:
-                job.error = cut_short(job, self._options)
+                job.error = interruption_error(job, queue.options)
         elif (
-            # After a suspension this thread may wake before the I/O thread has noticed.
+            # After the process was suspended, this thread may wake before the watchdog does.
             now > job.lease_ends
             or now > job.lock_ends
             or job.interruption
-            or intake.paused
-            or not intake.starting
-            or (intake.circuit and not intake.circuit.admit(job))
+            or queue.is_paused
+            or not queue.is_starting
+            or not is_within_limits
+            or (queue.breaker and not queue.breaker.admit(job))
         ):
-            self._finish(job, Release(job.delivery))
+            job.release()
             return False
-        job.started_at = now
-        handled_message.set(job.message)
+        if job.delivery.attempt > 1 and is_exhausted(job.delivery, queue.options):
+            job.error = job.error or TimeoutError(
+                "no attempt is left: the last one never returned, or attempts was lowered"
+            )
         return True
 
-    def _fetch_blob(self, job: Job) -> None:
-        """Blocks. Not for a job that has failed already: this may be what killed its workers."""
-        if job.error is not None:
-            raise job.error
-        if self._stage.blobs is None:
-            raise ConfigError("The body is stored as a blob. Set POSTROAD_BLOBS for this worker.")
-        job.message._body = self._stage.blobs.fetch(job.delivery.envelope.body)
+    # 4. The call: one attempt at the handler, and `recover` if the message is given up.
 
-    def _note_blob_handled(self, job: Job) -> None:
-        assert self._stage.blobs is not None
-        with suppress(Exception):  # Then the blob is only kept for longer.
-            self._stage.blobs.mark_handled(job.delivery.envelope.body, job.delivery.queue)
-
-    def _conclude(self, job: Job) -> Outcome:
-        job.ended_at = monotonic()
-        job.duration = job.ended_at - job.started_at
-        outcome = self._outcome(job, job.duration)
-        if circuit := self._intake.circuit:
-            silent = isinstance(outcome, Release) or job.is_duplicate
-            circuit.report(job, None if silent else is_healthy(job.error))
+    def _call(self, call: Call, job: Job) -> Outcome:
+        outcome = call.attempt(job)
+        if self._after_attempt(job, outcome):
+            call.recover(job)
         return outcome
 
-    def _outcome(self, job: Job, duration: float) -> Outcome:
-        delivery, options = job.delivery, self._options
-        # Even a call that returned may have seen `cancelled` and left its work undone.
-        if job.interruption or (options.timeout and duration > options.timeout):
-            blameless = job.interruption in (Interruption.LOST, Interruption.STOP)
-            if blameless and delivery.receipt is not None:
-                return Release(delivery)
-            late = cut_short(job, options)
-            late.__cause__, job.error = job.error, late
-        if job.error is None or job.is_duplicate:
-            if log.isEnabledFor(logging.DEBUG):
-                note(logging.DEBUG, delivery, f"Handled in {duration:.3f} s")
-            return Ack(delivery)
-        outcome = after_failure(delivery, options, job.error)
-        _log_failure(outcome, job.error)
+    async def _call_async(self, job: Job) -> Outcome:
+        outcome = await self._local_call.attempt_async(job)
+        if self._after_attempt(job, outcome):
+            await self._local_call.recover_async(job)
         return outcome
 
-    def _recovery(self, job: Job, outcome: Outcome) -> Callable[[], Any] | None:
-        if not isinstance(outcome, Dead) or self._options.recover is None:
+    def _call_in_child(self, job: Job) -> Outcome | None:
+        """Returns None if the job must run in this process."""
+        if not job.in_child or self._children is None:
             return None
-        job.verdict = outcome
-        job.restart_clock(monotonic())
-        return partial(self._options.recover, job.message, job.error)
+        with ChildCall(self._children, self._queue, job) as call:
+            job.in_child = call.is_possible
+            return self._call(call, job) if job.in_child else None
 
+    def _after_attempt(self, job: Job, outcome: Outcome) -> bool:
+        """Tell the circuit breaker and the process limits. Returns whether `recover` must run."""
+        queue = self._queue
+        if queue.breaker:
+            queue.breaker.report(job, job.is_healthy)
+        if queue.limits:
+            queue.limits.check_memory()
+        if not isinstance(outcome, Dead) or queue.options.recover is None:
+            return False
+        job.dead_letter = outcome
+        return True
 
-class ThreadRunner(Runner):
-    def __init__(
-        self, intake: LocalQueue, stage: ExecutionContext, finish: Callable[[Job, Outcome], None]
-    ) -> None:
-        super().__init__(intake, stage, finish)
-        self._lock = threading.Lock()
+    # 5. Every job that has an outcome passes each finalizer, and then the fetcher settles it.
 
-    def kick(self) -> None:
-        with self._lock:
-            wanted = min(
-                self._options.concurrency - self._intake.running, len(self._intake.waiting)
-            )
-            self._intake.running += wanted
-        for _ in range(wanted):
-            self._stage.capacity.threads.submit(self._work)
-
-    def _work(self) -> None:
-        while job := self._intake.next_job():
-            self._stage.context.copy().run(self._run, job)
-            if self._stage.capacity.threads.is_oversubscribed:
-                break  # To the back of the line, so that a busy queue cannot keep every thread.
-        with self._lock:
-            self._intake.running -= 1
-        self.kick()
-
-    def _run(self, job: Job) -> None:
-        if not self._begin(job):
+    def _finalize(self, job: Job, index: int = 0) -> None:
+        if index == len(self._finalizers):
+            self._settle(job)
             return
-        message, envelope = job.message, job.delivery.envelope
-        is_blob = envelope.body.startswith(PREFIX)
         try:
-            if is_blob:
-                self._fetch_blob(job)
-            message._payload = self._handler.decode(envelope, message._body)
-            if job.error is None:
-                self._call(job)
+            self._finalizers[index].finalize(job, partial(self._finalize, index=index + 1))
         except BaseException as error:
-            job.error = error
-        outcome = self._conclude(job)
-        if is_blob and isinstance(outcome, Ack):
-            self._note_blob_handled(job)
-        if recover := self._recovery(job, outcome):
-            try:
-                self._await_if_needed(recover())
-            except BaseException as error:
-                _log_failed_recovery(job, error)
-        self._finish(job, outcome)
+            failure = self._internal_failure(job, error)
+            if isinstance(job.outcome, Ack):  # An ack may only follow every finalizer.
+                job.outcome = failure
+            self._settle(job)
 
-    def _call(self, job: Job) -> None:
-        if not self._stage.middleware:
-            self._await_if_needed(self._handler.call(job.message._payload))
-            return
-        with ExitStack() as stack:
-            for middleware in self._stage.middleware:
-                manager = middleware(job.message)
-                if isinstance(manager, AbstractAsyncContextManager):
-                    manager = entered_on_loop(self._stage.loop, manager)
-                stack.enter_context(manager)
-            self._await_if_needed(self._handler.call(job.message._payload))
-
-    def _await_if_needed(self, result: object) -> None:
-        # A plain decorator hides an async function. Acking its coroutine unrun would lose work.
-        if result is not None and isawaitable(result):
-            on_loop(self._stage.loop, result, copy_context())
-
-
-class TaskRunner(Runner):
-    def kick(self) -> None:
-        self._stage.loop.call_soon_threadsafe(self._fill)
-
-    def _fill(self) -> None:
-        while self._intake.running < self._options.concurrency and (job := self._intake.next_job()):
-            self._intake.running += 1
-            task = self._stage.loop.create_task(self._run(job), context=self._stage.context.copy())
-            job.cancel = partial(self._cancel_soon, job, task)
-
-    def _cancel_soon(self, job: Job, task: asyncio.Task[None]) -> None:
-        def cancel() -> None:
-            # A task cancelled before its first step would never report, and `_begin` stops it.
-            if job.interruption and job.started_at <= monotonic():
-                task.cancel()
-
-        self._stage.loop.call_soon_threadsafe(cancel)
-
-    async def _run(self, job: Job) -> None:
-        if self._begin(job):
-            message, envelope = job.message, job.delivery.envelope
-            is_blob = envelope.body.startswith(PREFIX)
-            try:
-                if is_blob:
-                    await on_thread(self._stage.capacity.threads, partial(self._fetch_blob, job))
-                message._payload = self._handler.decode(envelope, message._body)
-                if job.error is None and job.interruption is None:
-                    wrapped = self._stage.middleware
-                    await (
-                        self._call_wrapped(job) if wrapped else self._handler.call(message._payload)
-                    )
-            except BaseException as error:
-                job.error = error
-            outcome = self._conclude(job)
-            if is_blob and isinstance(outcome, Ack):
-                await on_thread(self._stage.capacity.threads, partial(self._note_blob_handled, job))
-            if recover := self._recovery(job, outcome):
-                await self._recover(job, recover)
-            self._finish(job, outcome)
-        job.cancel = None
-        self._intake.running -= 1
-        self._fill()
-
-    async def _call_wrapped(self, job: Job) -> None:
-        async with AsyncExitStack() as stack:
-            await enter_all(stack, self._stage.middleware, job.message)
-            await self._handler.call(job.message._payload)
-
-    async def _recover(self, job: Job, recover: Callable[[], Any]) -> None:
+    def _internal_failure(self, job: Job, error: BaseException) -> Outcome:
+        """An error in the worker itself fails the attempt. That way it cannot repeat for ever."""
+        summary = job.error_summary = summarise(error)
+        log_message(logging.ERROR, job.delivery, f"The worker failed: {summary}", error)
+        if breaker := self._queue.breaker:
+            breaker.forget(job)
         try:
-            is_async = iscoroutinefunction(recover)
-            result = (
-                recover() if is_async else await on_thread(self._stage.capacity.threads, recover)
-            )
-            if isawaitable(result):
-                await result
-        except BaseException as error:
-            _log_failed_recovery(job, error)
-
-
-def runner_for(
-    intake: LocalQueue, stage: ExecutionContext, finish: Callable[[Job, Outcome], None]
-) -> Runner:
-    return (TaskRunner if intake.handler.is_async else ThreadRunner)(intake, stage, finish)
-
-
-async def enter_all(stack: AsyncExitStack, wrappers: Sequence[Wrapper], *args: object) -> None:
-    for wrapper in wrappers:
-        manager = wrapper(*args)
-        if isinstance(manager, AbstractAsyncContextManager):
-            await stack.enter_async_context(manager)
-        else:
-            stack.enter_context(manager)
-
-
-def _log_failure(outcome: RetryLater | Dead, error: BaseException) -> None:
-    deliberate = isinstance(error, Retry | Reject | PostroadError)
-    if isinstance(outcome, Dead):
-        level, text = logging.ERROR, f"Dead-lettered after {counted(outcome.attempts, 'attempt')}"
-    else:
-        level, text = logging.WARNING, f"Failed, to be tried again in {outcome.delay:.3g} s"
-    note(level, outcome.delivery, f"{text}: {summarise(error)}", None if deliberate else error)
-
-
-def _log_failed_recovery(job: Job, error: BaseException) -> None:
-    note(logging.ERROR, job.delivery, f"recover failed: {summarise(error)}", error)
+            return job.dead_letter or after_failure(job.delivery, self._queue.options, error)
+        except BaseException:
+            if job.can_be_released:
+                return RetryLater(job.delivery, 1)
+            return Dead(job.delivery, summary, "", attempts=1)

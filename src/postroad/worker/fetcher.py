@@ -1,8 +1,7 @@
-"""Keeps a worker supplied: settles what has finished, renews what is held, fetches more."""
+"""A worker's side of the broker: it renews leases, settles finished jobs and fetches more."""
 
 import asyncio
 import logging
-import math
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -11,113 +10,98 @@ from itertools import chain
 from postroad.core.envelope import Delivery
 from postroad.core.errors import ConfigError, QueueMissing
 from postroad.core.log import log
-from postroad.core.outcomes import Ack, Outcome
-from postroad.core.retry import MAX_PREFETCH
+from postroad.core.outcomes import Ack
+from postroad.core.prefetch import MAX_PREFETCH
 from postroad.ports.broker import ConsumerFactory, Credit
 from postroad.runtime import io_thread
-from postroad.runtime.backoff import Backoff
-from postroad.telemetry.logs import note
-from postroad.worker.capacity import Capacity
+from postroad.runtime.loops import SupervisedLoop
+from postroad.telemetry.logs import log_message
+from postroad.worker.context import PrefetchBudget
 from postroad.worker.job import Interruption, Job
 from postroad.worker.local_queue import LocalQueue
 
-_RESETTLE_AFTER = 1.0
+_SETTLE_RETRY_DELAY = 1.0
 
 
 class Fetcher:
-    """Runs on the I/O thread and makes one call to the broker at a time."""
+    """Runs on the I/O thread, and makes one call to the broker at a time.
+
+    `on_delivered` gets a queue's name, its new deliveries, and the time from which their leases
+    count. `on_settled` gets a queue's name and the jobs whose outcomes the broker has stored.
+    """
 
     def __init__(
         self,
-        supplier: ConsumerFactory,
-        intakes: dict[str, LocalQueue],
-        capacity: Capacity,
-        dispatch: Callable[[LocalQueue, list[Job]], None],
-        settled: Callable[[str, list[Job]], None],
+        broker: ConsumerFactory,
+        queues: dict[str, LocalQueue],
+        budget: PrefetchBudget,
+        on_delivered: Callable[[str, list[Delivery], float], None],
+        on_settled: Callable[[str, list[Job]], None],
     ) -> None:
-        self._supplier = supplier
-        self._intakes = intakes
-        self._capacity = capacity
-        self._dispatch = dispatch
-        self._settled = settled
-        self._consumer = supplier.consumer([intake.source for intake in intakes.values()], self)
-        # A server fetches one half while the other runs. A file would only compete for the GIL.
-        self._most = MAX_PREFETCH // 2 if supplier.features.remote else MAX_PREFETCH
-        self._loop = io_thread.loop()
-        self.backoff = Backoff("Consuming")
-        self._wakeup = asyncio.Event()
-        self._roused = False
-        self._finished: deque[Job] = deque()
-        self._to_renew: set[LocalQueue] = set()
-        self._declared = False
+        self._broker = broker
+        self._queues = queues
+        self._budget = budget
+        self._on_delivered = on_delivered
+        self._on_settled = on_settled
+        self._consumer = broker.consumer([queue.spec for queue in queues.values()], self)
+        # From a server, half of the prefetch is fetched while the other half runs. With a SQLite
+        # file that would gain nothing, since the fetch would compete with handlers for the GIL.
+        self._max_fetch = MAX_PREFETCH // 2 if broker.features.remote else MAX_PREFETCH
+        self._shortest_lease = min(queue.options.lease for queue in queues.values())
+        self.loop = SupervisedLoop("Consuming", self._step)
+        self._is_started = False
+        self._is_declared = False
+        self._stepped_at = 0.0
         self._calling = asyncio.Lock()
+        self._finished: deque[Job] = deque()
         self._settling: list[Job] = []
-        self.holding = asyncio.Event()
-
-    def finish(self, job: Job, outcome: Outcome) -> None:
-        """Have a job settled, unless it already has an outcome. Call from any thread."""
-        if job.outcome is None:
-            job.outcome = outcome
-            (job.detour or self.settle)(job)
-
-    def settle(self, job: Job) -> None:
-        self._finished.append(job)
-        if not self._roused:
-            self._roused = True
-            self._loop.call_soon_threadsafe(self.wake)
-
-    def wake(self) -> None:
-        self._wakeup.set()
-
-    def renew(self, intake: LocalQueue) -> None:
-        self._to_renew.add(intake)
-        self.wake()
-
-    def lost(self, deliveries: Sequence[Delivery]) -> None:
-        now = time.monotonic()
-        for delivery in deliveries:
-            job = self._intakes[delivery.queue].held.get(delivery)
-            if job is not None and job.outcome is None and job.interruption is None:
-                if job.started_at < now:
-                    note(logging.WARNING, delivery, "The lease is lost, so the call is cancelled")
-                job.interrupt(Interruption.LOST, now)
-
-    def jobs(self) -> Iterator[Job]:
-        """All that are not settled yet."""
-        yield from self._settling
-        for intake in self._intakes.values():
-            yield from intake.held.values()
+        self._to_renew: set[LocalQueue] = set()
 
     async def connect(self) -> None:
-        """Wait for the broker however long it takes, but fail on what waiting cannot mend."""
-        while not self._declared:
+        """Wait for the broker however long it takes. Raise only if waiting cannot help."""
+        while not self._is_declared:
             try:
                 await self._declare()
             except ConfigError:
                 raise
             except Exception as error:
-                await self.backoff.wait(error)
+                await self.loop.backoff.wait(error)
 
-    async def run(self) -> None:
+    def start(self) -> None:
+        self._is_started = True
         self.wake()
-        while True:
-            await self._wakeup.wait()
-            self._wakeup.clear()
-            self._roused = False
-            try:
-                async with self._calling:
-                    await self._declare()
-                    await self._renew()
-                    await self._exchange()
-            except QueueMissing as missing:
-                log.warning("The queue %s was deleted, so it is declared again", missing)
-                self._declared = False
-                self.wake()
-            except Exception as error:
-                await self.backoff.wait(error)
-                self.wake()
-            else:
-                self.backoff.reset()
+
+    def wake(self) -> None:
+        if self._is_started:
+            self.loop.wake()
+
+    def settle(self, job: Job) -> None:
+        """Send a job's outcome to the broker with the next request. Call from any thread."""
+        job.is_finalized = True
+        self._finished.append(job)
+        self.loop.wake_threadsafe()
+
+    def renew(self, queue: LocalQueue) -> None:
+        """Renew the lease of every job of this queue."""
+        self._to_renew.add(queue)
+        self.wake()
+
+    def lost(self, deliveries: Sequence[Delivery]) -> None:
+        """Another worker may have these messages now, so interrupt their jobs."""
+        now = time.monotonic()
+        for delivery in deliveries:
+            job = self._queues[delivery.queue].held.get(delivery)
+            if job is not None and job.outcome is None and job.interruption is None:
+                job.interrupt(Interruption.LOST, now)
+                if job.started_at < now:
+                    text = "The lease is lost, so the call is cancelled"
+                    log_message(logging.WARNING, delivery, text)
+
+    def jobs(self) -> Iterator[Job]:
+        """Every job that is not settled yet."""
+        yield from self._settling
+        for queue in self._queues.values():
+            yield from queue.held.values()
 
     async def is_drained(self, horizon: float) -> bool:
         async with self._calling:
@@ -130,76 +114,86 @@ class Fetcher:
     async def close(self) -> None:
         await self._consumer.close()
 
+    async def _step(self) -> None:
+        try:
+            async with self._calling:
+                await self._declare()
+                await self._renew()
+                await self._settle_and_fetch()
+        except QueueMissing as missing:
+            log.warning("The queue %s was deleted, so it is declared again", missing)
+            self._is_declared = False
+            self.wake()
+
     async def _declare(self) -> None:
-        if not self._declared:
-            await self._supplier.declare([intake.source.spec for intake in self._intakes.values()])
-            self._declared = True
+        if not self._is_declared:
+            await self._broker.declare([queue.handler.spec for queue in self._queues.values()])
+            self._is_declared = True
 
     async def _renew(self) -> None:
-        intakes, self._to_renew = self._to_renew, set()
-        jobs = [(job, intake.options.lease) for intake in intakes for job in intake.held.values()]
+        asked_at = time.monotonic()
+        queues, self._to_renew = self._to_renew, set()
+        if asked_at - self._stepped_at > self._shortest_lease * 2 / 3:
+            # The process may have been frozen past a lease. Fetching before renewing would then
+            # take our own running message a second time.
+            queues = {queue for queue in self._queues.values() if not queue.spec.ack_first}
+        jobs = [(job, queue.options.lease) for queue in queues for job in queue.held.values()]
         if jobs:
-            asked_at = time.monotonic()
             await self._consumer.extend([job.delivery for job, _ in jobs])
             for job, lease in jobs:
                 job.lease_ends = asked_at + lease
+        self._stepped_at = asked_at
 
-    async def _exchange(self) -> None:
+    async def _settle_and_fetch(self) -> None:
         by_queue = self._take_finished()
         finished = self._settling = list(chain.from_iterable(by_queue.values()))
         outcomes = [job.outcome for job in finished if job.outcome is not None]
-        # Leases are counted from before the request, so ours ends no later than the broker's.
+        # We count leases from before the request, so ours end no later than the broker's.
         asked_at = time.monotonic()
         try:
-            deliveries = await self._consumer.settle_and_fetch(outcomes, self._demands())
-        except Exception:
+            deliveries = await self._consumer.settle_and_fetch(outcomes, self._credits())
+        except BaseException:
             self._settle_later(finished)
             raise
         finally:
             self._settling = []
         if deliveries:
-            self._accept(deliveries, asked_at)
-        for queue, jobs in by_queue.items():
-            self._settled(queue, jobs)
+            self._dispatch(deliveries, asked_at)
+        for name, jobs in by_queue.items():
+            self._on_settled(name, jobs)
 
     def _take_finished(self) -> dict[str, list[Job]]:
         finished = defaultdict(list)
         for _ in range(len(self._finished)):
             job = self._finished.popleft()
-            intake = self._intakes[job.delivery.queue]
-            if job.delivery in intake.held:  # Two threads can race to finish a job at the stop.
-                intake.drop(job)
-                finished[job.delivery.queue].append(job)
+            queue = self._queues[job.delivery.queue]
+            if job.delivery in queue.held:  # At a stop, two threads may both finish a job.
+                queue.drop(job)
+                finished[queue.name].append(job)
         return finished
 
     def _settle_later(self, jobs: list[Job]) -> None:
-        # Acks go first and alone: a full broker refuses dead letters until acks have made room.
+        # Acks go first and alone, because a full broker refuses dead letters until it has room.
         for job in jobs:
-            self._intakes[job.delivery.queue].hold(job)
+            self._queues[job.delivery.queue].hold(job)
         self._finished.extendleft(job for job in reversed(jobs) if isinstance(job.outcome, Ack))
         if others := [job for job in jobs if not isinstance(job.outcome, Ack)]:
-            self._loop.call_later(_RESETTLE_AFTER, self._resettle, others)
+            io_thread.loop().call_later(_SETTLE_RETRY_DELAY, self._settle_again, others)
 
-    def _resettle(self, jobs: list[Job]) -> None:
+    def _settle_again(self, jobs: list[Job]) -> None:
         self._finished.extend(jobs)
         self.wake()
 
-    def _demands(self) -> list[Credit]:
-        intakes = self._intakes.values()
-        share = self._capacity.spare_bytes(self, sum(i.bytes for i in intakes)) // len(intakes)
-        return [demand for intake in intakes if (demand := intake.demand(self._most, share))]
+    def _credits(self) -> list[Credit]:
+        queues = self._queues.values()
+        spare = self._budget.spare_bytes(self, sum(queue.held_bytes for queue in queues))
+        share = spare // len(queues)
+        return [credit for queue in queues if (credit := queue.credit(self._max_fetch, share))]
 
-    def _accept(self, deliveries: list[Delivery], asked_at: float) -> None:
-        now = time.monotonic()
-        by_queue: dict[str, list[Delivery]] = {}
+    def _dispatch(self, deliveries: list[Delivery], asked_at: float) -> None:
+        self.wake()  # The broker may have more.
+        by_queue = defaultdict(list)
         for delivery in deliveries:
-            by_queue.setdefault(delivery.queue, []).append(delivery)
-        for queue, group in by_queue.items():
-            intake = self._intakes[queue]
-            lease_ends = math.inf if intake.source.ack_first else asked_at + intake.options.lease
-            jobs = [Job(delivery, now, lease_ends) for delivery in group]
-            for job in jobs:
-                intake.hold(job)
-            self._dispatch(intake, jobs)
-        self.holding.set()
-        self.wake()
+            by_queue[delivery.queue].append(delivery)
+        for name, group in by_queue.items():
+            self._on_delivered(name, group, asked_at)

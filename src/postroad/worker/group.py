@@ -1,185 +1,195 @@
-"""The workers of one process, one per app, started and stopped together."""
+"""The workers of one process, one for each app. They start and stop together."""
 
 import asyncio
 import logging
 import math
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
-from contextvars import Context, copy_context
+from contextlib import asynccontextmanager
 from functools import partial
 
-from postroad.client.batch import open_batches
-from postroad.client.connections import Connections
 from postroad.client.registry import Registry
-from postroad.client.transaction import open_transaction
 from postroad.core.handler import Handler, TaskHandler
 from postroad.core.log import log
-from postroad.core.message import chosen_tid, handled_message
 from postroad.core.urls import ConnectionURLs
-from postroad.ports.broker import ConsumerFactory
-from postroad.telemetry import tracing
 from postroad.telemetry.heartbeats import Heartbeat
 from postroad.telemetry.history import process_name
-from postroad.worker.capacity import Capacity
-from postroad.worker.executor import ExecutionContext, enter_all
+from postroad.worker.context import ProcessContext
+from postroad.worker.job import Job
+from postroad.worker.lifespans import lifespans
 from postroad.worker.maintenance.blob_cleaner import BlobCleaner
-from postroad.worker.maintenance.cron import Cron
-from postroad.worker.maintenance.heartbeat import Reporter
+from postroad.worker.maintenance.cron import CronScheduler
+from postroad.worker.maintenance.heartbeat import HeartbeatWriter
 from postroad.worker.maintenance.outbox_relay import OutboxRelay
 from postroad.worker.maintenance.task import MaintenanceTask
-from postroad.worker.process.launch import Launch
+from postroad.worker.process.child_pool import ChildPool
+from postroad.worker.process.limits import ProcessLimits
+from postroad.worker.watchdog import Watchdog
 from postroad.worker.worker import Worker
 
 BURST_HORIZON = 30.0
-"""A delay that ends later than this is far, and does not keep a burst going."""
+"""`--burst` does not wait for a delayed message that is due later than this."""
 
 
 class WorkerGroup:
-    """`lifespans` runs on the handlers' event loop, and the rest on the I/O thread."""
+    """`lifespans` runs on the handlers' event loop, and every other method on the I/O thread."""
 
-    def __init__(self, handlers: dict[Registry, list[Handler]], grace: float) -> None:
+    def __init__(
+        self,
+        handlers: dict[Registry, list[Handler]],
+        grace: float,
+        *,
+        children: ChildPool | None = None,
+        limits: ProcessLimits | None = None,
+        max_threads: int | None = None,
+        on_stuck: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Without `children`, every call runs in this process."""
         self._handlers = handlers
         self._grace = grace
-        self._capacity = Capacity(handler for each in handlers.values() for handler in each)
+        self._children = children
+        self._limits = limits
+        self._max_threads = max_threads
+        self._on_stuck = on_stuck
         self._started_at = time.time()
         self._workers: dict[Registry, Worker] = {}
-        self._reporters: list[Reporter] = []
-        self._chores: dict[MaintenanceTask, asyncio.Task[None]] = {}
-        self._served: set[ConnectionURLs] = set()
+        self._maintenance: list[MaintenanceTask] = []
+        self._heartbeat_writers: list[HeartbeatWriter] = []
+        self._maintained: set[ConnectionURLs] = set()
         self._deadline = math.inf
         self._log_level = logging.DEBUG
 
     @asynccontextmanager
     async def lifespans(self) -> AsyncIterator[None]:
-        async with AsyncExitStack() as stack:
-            for registry in self._handlers:
-                await enter_all(stack, registry.lifespans)
-            self._loop, self._context = asyncio.get_running_loop(), _handler_context()
+        async with lifespans(self._handlers):
+            handlers = [handler for each in self._handlers.values() for handler in each]
+            self._process = ProcessContext(handlers, self._max_threads)
+            self._watchdog = Watchdog(self._process.stalls, self._grace, self._on_stuck)
             yield
 
-    async def start(
-        self,
-        *,
-        isolation: Callable[[Registry], Launch | None],
-        on_stuck: Callable[[], None],
-        supplier: ConsumerFactory | None = None,
-    ) -> None:
-        """With a `supplier` this process only runs suspects, and leaves the rest to its parent."""
+    async def start(self) -> None:
         for registry, handlers in self._handlers.items():
             connections = registry.connections()
-            if supplier is None:
-                self._start_chores(connections, handlers)
+            self._start_maintenance(registry, handlers)
             if not handlers:
                 log.info("Relaying the outbox of %s", connections.store_connection.url)
                 continue
             worker = self._workers[registry] = Worker(
-                supplier or connections.connection.broker,
-                None if supplier else connections.store,
-                None if supplier else registry.producer().history,
-                handlers,
-                self._stage(registry),
-                remote_store=connections.store_connection.broker.features.remote,
-                grace=self._grace,
-                on_stuck=on_stuck,
-                isolation=isolation(registry),
+                registry, handlers, self._process, self._watchdog, self._children, self._limits
             )
-            if supplier is None and connections.store is not None:
-                self._reporters.append(Reporter(connections.store, partial(self._report, registry)))
+            if connections.store is not None:
+                heartbeat = partial(self._heartbeat, registry)
+                self._heartbeat_writers.append(HeartbeatWriter(connections.store, heartbeat))
             await worker.start()
-            if supplier is None:
-                connections.connection.start_pruning()
-                queues = ", ".join(handler.spec.name for handler in handlers)
-                log.info("Consuming from %s: %s", connections.connection.url, queues)
-        self._chores |= {each: asyncio.create_task(each.run()) for each in self._reporters}
+            connections.connection.start_pruning()
+            log.info("Consuming from %s: %s", connections.connection.url, ", ".join(worker.queues))
+        for writer in self._heartbeat_writers:
+            self._run(writer)
 
-    def reports(self) -> list[Heartbeat]:
-        return [self._report(registry) for registry, handlers in self._handlers.items() if handlers]
+    def heartbeats(self) -> list[Heartbeat]:
+        return [self._heartbeat(registry) for registry, own in self._handlers.items() if own]
 
-    def _report(self, registry: Registry) -> Heartbeat:
-        worker = self._workers.get(registry)
-        queues = worker.report() if worker else {}
-        trouble = worker.trouble() if worker else "It is starting."
-        left_out = [queue for queue in registry.handlers if queue not in queues]
-        times = self._started_at, time.time()
-        return Heartbeat(registry.name, process_name(), *times, trouble, queues, left_out)
+    def fetch_in(self, seconds: float) -> None:
+        for worker in self._workers.values():
+            worker.fetch_in(seconds)
 
-    def _stage(self, registry: Registry) -> ExecutionContext:
-        connections = registry.connections()
-        middleware = registry.middleware
-        if tracing.is_set_up():
-            middleware = [partial(tracing.processing, connections.backend), *middleware]
-        return ExecutionContext(
-            self._loop, self._context, self._capacity, middleware, connections.blobs
-        )
-
-    def _start_chores(self, connections: Connections, handlers: list[Handler]) -> None:
-        self._log_level = logging.INFO
-        store, chores = connections.store, list[MaintenanceTask]()
-        if store is not None:
-            connections.store_connection.start_pruning()
-            if timed := [h for h in handlers if isinstance(h, TaskHandler) and h.options.schedule]:
-                chores.append(Cron(connections.connection.broker, store, timed))
-        if connections.addresses not in self._served:  # Apps with the same places share these.
-            self._served.add(connections.addresses)
-            if store and connections.outbox:
-                chores.append(OutboxRelay(connections, store, connections.outbox))
-            if connections.blobs:
-                chores.append(BlobCleaner(connections, connections.blobs))
-        self._chores |= {chore: asyncio.create_task(chore.run()) for chore in chores}
+    def unfinished_jobs(self) -> list[Job]:
+        return [job for worker in self._workers.values() for job in worker.unfinished_jobs()]
 
     async def until_drained(self) -> None:
-        # Twice in a row, since one app can give another work between two looks.
-        quiet = 0
-        while quiet < 2:
+        """Wait until there is no work left, for `--burst`."""
+        # One app can give another work between two checks, so two in a row must find none.
+        empty_checks = 0
+        while empty_checks < 2:
             await asyncio.sleep(0.05)
             try:
-                done = [await chore.is_done() for chore in self._chores]
-                drained = all(
-                    done + [await w.is_drained(BURST_HORIZON) for w in self._workers.values()]
-                )
-            except Exception:  # The feed meets the same trouble, and logs it.
-                drained = False
-            quiet = quiet + 1 if drained else 0
+                done = [await task.is_done() for task in self._maintenance]
+                done += [await w.is_drained(BURST_HORIZON) for w in self._workers.values()]
+            except Exception:  # The fetcher meets the same trouble, and logs it.
+                done = [False]
+            empty_checks = empty_checks + 1 if all(done) else 0
 
     def limit_grace(self, seconds: float) -> None:
+        """Have `drain` cancel whatever still runs this many seconds from now."""
         self._deadline = min(self._deadline, time.monotonic() + seconds)
 
     async def drain(self) -> bool:
-        """Stop taking and let handlers finish within the grace. Say whether all have ended."""
-        self.limit_grace(self._grace)
-        for task in self._chores.values():
-            task.cancel()
+        """Stop taking messages, and let calls finish. Returns whether all of them have ended.
+
+        Unless `limit_grace` has been called, this waits for every call that is not stuck.
+        """
+        for task in self._maintenance:
+            task.loop.cancel()
         for worker in self._workers.values():
             worker.stop_taking()
         log.log(self._log_level, "This process is no longer taking messages")
-        return all(
-            await asyncio.gather(*(w.drain(lambda: self._deadline) for w in self._workers.values()))
-        )
+        is_out_of_time = partial(self._is_out_of_time, time.monotonic())
+        return all(await asyncio.gather(*(w.drain(is_out_of_time) for w in self._workers.values())))
 
     def abandon(self) -> None:
         for worker in self._workers.values():
             worker.abandon()
 
     async def close(self) -> None:
-        """Wait for every handler that was not abandoned, settle, and leave the broker."""
+        """Wait for every call that was not abandoned, settle, and disconnect from the broker."""
         await asyncio.gather(*(worker.close() for worker in self._workers.values()))
-        self._capacity.threads.dismiss()
+        self._watchdog.loop.cancel()
+        self._process.close()
 
     async def sign_off(self) -> None:
-        """Write the last of the history, and leave the list of workers."""
+        """Stop the child processes, write the last history, and leave the list of workers."""
         histories = filter(None, (registry.producer().history for registry in self._handlers))
         await asyncio.gather(
+            *([self._children.close()] if self._children else []),
             *(history.flush() for history in histories),
-            *(reporter.withdraw() for reporter in self._reporters),
+            *(writer.withdraw() for writer in self._heartbeat_writers),
         )
 
+    def _is_out_of_time(self, drain_began: float) -> bool:
+        now, jobs = time.monotonic(), self.unfinished_jobs()
+        stuck = [job for job in jobs if job.is_stuck]
+        if now >= self._deadline or not stuck or self._deadline < math.inf:
+            return now >= self._deadline
+        # Only stuck calls may be left, and the calls that wait behind them.
+        loop_is_lost = any(map(self._process.stalls.is_blocking_the_loop, stuck))
+        for job in jobs:
+            if job.is_running(now):
+                if not job.is_stuck and not (job.uses_loop and loop_is_lost):
+                    return False
+            elif not job.can_be_released and now < drain_began + self._grace:
+                return False
+        return True
 
-def _handler_context() -> Context:
-    """What the lifespans have set, without any flow, batch or transaction that the host was in."""
-    context = copy_context()
-    context.run(handled_message.set, None)
-    context.run(chosen_tid.set, None)
-    context.run(open_batches.set, ())
-    context.run(open_transaction.set, None)
-    return context
+    def _heartbeat(self, registry: Registry) -> Heartbeat:
+        worker = self._workers.get(registry)
+        queues = worker.heartbeats() if worker else {}
+        shared_loops = self._process.thread_starter, self._watchdog.loop
+        troubles = [worker.trouble() if worker else "It is starting."]
+        troubles += [loop.backoff.trouble for loop in shared_loops]
+        return Heartbeat(
+            registry.name,
+            process_name(),
+            self._started_at,
+            time.time(),
+            next(filter(None, troubles), None),
+            queues,
+            left_out=[queue for queue in registry.handlers if queue not in queues],
+        )
+
+    def _start_maintenance(self, registry: Registry, handlers: list[Handler]) -> None:
+        self._log_level = logging.INFO
+        connections = registry.connections()
+        if store := connections.store:
+            connections.store_connection.start_pruning()
+            if timed := [h for h in handlers if isinstance(h, TaskHandler) and h.options.schedule]:
+                self._run(CronScheduler(registry.producer(), store, timed))
+        if connections.addresses not in self._maintained:  # Apps with the same URLs share these.
+            self._maintained.add(connections.addresses)
+            if store and connections.outbox:
+                self._run(OutboxRelay(connections, store, connections.outbox))
+            if connections.blobs:
+                self._run(BlobCleaner(connections, connections.blobs))
+
+    def _run(self, task: MaintenanceTask) -> None:
+        self._maintenance.append(task)
+        task.loop.wake()

@@ -1,4 +1,4 @@
-"""A message while a worker holds it."""
+"""A job is a message while a worker holds it."""
 
 import math
 from collections.abc import Callable
@@ -6,68 +6,119 @@ from enum import Enum
 
 from postroad.core.envelope import Delivery
 from postroad.core.message import Message
-from postroad.core.outcomes import Dead, Outcome
+from postroad.core.outcomes import Dead, Outcome, Release
 
 
 class Interruption(Enum):
+    """Why a call should give up. Each value completes a sentence in the log."""
+
     TIMEOUT = "it ran past its timeout"
     LOST = "its lease is lost"
     STOP = "the worker is stopping"
 
 
 class Job:
-    """Shared by the I/O thread, which watches the clock, and the thread that runs the handler."""
+    """Shared by the I/O thread, which watches the clock, and the thread that runs the handler.
+
+    All times are by `time.monotonic()`, and are infinite until the thing has happened.
+    """
 
     __slots__ = (
+        "_on_finish",
         "cancel",
+        "dead_letter",
         "delivery",
-        "detour",
         "duration",
         "ended_at",
         "error",
+        "error_summary",
+        "in_child",
         "interrupted_at",
         "interruption",
+        "is_finalized",
+        "is_healthy",
+        "is_stuck",
+        "kill",
         "lease_ends",
         "lock_ends",
         "message",
         "outcome",
         "received_at",
         "started_at",
-        "verdict",
+        "uses_loop",
     )
 
-    def __init__(self, delivery: Delivery, received_at: float, lease_ends: float) -> None:
+    def __init__(
+        self,
+        delivery: Delivery,
+        received_at: float,
+        lease_ends: float,
+        on_finish: Callable[["Job"], None],
+    ) -> None:
         self.delivery = delivery
-        self.received_at = received_at
         self.message = Message(delivery)
+        self._on_finish = on_finish
+        self.received_at = received_at
         self.lease_ends = lease_ends
+        # When the lock that `once` took in the store runs out.
         self.lock_ends = math.inf
+
+        self.in_child = False
+        # Whether the call depends on the handlers' event loop, which another call may block.
+        self.uses_loop = False
         self.started_at = self.ended_at = math.inf
         self.duration: float | None = None
+
         self.interruption: Interruption | None = None
         self.interrupted_at = math.inf
+        # `cancel` asks the running call to end. `kill` ends it by force, where that is possible.
         self.cancel: Callable[[], object] | None = None
-        # If set before the job starts, it fails with this and its handler is not called.
+        self.kill: Callable[[], object] | None = None
+        # Whether the call has ignored its interruption for the whole grace period.
+        self.is_stuck = False
+
+        # If this is set before the job starts, the attempt fails without calling the handler.
         self.error: BaseException | None = None
-        # Set while `recover` runs, which cannot change it.
-        self.verdict: Dead | None = None
+        self.error_summary: str | None = None
+        # What the attempt tells a circuit breaker.
+        self.is_healthy: bool | None = None
+        # The outcome that is already decided while `recover` runs.
+        self.dead_letter: Dead | None = None
         self.outcome: Outcome | None = None
-        # Called in place of settling it, by whoever has something to do first.
-        self.detour: Callable[[Job], None] | None = None
+        self.is_finalized = False
 
     @property
     def is_duplicate(self) -> bool:
-        """Whether its work was found done, whatever the handler made of that."""
+        """Whether `once` found its work already done."""
         return self.message._once is not None and self.message._once.is_duplicate
+
+    @property
+    def can_be_released(self) -> bool:
+        """False for `ack="before"`, where the message has already left its queue."""
+        return self.delivery.receipt is not None
+
+    def is_running(self, now: float) -> bool:
+        return self.started_at <= now and self.outcome is None
+
+    def finish(self, outcome: Outcome) -> None:
+        """Give the job its outcome, unless it has one already. Call from any thread."""
+        if self.outcome is None:
+            self.outcome = outcome
+            self._on_finish(self)
+
+    def release(self) -> None:
+        """Give the message back to the broker, at no cost in attempts."""
+        self.finish(Release(self.delivery))
 
     def interrupt(self, why: Interruption, now: float) -> None:
         if self.interruption is None:
             self.interruption, self.interrupted_at = why, now
             self.message._cancelled = True
-            if self.cancel is not None:
-                self.cancel()
+            if cancel := self.cancel:
+                cancel()
 
     def restart_clock(self, now: float) -> None:
+        """Give `recover` a timeout of its own."""
         self.started_at, self.interrupted_at = now, math.inf
-        self.message._cancelled = False
+        self.message._cancelled = self.is_stuck = False
         self.interruption = None

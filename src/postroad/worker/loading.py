@@ -39,7 +39,7 @@ def load_registry(target: str) -> Registry:
 
 
 def registry_of(app: object) -> Registry | None:
-    # By type first: a lazy proxy among a module's globals could do anything when asked.
+    # Only the type is examined, because a module's globals may hold lazy proxies with side effects.
     is_app = any(cls.__module__ == "postroad.app" for cls in type(app).__mro__)
     return app._registry if is_app else None  # type: ignore[attr-defined]
 
@@ -50,9 +50,9 @@ def apps_in(module: ModuleType) -> dict[str, Registry]:
 
 
 def select_handlers(
-    registries: Sequence[Registry], only: Sequence[str] = ()
+    registries: Sequence[Registry], only: Sequence[str] = (), excluded: Sequence[str] = ()
 ) -> dict[Registry, list[Handler]]:
-    """The handlers to run, checked. `only` holds globs on queue names."""
+    """The handlers to run, checked. `only` and `excluded` hold globs on queue names."""
     queues = [queue for registry in registries for queue in registry.handlers]
     # An app that only sends still needs a worker if it has an outbox to relay.
     selected: dict[Registry, list[Handler]] = {
@@ -65,17 +65,30 @@ def select_handlers(
             f"{' and '.join(registry.name for registry in registries)} has no handlers. Import the"
             " modules with its @app.task and @app.on functions before the worker starts."
         )
-    for glob in only:
-        if not any(fnmatchcase(queue, glob) for queue in queues):
-            raise ConfigError(f"--only {glob!r} matches none of the queues: {', '.join(queues)}.")
+    chosen = _matching("--only", only, queues) if only else set(queues)
+    chosen -= _matching("--except", excluded, queues)
+    if not chosen and not selected:
+        raise ConfigError(
+            f"--except {' '.join(excluded)} leaves no queue to work on. Narrow it to some of"
+            f" {', '.join(queues)}."
+        )
     for registry in registries:
         for queue, handler in registry.handlers.items():
             if queues.count(queue) > 1:
                 raise ConfigError(f"Two of the apps have a handler for {queue}. Rename one app.")
-            if not only or any(fnmatchcase(queue, glob) for glob in only):
+            if queue in chosen:
                 _check(registry, handler)
                 selected.setdefault(registry, []).append(handler)
     return selected
+
+
+def _matching(flag: str, globs: Sequence[str], queues: list[str]) -> set[str]:
+    matching = set()
+    for glob in globs:
+        if not (found := {queue for queue in queues if fnmatchcase(queue, glob)}):
+            raise ConfigError(f"{flag} {glob!r} matches none of the queues: {', '.join(queues)}.")
+        matching |= found
+    return matching
 
 
 def _check(registry: Registry, handler: Handler) -> None:

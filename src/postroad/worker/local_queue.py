@@ -1,99 +1,122 @@
-"""What a worker holds of one queue, and how much more it wants."""
+"""The jobs that a worker holds of one queue, and how many more it wants."""
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from postroad.core.breaker import CircuitBreaker
 from postroad.core.envelope import Delivery
 from postroad.core.handler import Handler
-from postroad.core.retry import MAX_PREFETCH, RATE_HORIZON, prefetch_depth
+from postroad.core.options import Options
+from postroad.core.prefetch import MAX_PREFETCH, RATE_HORIZON, prefetch_depth
 from postroad.ports.broker import ConsumerSpec, Credit
 from postroad.worker.job import Job
+from postroad.worker.process.limits import ProcessLimits
 
 _SMOOTHING = 0.05
 
 
 class LocalQueue:
-    """Belongs to the I/O thread, except that runners take from `waiting` and count `running`."""
+    """Belongs to the I/O thread, except that handler threads take from `ready` and set `running`.
 
-    def __init__(self, handler: Handler, wake_in: Callable[[float], None]) -> None:
+    A job is in `held` from its delivery to its settlement. Before it starts, it is also in `gated`
+    and then in `ready`.
+    """
+
+    def __init__(
+        self,
+        handler: Handler,
+        options: Options,
+        limits: ProcessLimits | None,
+        fetch_in: Callable[[float], None],
+    ) -> None:
+        self.name = handler.spec.name
         self.handler = handler
-        self.options = handler.options
-        self.source = ConsumerSpec(handler.spec, self.options.lease, self.options.ack == "before")
+        self.options = options
+        self.limits = limits
+        self.spec = ConsumerSpec(handler.spec, options.lease, options.ack == "before")
         self.held: dict[Delivery, Job] = {}
-        self.bytes = 0
-        self.waiting: deque[Job] = deque()
+        self.held_bytes = 0
         self.gated: set[Job] = set()
-        """Jobs that wait for the store's word before they may start."""
-        self.duplicates = 0
-        """How many of those wait for a twin that is running somewhere."""
+        self.ready: deque[Job] = deque()
         self.running = 0
-        self.paused = False
-        breaker = self.options.breaker
-        self.circuit = (
-            CircuitBreaker(handler.spec.name, breaker, on_open=wake_in) if breaker else None
-        )
-        self.taking = True
-        self.starting = True
+        self.is_paused = False
+        self.is_fetching = True
+        self.is_starting = True
+        breaker = options.breaker
+        self.breaker = CircuitBreaker(self.name, breaker, on_open=fetch_in) if breaker else None
+        self.fetch_in = fetch_in
+        """Has the worker ask the broker for more after this many seconds."""
+        self._blocked = Counter[object]()
         self._handler_time: float | None = None
 
-    def stop(self, *, keep_starting: bool) -> None:
-        self.taking, self.starting = False, keep_starting
+    def stop(self) -> None:
+        # Messages that were acked on receipt cannot go back, so they may still start.
+        self.is_fetching, self.is_starting = False, self.spec.ack_first
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether jobs that have not started should go back to the broker."""
+        return (
+            self.is_paused
+            or not self.is_starting
+            or (self.breaker is not None and self.breaker.state == "open")
+            or (self.limits is not None and self.limits.is_waiting_for_successor)
+        )
 
     def hold(self, job: Job) -> None:
         self.held[job.delivery] = job
-        self.bytes += len(job.delivery.envelope.body)
+        self.held_bytes += len(job.delivery.envelope.body)
 
     def drop(self, job: Job) -> None:
         del self.held[job.delivery]
         self.gated.discard(job)
-        self.bytes -= len(job.delivery.envelope.body)
+        self.held_bytes -= len(job.delivery.envelope.body)
         if job.duration is not None:
             known = job.duration if self._handler_time is None else self._handler_time
             self._handler_time = known + (job.duration - known) * _SMOOTHING
 
-    def demand(self, most: int, spare_bytes: int) -> Credit | None:
+    def set_blocked(self, gate: object, count: int) -> None:
+        """A gate may hold this many jobs for a long time, so fetch that many more meanwhile."""
+        if self._blocked[gate] != count:
+            self._blocked[gate] = count
+            self.fetch_in(0)
+
+    def credit(self, max_count: int, spare_bytes: int) -> Credit | None:
+        """How much to ask the broker for now."""
         depth = self._depth()
-        count = min(depth - len(self.held), most)
-        room = min(self.options.prefetch_bytes - self.bytes, spare_bytes)
+        count = min(depth - len(self.held), max_count)
+        room = min(self.options.prefetch_bytes - self.held_bytes, spare_bytes)
         if count <= 0:
             return None
         if room <= 0:
-            # Other queues may fill the process, but they cannot shut this one out.
-            return None if self.held else Credit(self.source.spec.name, 1, 1, depth)
-        return Credit(self.source.spec.name, count, room, depth)
-
-    def _depth(self) -> int:
-        if not self.taking or self.is_shut:
-            return 0
-        if self.circuit and self.circuit.state == "probing":
-            return 1
-        depth = prefetch_depth(self.options, self._handler_time)
-        if rate := self.options.rate:
-            depth = min(depth, len(self.held) - len(self.gated) + math.ceil(rate * RATE_HORIZON))
-        # Waiting duplicates must not crowd out other work.
-        return depth + min(self.duplicates, MAX_PREFETCH)
-
-    @property
-    def is_shut(self) -> bool:
-        """Whether jobs that have not started should go back."""
-        is_open = self.circuit is not None and self.circuit.state == "open"
-        return is_open or self.paused or not self.starting
+            # Even if other queues fill the process's memory, this one may hold one message.
+            return None if self.held else Credit(self.name, 1, 1, depth)
+        return Credit(self.name, count, room, depth)
 
     def has_free_slot(self) -> bool:
-        return self.running + len(self.waiting) < self.options.concurrency
+        return self.running + len(self.ready) < self.options.concurrency
 
     def next_job(self) -> Job | None:
         try:
-            return self.waiting.popleft()
+            return self.ready.popleft()
         except IndexError:
             return None
 
     def take_surplus(self, handler_time: float) -> Iterator[Job]:
-        """Calls now take at least this long: give up what a slower handler would not fetch."""
+        """Calls now take at least this long. Yield the jobs that we would not have prefetched."""
         self._handler_time = max(handler_time, self._handler_time or 0)
         with suppress(IndexError):
-            while len(self.waiting) > prefetch_depth(self.options, self._handler_time):
-                yield self.waiting.pop()
+            while len(self.ready) > prefetch_depth(self.options, self._handler_time):
+                yield self.ready.pop()
+
+    def _depth(self) -> int:
+        if not self.is_fetching or self.is_closed:
+            return 0
+        if self.breaker and self.breaker.state == "probing":
+            return 1
+        depth = prefetch_depth(self.options, self._handler_time)
+        if rate := self.options.rate:
+            depth = min(depth, len(self.held) - len(self.gated) + math.ceil(rate * RATE_HORIZON))
+        return depth + min(self._blocked.total(), MAX_PREFETCH)

@@ -1,4 +1,4 @@
-"""Counts and times what a worker has settled, a batch at a time, and passes it on to history."""
+"""Counting and timing the jobs that a worker has settled, for metrics, heartbeats and history."""
 
 import time
 from collections import Counter
@@ -7,19 +7,20 @@ from heapq import nsmallest
 
 from postroad.core.envelope import ready_at
 from postroad.core.outcomes import Ack, Dead, RetryLater
-from postroad.core.text import summarise
 from postroad.runtime import io_thread
 from postroad.telemetry.heartbeats import LastFailure, QueueHeartbeat, RunningCall, Totals
 from postroad.telemetry.history import Attempt, Ending, HistoryRecorder
 from postroad.worker.job import Job
 from postroad.worker.local_queue import LocalQueue
 
-_LONGEST_ERROR = 300
-_MOST_CALLS = 10
-_SLOW = 1.0
+_MAX_ERROR_LENGTH = 300
+_MAX_CALLS_SHOWN = 10
+_SLOW_CALL = 1.0
 
 
 class MetricsRecorder:
+    """Works a batch at a time, and only after the next request to the broker has gone out."""
+
     def __init__(self, queues: Iterable[str], history: HistoryRecorder | None) -> None:
         self._totals = {queue: Totals() for queue in queues}
         self._failures: dict[str, LastFailure] = {}
@@ -32,6 +33,7 @@ class MetricsRecorder:
         self._uncounted.append((queue, jobs, time.monotonic()))
 
     def catch_up(self) -> None:
+        """Count the batches that have been added but not counted yet."""
         batches, self._uncounted = self._uncounted, []
         for batch in batches:
             self._count(*batch)
@@ -43,7 +45,7 @@ class MetricsRecorder:
         counts["redelivered"] = sum([job.delivery.redelivered for job in jobs])
         for outcome, count in counts.items():
             totals.outcomes[outcome] = totals.count(outcome) + count
-        _time(totals, jobs, now, epoch)
+        _observe_times(totals, jobs, now, epoch)
         if counts["retried"] or counts["dead"]:
             failed = next(
                 job for job in reversed(jobs) if isinstance(job.outcome, RetryLater | Dead)
@@ -54,34 +56,34 @@ class MetricsRecorder:
             ended = zip(jobs, endings, strict=True)
             self._history.add([_attempt(job, how, now, epoch) for job, how in ended if how])
 
-    def report(self, intake: LocalQueue) -> QueueHeartbeat:
+    def heartbeat(self, queue: LocalQueue) -> QueueHeartbeat:
         self.catch_up()
-        now, queue = time.monotonic(), intake.source.spec.name
-        running = [job for job in intake.held.values() if job.started_at <= now and not job.outcome]
+        now = time.monotonic()
+        running = [job for job in queue.held.values() if job.is_running(now)]
         slowest = [
             RunningCall(job.delivery.envelope.id, job.delivery.envelope.tid, now - job.started_at)
-            for job in nsmallest(_MOST_CALLS, running, key=lambda job: job.started_at)
-            if now - job.started_at > _SLOW
+            for job in nsmallest(_MAX_CALLS_SHOWN, running, key=lambda job: job.started_at)
+            if now - job.started_at > _SLOW_CALL
         ]
-        breaker = intake.circuit.state if intake.circuit else "closed"
+        breaker = queue.breaker.state if queue.breaker else "closed"
         return QueueHeartbeat(
-            intake.options.concurrency,
-            self._totals[queue],
-            rate=intake.options.rate,
-            held=len(intake.held),
+            queue.options.concurrency,
+            self._totals[queue.name],
+            rate=queue.options.rate,
+            held=len(queue.held),
             running=len(running),
             slowest=slowest,
             breaker=None if breaker == "closed" else breaker,
-            last_failure=self._failures.get(queue),
+            last_failure=self._failures.get(queue.name),
         )
 
 
-def _time(totals: Totals, jobs: list[Job], now: float, epoch: float) -> None:
+def _observe_times(totals: Totals, jobs: list[Job], now: float, epoch: float) -> None:
     ran = [(job, job.duration) for job in jobs if job.duration is not None]
     totals.handling.observe([duration for _, duration in ran])
     totals.worker_wait.observe([job.ended_at - took - job.received_at for job, took in ran])
     totals.to_ack.observe([now - job.received_at for job, _ in ran])
-    # A retry's wait is its backoff. Below zero, the sender's clock is ahead of ours.
+    # Retries are left out, because their wait is a backoff. A negative wait is clock skew.
     waits = [
         job.received_at + epoch - ready_at(job.delivery.envelope)
         for job, _ in ran
@@ -104,9 +106,9 @@ def _ending(job: Job) -> Ending | None:
 
 def _error(job: Job) -> str | None:
     if isinstance(job.outcome, Dead):
-        return job.outcome.error[:_LONGEST_ERROR]
-    if isinstance(job.outcome, RetryLater) and job.error is not None:
-        return summarise(job.error)[:_LONGEST_ERROR]
+        return job.outcome.error[:_MAX_ERROR_LENGTH]
+    if isinstance(job.outcome, RetryLater) and job.error_summary is not None:
+        return job.error_summary[:_MAX_ERROR_LENGTH]
     return job.interruption and f"Cut short, since {job.interruption.value}"
 
 

@@ -1,89 +1,123 @@
-"""Watches the clock for all that a worker holds, so that no call needs a timer of its own."""
+"""Watches leases and timeouts for a whole process, so that no call needs a timer of its own."""
 
-import asyncio
 import logging
 import math
 import time
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 
-from postroad.core.outcomes import Release
-from postroad.telemetry.logs import note
+from postroad.runtime import io_thread
+from postroad.runtime.loops import SupervisedLoop
+from postroad.telemetry.logs import log_message
 from postroad.worker.fetcher import Fetcher
 from postroad.worker.job import Interruption, Job
 from postroad.worker.local_queue import LocalQueue
+from postroad.worker.stalls import StallMonitor
 
 _TICK = 0.05
-_SLOW = 1.0
-"""When every call has run for this long, the handler is no longer the quick one we measured."""
+_SLOW_CALL = 1.0
+"""When every running call has taken this long, the prefetch was sized for a quicker handler."""
+_RENEWAL_ALLOWANCE = 1.0
+"""After a freeze, how long the broker has to say that expired leases are still ours."""
+
+
+@dataclass(frozen=True)
+class WatchedQueue:
+    """A queue, and whether its leases and locks can pass to another worker behind our back."""
+
+    queue: LocalQueue
+    fetcher: Fetcher
+    has_remote_broker: bool
+    has_remote_store: bool
 
 
 class Watchdog:
-    def __init__(
-        self,
-        feed: Fetcher,
-        intakes: Collection[LocalQueue],
-        *,
-        remote_broker: bool,
-        remote_store: bool,
-        grace: float,
-        on_stuck: Callable[[], None],
-    ) -> None:
-        self._feed = feed
-        self._intakes = intakes
-        self._remote_broker = remote_broker
-        self._remote_store = remote_store
+    """`on_stuck` is called when a call ignores its interruption for `grace` seconds."""
+
+    def __init__(self, stalls: StallMonitor, grace: float, on_stuck: Callable[[], None]) -> None:
+        self._stalls = stalls
         self._grace = grace
         self._on_stuck = on_stuck
+        self._watched: list[WatchedQueue] = []
+        self._is_ticking = False
+        self.loop = SupervisedLoop("Watching leases and timeouts", self._tick)
 
-    async def run(self) -> None:
-        while True:
-            await self._feed.holding.wait()
-            await asyncio.sleep(_TICK)
-            busy = [intake for intake in self._intakes if intake.held]
-            now = time.monotonic()
-            for intake in busy:
-                self._watch_leases(intake, now)
-                self._watch_locks(intake, now)
-                self._give_back_unwanted(intake)
-                running = [j for j in intake.held.values() if j.started_at <= now and not j.outcome]
-                self._watch_timeouts(intake, running, now)
-                self._watch_hoarding(intake, running, now)
-            if not any(self._feed.jobs()):
-                self._feed.holding.clear()
+    def watch(self, queues: Collection[WatchedQueue]) -> None:
+        self._watched += queues
 
-    def _watch_leases(self, intake: LocalQueue, now: float) -> None:
-        left = min(job.lease_ends for job in intake.held.values()) - now
-        if left < intake.options.lease * 2 / 3:
-            self._feed.renew(intake)
-        if left < 0 and self._remote_broker:
-            self._feed.lost([job.delivery for job in intake.held.values() if job.lease_ends < now])
+    def start_ticking(self) -> None:
+        """Call when jobs arrive. The watchdog rests while the process holds none."""
+        if not self._is_ticking:
+            self._is_ticking = True
+            self._stalls.resume()
+            io_thread.loop().call_later(_TICK, self.loop.wake)
 
-    def _watch_locks(self, intake: LocalQueue, now: float) -> None:
-        if self._remote_store and intake.handler.may_deduplicate:
-            self._feed.lost([job.delivery for job in intake.held.values() if job.lock_ends < now])
+    async def _tick(self) -> float | None:
+        now = time.monotonic()
+        running = {
+            watched: [job for job in watched.queue.held.values() if job.is_running(now)]
+            for watched in self._watched
+            if watched.queue.held
+        }
+        local = [job for jobs in running.values() for job in jobs if not job.in_child]
+        self._stalls.tick(now, local)
+        for watched, jobs in running.items():
+            self._watch_leases(watched, now)
+            self._release_unwanted(watched.queue)
+            self._watch_timeouts(watched.queue, jobs, now)
+            self._release_surplus(watched.queue, jobs, now)
+        # Jobs that are being settled count too, because they come back if that fails.
+        self._is_ticking = any(any(fetcher.jobs()) for fetcher in self._fetchers())
+        return _TICK if self._is_ticking else None
 
-    def _give_back_unwanted(self, intake: LocalQueue) -> None:
-        if intake.source.ack_first:  # What was acked on receipt cannot go back.
+    def _fetchers(self) -> set[Fetcher]:
+        return {watched.fetcher for watched in self._watched}
+
+    def _watch_leases(self, watched: WatchedQueue, now: float) -> None:
+        queue, jobs = watched.queue, watched.queue.held.values()
+        left = min(job.lease_ends for job in jobs) - now
+        if left < queue.options.lease * 2 / 3:
+            watched.fetcher.renew(queue)
+        if now < self._stalls.thawed_at + _RENEWAL_ALLOWANCE:
             return
-        shut = intake.is_shut
-        for job in [job for job in intake.gated if shut or job.interruption]:
-            self._feed.finish(job, Release(job.delivery))
-        while shut and (waiting := intake.next_job()):
-            self._feed.finish(waiting, Release(waiting.delivery))
+        if left < 0 and watched.has_remote_broker:
+            watched.fetcher.lost([job.delivery for job in jobs if job.lease_ends < now])
+        if watched.has_remote_store and queue.handler.may_deduplicate:
+            watched.fetcher.lost([job.delivery for job in jobs if job.lock_ends < now])
 
-    def _watch_timeouts(self, intake: LocalQueue, running: list[Job], now: float) -> None:
+    def _release_unwanted(self, queue: LocalQueue) -> None:
+        if queue.spec.ack_first:
+            return
+        is_closed = queue.is_closed
+        for job in [job for job in queue.gated if is_closed or job.interruption]:
+            job.release()
+        while is_closed and (ready := queue.next_job()):
+            ready.release()
+
+    def _watch_timeouts(self, queue: LocalQueue, running: list[Job], now: float) -> None:
+        timeout = queue.options.timeout or math.inf
         for job in running:
-            if now - job.started_at > (intake.options.timeout or math.inf):
+            if job.interruption is not None:
+                if now - job.interrupted_at > self._grace and not job.is_stuck:
+                    self._handle_stuck(job, job.interruption)
+            elif now - job.started_at > timeout and (
+                job.in_child or self._stalls.is_late(job, timeout, now)
+            ):
                 job.interrupt(Interruption.TIMEOUT, now)
-            if job.interruption and now - job.interrupted_at > self._grace and intake.taking:
-                why = job.interruption.value
-                note(logging.ERROR, job.delivery, f"The handler will not return, though {why}")
-                job.interrupted_at = math.inf
-                self._on_stuck()
 
-    def _watch_hoarding(self, intake: LocalQueue, running: list[Job], now: float) -> None:
-        if running and intake.waiting and not intake.source.ack_first:
+    def _handle_stuck(self, job: Job, why: Interruption) -> None:
+        if kill := job.kill:
+            kill()
+        elif not job.in_child:
+            job.is_stuck = True
+            self._on_stuck()
+            if why is not Interruption.STOP:
+                text = f"The handler will not return, though {why.value}"
+                log_message(logging.ERROR, job.delivery, text)
+
+    def _release_surplus(self, queue: LocalQueue, running: list[Job], now: float) -> None:
+        if running and queue.ready and not queue.spec.ack_first:
             shortest = now - max(job.started_at for job in running)
-            if shortest > _SLOW:
-                for job in intake.take_surplus(shortest):
-                    self._feed.finish(job, Release(job.delivery))
+            if shortest > _SLOW_CALL:
+                for job in queue.take_surplus(shortest):
+                    job.release()

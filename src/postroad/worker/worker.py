@@ -1,39 +1,46 @@
-"""A worker for one app: a feed, a runner per handler, a watchdog, and a place for suspects."""
+"""The worker of one app: it puts a fetcher, the gates and an executor for each queue together."""
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
-from postroad.core.breaker import CircuitBreaker
+from postroad.client.registry import Registry
+from postroad.core.envelope import Delivery
 from postroad.core.handler import Handler
 from postroad.core.log import log
 from postroad.core.outcomes import Dead, Outcome, Release, RetryLater
 from postroad.core.retry import backoff
 from postroad.core.text import counted, summarise
-from postroad.ports.broker import ConsumerFactory
-from postroad.ports.store import Store
 from postroad.runtime import io_thread
+from postroad.runtime.loops import SupervisedLoop, spawn
 from postroad.telemetry.heartbeats import QueueHeartbeat
-from postroad.telemetry.history import HistoryRecorder
-from postroad.telemetry.logs import note
-from postroad.worker.admission import Admission
-from postroad.worker.executor import ExecutionContext, cut_short, runner_for
+from postroad.telemetry.logs import log_message
+from postroad.worker.blob_finalizer import BlobFinalizer
+from postroad.worker.call import interruption_error
+from postroad.worker.context import ExecutionContext, ProcessContext
+from postroad.worker.executor import Executor, Finalizer, Gate
 from postroad.worker.fetcher import Fetcher
+from postroad.worker.gates.once import OnceGate
 from postroad.worker.gates.pause import PausePoller
+from postroad.worker.gates.rate_limit import RateLimitGate
+from postroad.worker.gates.suspects import SuspectGate
 from postroad.worker.job import Interruption, Job
 from postroad.worker.local_queue import LocalQueue
 from postroad.worker.metrics_recorder import MetricsRecorder
-from postroad.worker.process.isolation import Isolator
-from postroad.worker.process.launch import Launch
-from postroad.worker.watchdog import Watchdog
+from postroad.worker.process.child_pool import ChildPool
+from postroad.worker.process.limits import ProcessLimits
+from postroad.worker.watchdog import Watchdog, WatchedQueue
 
-_UNWIND = 1.0
+SETTLE_TIMEOUT = 3.0
+"""How long a stopping worker waits for the broker to store its last outcomes."""
+_CANCEL_TIMEOUT = 1.0
 """How long cancelled handlers get to return."""
 _EXIT_MARGIN = 1.0
-"""How long a job abandoned while it runs stays hidden, for its process to be gone."""
-_SETTLE_PATIENCE = 3.0
+"""How long an abandoned job stays hidden, so that its process is gone before it runs again."""
 
 
 class Worker:
@@ -41,151 +48,169 @@ class Worker:
 
     def __init__(
         self,
-        supplier: ConsumerFactory,
-        store: Store | None,
-        history: HistoryRecorder | None,
+        registry: Registry,
         handlers: Sequence[Handler],
-        stage: ExecutionContext,
-        *,
-        remote_store: bool,
-        grace: float,
-        on_stuck: Callable[[], None],
-        isolation: Launch | None,
+        process: ProcessContext,
+        watchdog: Watchdog,
+        children: ChildPool | None,
+        limits: ProcessLimits | None,
     ) -> None:
-        self._intakes = {h.spec.name: LocalQueue(h, self._wake_in) for h in handlers}
-        intakes = self._intakes.values()
-        self._meter = meter = MetricsRecorder(self._intakes, history)
-        self._feed = feed = Fetcher(supplier, self._intakes, stage.capacity, self._admit, meter.add)
-        self._runners = {intake: runner_for(intake, stage, feed.finish) for intake in intakes}
-        self._isolator = Isolator(isolation, feed.finish, self._run_here)
-        self._admission = Admission(
-            feed, intakes, store, start=self._start, isolate=self._isolator.add
+        connections = registry.connections()
+        broker, store = connections.connection.broker, connections.store
+        self._watchdog = watchdog
+        self._children = children
+        self.queues = {h.spec.name: self._new_queue(h, process, limits) for h in handlers}
+        queues = self.queues.values()
+        self._metrics = MetricsRecorder(self.queues, registry.producer().history)
+        self._fetcher = fetcher = Fetcher(
+            broker, self.queues, process.budget, self._accept, self._metrics.add
         )
-        self._watchdog = Watchdog(
-            feed,
-            intakes,
-            remote_broker=supplier.features.remote,
-            remote_store=remote_store,
-            grace=grace,
-            on_stuck=on_stuck,
-        )
-        self._switchboard = store and PausePoller(store, intakes, feed.wake)
-        self._tasks: list[asyncio.Task[None]] = []
-        self._giving_back: asyncio.Task[None] | None = None
+
+        # The order of these lists is the order in which a job passes them.
+        gates: list[Gate] = []
+        finalizers: list[Finalizer] = []
+        self._loops: list[SupervisedLoop] = [fetcher.loop]
+        self._blob_finalizer = connections.blobs and BlobFinalizer(connections.blobs)
+        if self._blob_finalizer:
+            finalizers.append(self._blob_finalizer)
+        if store:
+            once = OnceGate(store, fetcher.lost)
+            rate_limits = [RateLimitGate(store, queue) for queue in queues if queue.options.rate]
+            gates += [once, *rate_limits]
+            finalizers.append(once)
+            self._loops += [once.loop, *(gate.loop for gate in rate_limits)]
+        suspects = SuspectGate(children)
+        gates.append(suspects)
+        self._loops.append(suspects.loop)
+
+        context = ExecutionContext.of(registry, process)
+        self._executors = {
+            queue.name: Executor(queue, context, children, gates, finalizers, fetcher.settle)
+            for queue in queues
+        }
+        remote = broker.features.remote, connections.store_connection.broker.features.remote
+        watchdog.watch([WatchedQueue(queue, fetcher, *remote) for queue in queues])
+        self._pauses = store and PausePoller(store, queues)
+        self._is_started = False
+        self._stopping: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
-        await self._feed.connect()
-        if self._switchboard:
-            await self._switchboard.first_look()
-        parts = self._feed, self._watchdog, self._switchboard, *self._admission.gates
-        self._tasks = [asyncio.create_task(part.run()) for part in parts if part]
+        await self._fetcher.connect()
+        if self._pauses:
+            await self._pauses.start()
+        self._fetcher.start()
+        self._is_started = True
 
-    def report(self) -> dict[str, QueueHeartbeat]:
-        return {queue: self._meter.report(intake) for queue, intake in self._intakes.items()}
-
-    def circuits(self) -> dict[str, CircuitBreaker]:
-        return {queue: each.circuit for queue, each in self._intakes.items() if each.circuit}
+    def heartbeats(self) -> dict[str, QueueHeartbeat]:
+        return {name: self._metrics.heartbeat(queue) for name, queue in self.queues.items()}
 
     def trouble(self) -> str | None:
-        """Why it is not consuming all that it should. A pause or a breaker is no trouble."""
-        if self._giving_back is not None:
+        """Why it is not consuming all that it should. A pause or an open breaker is no trouble."""
+        if self._stopping is not None:
             return "It is stopping."
-        backoffs = self._feed.backoff, *(gate.backoff for gate in self._admission.gates)
-        if trouble := next(filter(None, (backoff.trouble for backoff in backoffs)), None):
-            return trouble
-        if any(task.done() for task in self._tasks):
-            return "A part of it has crashed."
-        return None if self._tasks else "It is starting."
+        troubles = [loop.backoff.trouble for loop in self._loops]
+        troubles += [self._children.trouble] if self._children else []
+        return next(filter(None, troubles), None if self._is_started else "It is starting.")
 
     async def is_drained(self, horizon: float) -> bool:
-        return await self._feed.is_drained(horizon)
+        return await self._fetcher.is_drained(horizon)
+
+    def unfinished_jobs(self) -> list[Job]:
+        return [job for job in self._fetcher.jobs() if job.outcome is None]
 
     def stop_taking(self) -> None:
-        for intake in self._intakes.values():
-            # What was acked on receipt cannot go back, so it gets the grace to run in.
-            intake.stop(keep_starting=intake.source.ack_first)
-        for job in self._isolator.stop():
-            self._feed.finish(job, Release(job.delivery))
-        self._giving_back = asyncio.create_task(_logged(self._feed.stop_fetching))
-        self._tasks.append(self._giving_back)
+        for queue in self.queues.values():
+            queue.stop()
+        self._stopping = spawn("Stopping", _logging_errors(self._fetcher.stop_fetching))
 
-    async def drain(self, deadline: Callable[[], float]) -> bool:
-        """Let handlers finish until the deadline, then cancel them. Say whether all have ended."""
-        await _until(lambda: not self._unfinished() or time.monotonic() >= deadline())
-        for job in self._unfinished():
-            if job.started_at <= time.monotonic():
-                note(logging.WARNING, job.delivery, "Still running at the end of the grace")
-            job.interrupt(Interruption.STOP, time.monotonic())
-        for intake in self._intakes.values():
-            if intake.source.ack_first:  # For the runner to dead-letter, as they cannot go back.
-                self._start(intake, list(intake.gated))
-        return await _until(lambda: not self._unfinished(), _UNWIND)
+    async def drain(self, is_out_of_time: Callable[[], bool]) -> bool:
+        """Let handlers finish while there is time, then cancel them. Returns whether all ended."""
+        await _until(lambda: not self.unfinished_jobs() or is_out_of_time())
+        now = time.monotonic()
+        for job in self.unfinished_jobs():
+            if job.is_running(now) and not job.is_stuck:
+                log_message(logging.WARNING, job.delivery, "Still running at the end of the grace")
+            job.interrupt(Interruption.STOP, now)
+            if kill := job.kill:
+                kill()
+        for name, queue in self.queues.items():
+            if queue.spec.ack_first:  # These cannot go back, so they fail and become dead letters.
+                self._executors[name].make_ready(list(queue.gated))
+        return await _until(lambda: not self.unfinished_jobs(), _CANCEL_TIMEOUT)
 
     def abandon(self) -> None:
-        """Settle what still runs. The process must exit right after `close`."""
-        for job in self._unfinished():
-            job.detour = None  # Its `once` lock stays until it lapses.
-            self._feed.finish(job, self._last_word(job))
+        """Settle the jobs that still run. The process must exit right after `close`."""
+        for job in self.unfinished_jobs():
+            # The finalizers are skipped, so that a `once` lock stays until the process has gone.
+            job.outcome = self._outcome_of_abandoned(job)
+            self._fetcher.settle(job)
 
     async def close(self) -> None:
         # A handler that was not abandoned keeps its lease for as long as it runs.
-        await _until(lambda: not self._unfinished())
-        await _until(self._has_settled, _SETTLE_PATIENCE)
-        if any(self._feed.jobs()):
-            unsettled = counted(len(list(self._feed.jobs())), "message")
-            log.warning("The broker did not answer in time, and will deliver %s again", unsettled)
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-        self._meter.catch_up()
+        await _until(lambda: not self.unfinished_jobs())
+        await _until(self._has_settled, SETTLE_TIMEOUT)
+        if unsettled := len(list(self._fetcher.jobs())):
+            text = "The broker did not answer in time, and will deliver %s again"
+            log.warning(text, counted(unsettled, "message"))
+        if self._stopping is not None:
+            self._stopping.cancel()
+        loops = [*self._loops, *([self._pauses.loop] if self._pauses else [])]
+        await asyncio.gather(*(loop.stop() for loop in loops))
+        if self._blob_finalizer:
+            self._blob_finalizer.close()
+        self._metrics.catch_up()
         with suppress(TimeoutError):
-            await asyncio.wait_for(_logged(self._feed.close), _EXIT_MARGIN / 2)
+            await asyncio.wait_for(_logging_errors(self._fetcher.close), _EXIT_MARGIN / 2)
+
+    def _new_queue(
+        self, handler: Handler, process: ProcessContext, limits: ProcessLimits | None
+    ) -> LocalQueue:
+        options = handler.options
+        if not handler.is_async and not options.isolate:
+            # There is no use in prefetching for more calls than the process has threads.
+            options = replace(options, concurrency=min(options.concurrency, process.max_threads))
+        return LocalQueue(handler, options, limits, self.fetch_in)
+
+    def fetch_in(self, seconds: float) -> None:
+        """Ask the broker for more after this long. Call from any thread."""
+        loop, wake = io_thread.loop(), self._fetcher.wake
+        if seconds:  # Timers are coarser than the clock, so this one is set a little late.
+            loop.call_soon_threadsafe(loop.call_later, seconds + 0.01, wake)
+        else:
+            loop.call_soon_threadsafe(wake)
+
+    def _accept(self, queue: str, deliveries: list[Delivery], leased_at: float) -> None:
+        self._watchdog.start_ticking()
+        self._executors[queue].accept(deliveries, leased_at)
 
     def _has_settled(self) -> bool:
-        giving_back = self._giving_back is not None and not self._giving_back.done()
-        return not giving_back and not any(self._feed.jobs())
+        is_stopping = self._stopping is not None and not self._stopping.done()
+        return not is_stopping and not any(self._fetcher.jobs())
 
-    def _unfinished(self) -> list[Job]:
-        return [job for job in self._feed.jobs() if job.outcome is None]
-
-    def _admit(self, intake: LocalQueue, jobs: list[Job]) -> None:
-        self._admission.admit(intake, jobs)
-
-    def _start(self, intake: LocalQueue, jobs: list[Job]) -> None:
-        intake.waiting += jobs
-        self._runners[intake].kick()
-
-    def _run_here(self, job: Job) -> None:
-        self._start(self._intakes[job.delivery.queue], [job])
-
-    def _wake_in(self, seconds: float) -> None:
-        """Call from any thread. A little late, since timers are coarser than the clock."""
-        loop = io_thread.loop()
-        loop.call_soon_threadsafe(loop.call_later, seconds + 0.01, self._feed.wake)
-
-    def _last_word(self, job: Job) -> Outcome:
-        delivery, options = job.delivery, self._intakes[job.delivery.queue].options
-        if job.verdict is not None:
-            return job.verdict
-        if delivery.receipt is None:
-            return Dead(delivery, summarise(cut_short(job, options)), "", attempts=1)
+    def _outcome_of_abandoned(self, job: Job) -> Outcome:
+        delivery, options = job.delivery, self.queues[job.delivery.queue].options
+        if job.dead_letter is not None:
+            return job.dead_letter
+        if not job.can_be_released:
+            return Dead(delivery, summarise(interruption_error(job, options)), "", attempts=1)
         if job.interruption is Interruption.TIMEOUT:
-            # Never Dead, which would free its key while it runs. The next holder gives it up.
-            last = delivery.attempt == options.attempts
-            wait = 0 if last else backoff(delivery.attempt, options, jitter=0)
-            return RetryLater(delivery, max(wait, _EXIT_MARGIN))
+            # A dead letter would free the key while the call still runs. So even the last attempt
+            # is retried, and the next worker finds that no attempt is left.
+            is_last = delivery.attempt == options.attempts
+            delay = 0 if is_last else backoff(delivery.attempt, options, jitter=0)
+            return RetryLater(delivery, max(delay, _EXIT_MARGIN))
         return Release(delivery, _EXIT_MARGIN)
 
 
-async def _until(condition: Callable[[], bool], patience: float = float("inf")) -> bool:
-    deadline = time.monotonic() + patience
+async def _until(condition: Callable[[], bool], timeout: float = math.inf) -> bool:
+    deadline = time.monotonic() + timeout
     while not condition() and time.monotonic() < deadline:
         await asyncio.sleep(0.01)
     return condition()
 
 
-async def _logged(step: Callable[[], Awaitable[None]]) -> None:
+async def _logging_errors(step: Callable[[], Awaitable[None]]) -> None:
     try:
         await step()
     except Exception as error:
-        log.warning("Could not take leave of the broker: %s", summarise(error))
+        log.warning("Could not disconnect cleanly from the broker: %s", summarise(error))

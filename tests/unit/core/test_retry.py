@@ -2,7 +2,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from postroad.core.options import Options, TaskOptions, read_options
-from postroad.core.retry import backoff, prefetch_depth
+from postroad.core.prefetch import prefetch_depth
+from postroad.core.retry import backoff
 
 
 def test_the_default_backoff_doubles_from_a_second_to_an_hour():

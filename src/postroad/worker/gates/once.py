@@ -1,155 +1,153 @@
-"""`once`: a job runs only under the lock on its name, and not at all if that name is done."""
+"""`once`: a job runs only while it holds the lock on its name, and never if that name is done."""
 
-import asyncio
 import logging
 import math
 import time
-from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from postroad.core.envelope import new_id
+from postroad.core.envelope import Delivery, new_id
 from postroad.core.log import log
 from postroad.core.message import Once
 from postroad.core.outcomes import Ack
 from postroad.ports.store import LockResult, Store
-from postroad.runtime import io_thread
-from postroad.runtime.backoff import Backoff
-from postroad.telemetry.logs import note
-from postroad.worker.fetcher import Fetcher
+from postroad.runtime.loops import SupervisedLoop
+from postroad.telemetry.logs import log_message
 from postroad.worker.job import Job
 from postroad.worker.local_queue import LocalQueue
 
-_LOOK_EVERY = 0.1
+_POLL_INTERVAL = 0.1
 
-_Entry = tuple[LocalQueue, Job]
+
+class _Entry(NamedTuple):
+    job: Job
+    once: Once
+    queue: LocalQueue
+    proceed: Callable[[list[Job]], None]
 
 
 class OnceGate:
-    """Serves all of a worker's queues, with one round trip to the store for many jobs."""
+    """A gate that takes the lock, and a finalizer that records the work as done and unlocks.
 
-    def __init__(
-        self, store: Store, feed: Fetcher, onward: Callable[[LocalQueue, list[Job]], None]
-    ) -> None:
+    It serves all of a worker's queues, with one round trip to the store for many jobs.
+    """
+
+    def __init__(self, store: Store, on_lost: Callable[[Sequence[Delivery]], None]) -> None:
         self._store = store
-        self._feed = feed
-        self._onward = onward
+        self._on_lost = on_lost
         self._owner = new_id()
-        self._loop = io_thread.loop()
-        self.backoff = Backoff("Checking the store for duplicates")
-        self._wakeup = asyncio.Event()
-        self._roused = False
+        self.loop = SupervisedLoop("Checking the store for duplicates", self._step)
         self._arrived: list[_Entry] = []
         self._blocked: list[_Entry] = []
-        self._look_again_at = 0.0
+        """Jobs whose lock is held by a duplicate that is running, here or in another worker."""
+        self._retry_blocked_at = 0.0
         self._locked: dict[str, _Entry] = {}
+        self._finished: deque[tuple[_Entry, Callable[[Job], None]]] = deque()
 
-    def admit(self, intake: LocalQueue, jobs: list[Job]) -> None:
-        self._arrived += ((intake, job) for job in jobs)
-        self._wakeup.set()
+    def applies_to(self, queue: LocalQueue) -> bool:
+        return queue.handler.may_deduplicate
 
-    async def run(self) -> None:
-        while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_LOOK_EVERY if self._locked or self._blocked else None):
-                    await self._wakeup.wait()
-            self._wakeup.clear()
-            self._roused = False
-            try:
-                await self._unlock_finished()
-                await self._lock()
-            except Exception as error:
-                await self.backoff.wait(error)
-                self._wakeup.set()
-            else:
-                self.backoff.reset()
+    def admit(
+        self, queue: LocalQueue, jobs: list[Job], proceed: Callable[[list[Job]], None]
+    ) -> None:
+        for job in jobs:
+            job.message._once = queue.handler.once(job.delivery.envelope)
+        self._arrived += (
+            _Entry(j, once, queue, proceed) for j in jobs if (once := j.message._once)
+        )
+        self.loop.wake()
+        # On a cron task without `once`, only the ticks are deduplicated.
+        if others := [job for job in jobs if job.message._once is None]:
+            proceed(others)
 
-    def _on_finish(self, _: Job) -> None:
-        if not self._roused:
-            self._roused = True
-            self._loop.call_soon_threadsafe(self._wakeup.set)
+    def finalize(self, job: Job, proceed: Callable[[Job], None]) -> None:
+        """The record comes before the ack. Otherwise a crash between them would forget the work."""
+        entry = job.message._once and self._locked.get(job.message._once.name)
+        if entry and entry.job is job:
+            self._finished.append((entry, proceed))
+            self.loop.wake_threadsafe()
+        else:
+            proceed(job)
+
+    async def _step(self) -> float | None:
+        await self._unlock_finished()
+        await self._lock()
+        return _POLL_INTERVAL if self._locked or self._blocked else None
 
     async def _unlock_finished(self) -> None:
-        """The record comes before the ack: the other way round, a crash would forget the work."""
-        # Without its detour a job was abandoned while it runs, and its lock must be left to lapse.
-        ended = {name: job for name, (_, job) in self._locked.items() if job.outcome and job.detour}
-        if ended:
-            await self._store.unlock(self._owner, {n: _keep(job) for n, job in ended.items()})
-            self._look_again_at = 0
-        for name, job in ended.items():
-            del self._locked[name]
-            self._feed.settle(job)
+        if finished := list(self._finished):
+            done_for = {
+                entry.once.name: entry.once.keep if isinstance(entry.job.outcome, Ack) else None
+                for entry, _ in finished
+            }
+            await self._store.unlock(self._owner, done_for)
+            self._retry_blocked_at = 0
+        for entry, proceed in finished:
+            self._finished.popleft()
+            self._locked.pop(entry.once.name, None)
+            proceed(entry.job)
 
     async def _lock(self) -> None:
+        """Renew the locks that are due, and ask for those of waiting jobs, in one request."""
         now = time.monotonic()
-        if now >= self._look_again_at:
+        if now >= self._retry_blocked_at:
             self._arrived, self._blocked = self._blocked + self._arrived, []
-            self._look_again_at = now + _LOOK_EVERY
+            self._retry_blocked_at = now + _POLL_INTERVAL
+            # A job that was abandoned skipped this finalizer. Its lock is left to expire.
+            self._locked = {n: e for n, e in self._locked.items() if not e.job.is_finalized}
         asking = {
-            name: (intake, job)
-            for name, (intake, job) in self._locked.items()
-            if job.lock_ends - now < intake.options.lease * 2 / 3
+            name: entry
+            for name, entry in self._locked.items()
+            if entry.job.lock_ends - now < entry.queue.options.lease * 2 / 3
         }
         arrived, self._arrived = self._arrived, []
-        for intake, job in arrived:
-            name = _once(job).name
-            if job.outcome is None and name not in self._locked and name not in asking:
-                asking[name] = intake, job
-            elif job.outcome is None:
-                self._blocked.append((intake, job))
+        for entry in arrived:
+            name = entry.once.name
+            if entry.job.outcome is None and name not in self._locked and name not in asking:
+                asking[name] = entry
+            elif entry.job.outcome is None:
+                self._blocked.append(entry)
         if asking:
             try:
-                leases = {name: intake.options.lease for name, (intake, _) in asking.items()}
-                answers = await self._store.lock(self._owner, leases)
-            except Exception:
-                self._arrived += (
-                    entry for name, entry in asking.items() if name not in self._locked
-                )
+                leases = {name: entry.queue.options.lease for name, entry in asking.items()}
+                results = await self._store.lock(self._owner, leases)
+            except BaseException:
+                self._arrived += (e for name, e in asking.items() if name not in self._locked)
                 raise
-            self._take_answers(dict(zip(asking.values(), answers, strict=True)), asked_at=now)
-        self._make_room_beside_blocked({intake for intake, _ in arrived})
+            self._apply(list(zip(asking.values(), results, strict=True)), asked_at=now)
+        blocked = Counter(entry.queue for entry in self._blocked)
+        for queue in {entry.queue for entry in arrived}:
+            queue.set_blocked(self, blocked[queue])
 
-    def _take_answers(self, answers: dict[_Entry, LockResult], asked_at: float) -> None:
-        cleared: dict[LocalQueue, list[Job]] = {}
-        for (intake, job), answer in answers.items():
-            name = _once(job).name
-            if answer is LockResult.OURS:
-                job.lock_ends = asked_at + intake.options.lease
-            if name in self._locked:
-                self._take_renewal(job, answer)
-            elif answer is LockResult.BUSY:
-                self._blocked.append((intake, job))
-            elif answer is LockResult.DONE:
+    def _apply(self, results: list[tuple[_Entry, LockResult]], asked_at: float) -> None:
+        admitted = defaultdict(list)
+        for entry, result in results:
+            job = entry.job
+            if result is LockResult.OURS:
+                job.lock_ends = asked_at + entry.queue.options.lease
+            if entry.once.name in self._locked:
+                self._apply_renewal(job, result)
+            elif result is LockResult.BUSY:
+                self._blocked.append(entry)
+            elif result is LockResult.DONE:
                 if log.isEnabledFor(logging.DEBUG):
-                    note(logging.DEBUG, job.delivery, "Skipped as a duplicate")
-                _once(job).is_duplicate = True
-                self._feed.finish(job, Ack(job.delivery))
+                    log_message(logging.DEBUG, job.delivery, "Skipped as a duplicate")
+                entry.once.is_duplicate = True
+                job.finish(Ack(job.delivery))
             else:
-                # Even if it was given back meanwhile, since its lock must be freed.
-                self._locked[name] = intake, job
-                job.detour = self._on_finish
-                cleared.setdefault(intake, []).append(job)
-        for intake, jobs in cleared.items():
-            self._onward(intake, [job for job in jobs if job.outcome is None])
+                self._locked[entry.once.name] = entry
+                if job.outcome is None:
+                    admitted[entry.proceed].append(job)
+                else:  # The job went back while we were asking, so its lock must be freed.
+                    self._finished.append((entry, lambda _: None))
+                    self.loop.wake()
+        for proceed, jobs in admitted.items():
+            proceed(jobs)
 
-    def _take_renewal(self, job: Job, answer: LockResult) -> None:
-        if answer is LockResult.BUSY:
-            self._feed.lost([job.delivery])
-        elif answer is LockResult.DONE:  # By its own transaction, which now keeps duplicates out.
+    def _apply_renewal(self, job: Job, result: LockResult) -> None:
+        if result is LockResult.BUSY:
+            self._on_lost([job.delivery])
+        elif result is LockResult.DONE:
+            # The job's own transaction has written the record, which now keeps duplicates out.
             job.lock_ends = math.inf
-
-    def _make_room_beside_blocked(self, intakes: set[LocalQueue]) -> None:
-        counts = Counter(intake for intake, _ in self._blocked)
-        for intake in intakes:
-            if intake.duplicates != counts[intake]:
-                intake.duplicates = counts[intake]
-                self._feed.wake()
-
-
-def _once(job: Job) -> Once:
-    assert job.message._once is not None
-    return job.message._once
-
-
-def _keep(job: Job) -> float | None:
-    return _once(job).keep if isinstance(job.outcome, Ack) else None

@@ -1,46 +1,38 @@
-"""Keeps a worker in step with the fleet's pauses."""
+"""`postroad pause`: following the store's list of paused queues."""
 
 import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
 
 from postroad.core.log import log
 from postroad.ports.store import PAUSES, Store
-from postroad.runtime.backoff import Backoff
+from postroad.runtime import io_thread
+from postroad.runtime.loops import SupervisedLoop
 from postroad.worker.local_queue import LocalQueue
 
-_LOOK_EVERY = 0.5
-_FIRST_LOOK_PATIENCE = 3.0
+FIRST_POLL_TIMEOUT = 3.0
+_POLL_INTERVAL = 0.5
 
 
 class PausePoller:
-    def __init__(
-        self, store: Store, intakes: Collection[LocalQueue], wake: Callable[[], None]
-    ) -> None:
+    """Sets `is_paused` on each queue. A paused queue fetches nothing, and starts no job."""
+
+    def __init__(self, store: Store, queues: Collection[LocalQueue]) -> None:
         self._store = store
-        self._intakes = {intake.source.spec.name: intake for intake in intakes}
-        self._wake = wake
-        self._backoff = Backoff("Checking the store for paused queues")
+        self._queues = queues
+        self.loop = SupervisedLoop("Checking the store for paused queues", self._poll)
 
-    async def first_look(self) -> None:
-        """Before any message is taken. Yet a store that is down must not stop every queue."""
+    async def start(self) -> None:
+        """Poll once before any message is taken. A store that is down delays that only briefly."""
         with suppress(Exception):
-            await asyncio.wait_for(self._read_pauses(), _FIRST_LOOK_PATIENCE)
+            await asyncio.wait_for(self._poll(), FIRST_POLL_TIMEOUT)
+        io_thread.loop().call_later(_POLL_INTERVAL, self.loop.wake)
 
-    async def run(self) -> None:
-        while True:
-            await asyncio.sleep(_LOOK_EVERY)
-            try:
-                await self._read_pauses()
-            except Exception as error:
-                await self._backoff.wait(error)
-            else:
-                self._backoff.reset()
-
-    async def _read_pauses(self) -> None:
+    async def _poll(self) -> float:
         paused = (await self._store.marks(PAUSES)).values
-        for queue, intake in self._intakes.items():
-            if intake.paused != (queue in paused):
-                intake.paused = queue in paused
-                log.info("%s is %s", queue, "paused" if intake.paused else "resumed")
-                self._wake()
+        for queue in self._queues:
+            if queue.is_paused != (queue.name in paused):
+                queue.is_paused = queue.name in paused
+                log.info("%s is %s", queue.name, "paused" if queue.is_paused else "resumed")
+                queue.fetch_in(0)
+        return _POLL_INTERVAL

@@ -1,72 +1,70 @@
-"""`rate`: each job starts at a turn of its own, which the store hands out across all workers."""
+"""`rate`: the store hands out evenly spaced start times to all workers, and each job needs one."""
 
 import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
 
-from postroad.core.retry import RATE_HORIZON
+from postroad.core.prefetch import RATE_HORIZON
 from postroad.ports.store import Store
-from postroad.runtime.backoff import Backoff
+from postroad.runtime.loops import SupervisedLoop
 from postroad.worker.job import Job
 from postroad.worker.local_queue import LocalQueue
 
-_LONGEST_NAP = 1.0
+_MAX_SLEEP = 1.0
+_WHILE_SLOTS_ARE_BUSY = 0.002
 
 
-class RateGate:
-    """Takes a moment's worth of turns at a time, so a high rate needs few round trips."""
+class RateLimitGate:
+    """Limits one queue. It reserves several starts at once, so a high rate needs few requests."""
 
-    def __init__(
-        self, store: Store, intake: LocalQueue, onward: Callable[[LocalQueue, list[Job]], None]
-    ) -> None:
-        assert intake.options.rate is not None
+    def __init__(self, store: Store, queue: LocalQueue) -> None:
+        assert queue.options.rate is not None
         self._store = store
-        self._intake = intake
-        self._onward = onward
-        self._queue = intake.source.spec.name
-        self._interval = 1 / intake.options.rate
-        self.backoff = Backoff(f"Asking the store for the rate limit of {self._queue}")
+        self._queue = queue
+        self._interval = 1 / queue.options.rate
         self._jobs: deque[Job] = deque()
-        self._arrived = asyncio.Event()
+        activity = f"Asking the store for the rate limit of {queue.name}"
+        self.loop = SupervisedLoop(activity, self._step)
 
-    def admit(self, jobs: list[Job]) -> None:
+    def applies_to(self, queue: LocalQueue) -> bool:
+        return queue is self._queue
+
+    def admit(
+        self, queue: LocalQueue, jobs: list[Job], proceed: Callable[[list[Job]], None]
+    ) -> None:
+        self._proceed = proceed
         self._jobs += jobs
-        self._arrived.set()
+        self.loop.wake()
 
-    async def run(self) -> None:
-        while True:
-            self._jobs = deque(job for job in self._jobs if _is_waiting(job))
-            if not self._jobs:
-                self._arrived.clear()
-                await self._arrived.wait()
-            elif not self._intake.has_free_slot():
-                # Turns saved up behind busy handlers would all be used at once.
-                await asyncio.sleep(0.002)
-            else:
-                await self._take_turns()
+    async def _step(self) -> float | None:
+        self._jobs = deque(filter(_is_waiting, self._jobs))
+        if not self._jobs:
+            return None
+        if not self._queue.has_free_slot():
+            # Jobs admitted now would pile up behind the busy handlers, and then start in a burst.
+            return _WHILE_SLOTS_ARE_BUSY
+        reserved = await self._store.reserve(
+            self._queue.name, len(self._jobs), self._interval, RATE_HORIZON
+        )
+        if reserved.count:
+            await self._admit_evenly(reserved.count, first_at=time.monotonic() + reserved.wait)
+        else:
+            await asyncio.sleep(min(reserved.wait, _MAX_SLEEP))
+        self.loop.wake()
+        return None
 
-    async def _take_turns(self) -> None:
-        try:
-            slots = await self._store.reserve(
-                self._queue, len(self._jobs), self._interval, RATE_HORIZON
-            )
-        except Exception as error:
-            await self.backoff.wait(error)
-            return
-        self.backoff.reset()
-        first_at = time.monotonic() + slots.wait
-        if not slots.count:
-            await asyncio.sleep(min(slots.wait, _LONGEST_NAP))
+    async def _admit_evenly(self, count: int, first_at: float) -> None:
         used = 0
-        while used < slots.count:
+        while used < count:
             await asyncio.sleep(max(first_at + used * self._interval - time.monotonic(), 0.001))
-            late = time.monotonic() - first_at
-            if late > RATE_HORIZON + _LONGEST_NAP:  # We were suspended, and the turns are stale.
+            elapsed = time.monotonic() - first_at
+            if elapsed > RATE_HORIZON + _MAX_SLEEP:  # We were suspended, so the starts are stale.
                 return
-            due = max(used, min(slots.count, int(late // self._interval) + 1))
+            due = max(used, min(count, int(elapsed // self._interval) + 1))
             jobs = [self._jobs.popleft() for _ in range(due - used)]
-            self._onward(self._intake, [job for job in jobs if _is_waiting(job)])
+            self._proceed(list(filter(_is_waiting, jobs)))
+            self._queue.fetch_in(0)  # A limited queue fetches only as fast as this gate empties.
             used = due
 
 

@@ -1,4 +1,4 @@
-"""Work that a worker does for the whole fleet, beside handling messages."""
+"""What all maintenance tasks share: a supervised loop, and leader election."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -8,62 +8,58 @@ from contextlib import asynccontextmanager, suppress
 from postroad.core.envelope import new_id
 from postroad.core.errors import Unavailable
 from postroad.ports.store import LockResult, Store
-from postroad.runtime.backoff import Backoff
+from postroad.runtime.loops import SupervisedLoop, spawn
 
-_LEASE = 5.0
+LEADER_LEASE = 5.0
 
 
 class MaintenanceTask(ABC):
+    """Work that every worker repeats in the background, beside handling messages."""
+
     def __init__(self, activity: str) -> None:
-        self._backoff = Backoff(activity)
+        self.loop = SupervisedLoop(activity, self.step)
         self._owner = new_id()
 
     @abstractmethod
     async def step(self) -> float:
-        """Do what is due, and say how long to wait before the next look."""
+        """Do what is due, and return the seconds until the next step."""
 
     @abstractmethod
     async def is_done(self) -> bool:
-        """Whether a burst may end."""
-
-    async def run(self) -> None:
-        while True:
-            try:
-                wait = await self.step()
-            except Exception as error:
-                await self._backoff.wait(error)
-            else:
-                self._backoff.reset()
-                await asyncio.sleep(wait)
+        """Whether it has no work left that `--burst` must wait for."""
 
     @asynccontextmanager
-    async def _elected(self, store: Store, name: str) -> AsyncIterator[bool]:
-        """Whether this worker is the one to act. The block is cut short if it ceases to be."""
+    async def _leadership(self, store: Store, name: str) -> AsyncIterator[bool]:
+        """Try to become the one worker that acts, and yield whether we are.
 
-        async def hold() -> bool:
-            asked_at = loop.time()
-            if await store.lock(self._owner, {name: _LEASE}) != [LockResult.OURS]:
+        If the lock cannot be renewed in time, the block is cancelled and `Unavailable` is raised.
+        """
+
+        async def lock() -> bool:
+            asked_at = asyncio.get_running_loop().time()
+            if await store.lock(self._owner, {name: LEADER_LEASE}) != [LockResult.OURS]:
                 return False
-            term.reschedule(asked_at + _LEASE)
+            term.reschedule(asked_at + LEADER_LEASE)
             return True
 
-        async def renew() -> None:
+        async def keep_renewing() -> None:
             while True:
-                await asyncio.sleep(_LEASE / 4)
-                with suppress(Exception):  # Then the term simply runs out.
-                    await hold()
+                await asyncio.sleep(LEADER_LEASE / 4)
+                with suppress(Exception):  # If every renewal fails, the term runs out.
+                    await lock()
 
-        loop = asyncio.get_running_loop()
         try:
             async with asyncio.timeout(None) as term:
-                if not await hold():
+                if not await lock():
                     yield False
                     return
-                renewing = asyncio.create_task(renew())
+                renewing = spawn(f"Renewing the lock on {name}", keep_renewing())
                 try:
                     yield True
                 finally:
                     renewing.cancel()
         except TimeoutError:
+            if not term.expired():
+                raise
             raise Unavailable(f"The lock on {name} could not be renewed in time.") from None
         await store.unlock(self._owner, {name: None})

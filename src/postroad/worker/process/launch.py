@@ -1,113 +1,185 @@
-"""Starting a worker process, and the pipes between it and its parent.
+"""Starting one of Postroad's processes, and the pipes between it and its parent.
 
-The parent writes frames to the child's stdin: first a `Launch`, later an empty frame to ask for a
-clean stop. When the pipe closes the parent is gone, which is how no child outlives it.
+The parent sends commands to the process's stdin, beginning with a `Launch`. The process answers on
+a pipe of its own. When stdin closes, the parent has gone, and so no process outlives its parent.
 """
 
 import os
+import pickle
 import subprocess
 import sys
+import threading
 from contextlib import suppress
-from enum import IntEnum
+from enum import Enum, IntEnum
 from pathlib import Path
-from typing import IO
+from typing import Any
+from weakref import WeakSet
 
-import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from postroad.core.urls import ConnectionURLs
+from postroad.worker.process import programs
 
 DEFAULT_GRACE = 25.0
 
+CAN_PASS_PIPES = hasattr(os, "fork")
+"""Whether a new process can inherit a pipe besides its standard streams. On Windows it cannot."""
 
-class Exit(IntEnum):
+
+class ExitCode(IntEnum):
     """Codes that a handler's own `os._exit` is unlikely to use. Any other counts as a death."""
 
     CANNOT_START = 78
     DRAINED = 79
 
 
+class Command(Enum):
+    """From a parent."""
+
+    STOP = "finish the running calls within the grace, and exit"
+    RETIRE = "a successor has taken over, so finish the running calls and exit"
+
+
+class Notice(Enum):
+    """To a parent."""
+
+    READY = "the apps are loaded and the lifespans have started"
+    NEEDS_SUCCESSOR = "this process should be replaced"
+
+
 class Launch(Struct, frozen=True):
+    """What a new process should load and do."""
+
     targets: list[str]
     """Apps, as MODULE:APP."""
     import_path: list[str]
     modules: list[str] = []
     """More to import, where an app's own module does not import all its handlers."""
     addresses: ConnectionURLs = ConnectionURLs()
-    """Those given override the apps' own."""
+    """Those that are given override the apps' own."""
     only: list[str] = []
+    excluded: list[str] = []
     burst: bool = False
     grace: float = DEFAULT_GRACE
-    isolated: bool = False
-    """Take deliveries from the parent, and answer on stdout."""
+    threads: int | None = None
+    max_messages: int | None = None
+    max_memory: int | None = None
     json_logs: bool = False
-    pulse_pipe: int | None = None
-    """The descriptor on which the supervisor listens for metrics."""
-    measures: bool = False
-    """Whether this is the process that measures the queues for them."""
+    reports_metrics: bool = False
+    measures_queues: bool = False
+    """Counting a queue's messages can be costly, so only one of the processes does it."""
+    reply_descriptor: int | None = None
+    """Where the process answers. `Subprocess` sets this, and 1 means that it must use stdout."""
 
 
-class Child:
-    def __init__(self, launch: Launch) -> None:
-        # -P: a user's queue.py or email.py must not shadow the standard library's for us.
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "postroad.worker.process.main"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE if launch.isolated else None,
-            pass_fds=[] if launch.pulse_pipe is None else [launch.pulse_pipe],
-        )
-        # Through the pipe, since a command line would show the broker's password to all.
-        self.tell(msgspec.msgpack.encode(launch))
+class Pipe:
+    """One end of a pipe that carries pickled objects between two of our own processes."""
 
-    def tell(self, frame: bytes) -> None:
-        assert self.process.stdin is not None
-        with suppress(OSError, ValueError):  # It is dead, which its owner finds out by waiting.
-            write_frame(self.process.stdin, frame)
+    def __init__(self, descriptor: int, mode: str) -> None:
+        os.set_inheritable(descriptor, False)
+        self._file = os.fdopen(descriptor, mode)
+        self._descriptor: int | None = descriptor
+        self._lock = threading.Lock()
+        _pipes.add(self)
 
-    def hear(self) -> bytes | None:
-        assert self.process.stdout is not None
-        return read_frame(self.process.stdout)
+    def send(self, value: object) -> None:
+        """A dead peer is no error here. Its owner finds out when it waits for the process."""
+        data = pickle.dumps(value)
+        with self._lock, suppress(OSError, ValueError):
+            self._file.write(data)
+            self._file.flush()
 
-    def ask_to_stop(self) -> None:
-        self.tell(b"")
+    def receive(self) -> Any:
+        """The next object, or None once the other side has gone."""
+        try:
+            return pickle.load(self._file)
+        except (EOFError, pickle.UnpicklingError, ValueError):  # ValueError: we closed the pipe.
+            return None
 
-    def hang_up(self) -> None:
-        """Make it stop as if its parent had died: almost at once."""
-        assert self.process.stdin is not None
+    def close(self) -> None:
+        self._descriptor = None
         with suppress(OSError):
-            self.process.stdin.close()
+            self._file.close()
 
-    def reap(self) -> int:
-        self.hang_up()
+
+_pipes: WeakSet[Pipe] = WeakSet()
+
+
+def _disconnect_inherited_pipes() -> None:
+    """A handler's fork must not keep our pipes open, or a death would go unnoticed."""
+    for pipe in list(_pipes):
+        if pipe._descriptor is not None:
+            null = os.open(os.devnull, os.O_RDWR)
+            os.dup2(null, pipe._descriptor, inheritable=False)
+            os.close(null)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disconnect_inherited_pipes)
+
+
+class Subprocess:
+    """A worker process or a child process, as its parent sees it."""
+
+    def __init__(self, module: str, launch: Launch, *, needs_replies: bool) -> None:
+        """Without `needs_replies`, a system that cannot pass pipes leaves `replies` as None."""
+        open_missing_standard_streams()
+        self._marker, environment = programs.new_marker()
+        their_stdin, our_commands = os.pipe()
+        self.commands = Pipe(our_commands, "wb")
+        self.replies: Pipe | None = None
+        their_replies = None
+        try:
+            if CAN_PASS_PIPES or needs_replies:
+                our_replies, their_replies = os.pipe()
+                self.replies = Pipe(our_replies, "rb")
+            # With -P, a user's queue.py or email.py cannot hide the standard library's from us.
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", f"{__package__}.{module}"],
+                env=environment,
+                stdin=their_stdin,
+                stdout=None if CAN_PASS_PIPES else their_replies,
+                pass_fds=[their_replies] if CAN_PASS_PIPES and their_replies else [],
+            )
+        finally:
+            for descriptor in (their_stdin, their_replies):
+                if descriptor is not None:
+                    os.close(descriptor)
+        self.pid = self.process.pid
+        # The launch goes through the pipe, because anyone can read a command line's passwords.
+        descriptor = their_replies if CAN_PASS_PIPES or their_replies is None else 1
+        self.commands.send(replace(launch, reply_descriptor=descriptor))
+
+    def kill(self, call_started_at: float | None = None) -> None:
+        """End the process, if it still runs, and the programs that it started."""
+        root = self.pid if self.process.poll() is None else None
+        programs.kill(self._marker, root, call_started_at)
+        self.process.kill()
+
+    def wait(self) -> int:
+        """Wait for the exit, close the pipes, and return the exit code."""
         code = self.process.wait()
-        if self.process.stdout is not None:
-            self.process.stdout.close()
+        self.commands.close()
+        if self.replies is not None:
+            self.replies.close()
         return code
 
 
+def open_missing_standard_streams() -> None:
+    """If stdin, stdout or stderr is closed, a pipe or a socket would take its number."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
 def import_path() -> list[str]:
-    """Where users expect their modules to be found: here first."""
-    return [str(Path.cwd()), *sys.path]
+    """Where users expect their modules to be found: in the working directory first."""
+    try:
+        return [str(Path.cwd()), *sys.path]
+    except FileNotFoundError:  # A deploy has deleted the directory.
+        return list(sys.path)
 
 
 def describe_exit(code: int) -> str:
     return f"signal {-code}" if code < 0 else f"exit code {code}"
-
-
-def write_frame(pipe: IO[bytes], frame: bytes) -> None:
-    pipe.write(len(frame).to_bytes(4) + frame)
-    pipe.flush()
-
-
-def read_frame(pipe: IO[bytes]) -> bytes | None:
-    """The next frame, or None once the other side has gone."""
-    header = pipe.read(4)
-    frame = pipe.read(int.from_bytes(header))
-    return frame if len(header) == 4 and len(frame) == int.from_bytes(header) else None
-
-
-def take_over(descriptor: int, mode: str, replacement: int) -> IO[bytes]:
-    """Keep a standard stream for ourselves, where handlers and their children cannot touch it."""
-    pipe = os.fdopen(os.dup(descriptor), mode)
-    os.dup2(replacement, descriptor)
-    return pipe

@@ -1,187 +1,178 @@
-"""One worker process, from its `Launch` to its exit code.
+"""One worker process, from its launch to its exit code.
 
-Async handlers own the main thread and may block it, so the I/O thread conducts the stop.
+Async handlers own the main thread and may block it, so the I/O thread manages the stop.
 """
 
 import asyncio
 import faulthandler
-import gc
-import logging
-import os
-import signal
 import sys
 import threading
-import traceback
 from concurrent.futures import Future
 from contextlib import suppress
-from importlib import import_module
-from typing import IO, NoReturn
 
-import msgspec
-from msgspec.structs import replace
-
-from postroad.client.registry import Registry
-from postroad.core.errors import PostroadError
 from postroad.core.log import log
-from postroad.core.text import printable
 from postroad.runtime import io_thread
-from postroad.telemetry.logs import log_to_stderr
+from postroad.runtime.loops import SupervisedLoop
+from postroad.runtime.threads import run_blocking
 from postroad.worker.group import WorkerGroup
-from postroad.worker.loading import load_registry, select_handlers
-from postroad.worker.maintenance.heartbeat import Uplink
-from postroad.worker.process.launch import Exit, Launch, read_frame, take_over
-from postroad.worker.process.parent import Parent
+from postroad.worker.process import programs, startup
+from postroad.worker.process.child_pool import ChildPool
+from postroad.worker.process.launch import Command, ExitCode, Launch, Notice, Pipe
+from postroad.worker.process.limits import SUCCESSOR_WAIT, ProcessLimits
+from postroad.worker.process.status import StatusReporter
 
 _ORPHAN_GRACE = 1.0
-_TEARDOWN_PATIENCE = 2.0
-"""How long lifespans get to end while a handler is stuck, perhaps on their very loop."""
 _ORPHAN_LIFETIME = 10.0
+_TEARDOWN_TIMEOUT = 2.0
+"""How long lifespans get to end while a handler is stuck, since it may be blocking their loop."""
 
 
-class Process:
-    def __init__(self, launch: Launch, parent: Parent | None) -> None:
+class WorkerProcess:
+    """Runs a `WorkerGroup`, and follows the supervisor's commands."""
+
+    def __init__(self, launch: Launch, replies: Pipe | None) -> None:
         self._launch = launch
-        self._parent = parent
+        self._status = replies and StatusReporter(replies)
         self._io = io_thread.loop()
+        self._group: WorkerGroup | None = None
         self._stopping = asyncio.Event()
+        self._grace: float | None = None
+        self._needs_successor = False
         self._may_tear_down: Future[None] = Future()
         self._torn_down = threading.Event()
-        self._crew: WorkerGroup | None = None
+        self._guard = SupervisedLoop("Guarding against a freeze", self._guard_against_freezing)
         self._exit_code = 0
 
-    def load(self) -> None:
+    def run(self, loop: asyncio.AbstractEventLoop) -> int:
         launch = self._launch
-        sys.path[:] = launch.import_path
-        # Also for apps that only send, and for handlers' own children.
-        for place, url in vars(launch.addresses).items():
-            if url:
-                os.environ[f"POSTROAD_{place.upper()}"] = url
-        registries = list(dict.fromkeys(map(load_registry, launch.targets)))
-        for module in launch.modules:
-            import_module(module)
-        for registry in registries:
-            registry.override(launch.addresses)
-        self._handlers = select_handlers(registries, launch.only)
-        self._crew = WorkerGroup(self._handlers, launch.grace)
-
-    def listen(self, commands: IO[bytes]) -> None:
-        while (frame := read_frame(commands)) is not None:
-            if frame and self._parent:
-                self._io.call_soon_threadsafe(self._parent.receive, frame)
-            else:
-                self.stop()
-        self._io.call_soon_threadsafe(self._hurry)
-        # No one is left to kill us if an import, a lifespan or a user's thread will not end.
-        threading.Event().wait(_ORPHAN_LIFETIME)
-        _exit_now(1)
-
-    def stop(self) -> None:
-        self._io.call_soon_threadsafe(self._stopping.set)
-
-    def _hurry(self) -> None:
-        if self._crew is not None:
-            # A suspect's lease died with the parent, so it must not run on.
-            self._crew.limit_grace(0 if self._parent else _ORPHAN_GRACE)
-        self._stopping.set()
-
-    async def serve(self) -> int:
-        assert self._crew is not None
-        async with self._crew.lifespans():
-            conducting = io_thread.submit(self._conduct(self._crew))
-            await asyncio.wrap_future(self._may_tear_down)
-        self._torn_down.set()
-        await asyncio.wrap_future(conducting)
+        self._handlers = startup.load_handlers(launch)
+        has_limits = launch.max_messages or launch.max_memory
+        self._group = group = WorkerGroup(
+            self._handlers,
+            launch.grace,
+            children=ChildPool(launch, self._handlers),
+            limits=self._limits() if has_limits else None,
+            max_threads=launch.threads,
+            on_stuck=lambda: self._ask_for_successor("a thread cannot be killed"),
+        )
+        serving = loop.create_task(self._serve(group))
+        startup.run_loop_until(loop, serving)
+        serving.result()
         return self._exit_code
 
-    async def _conduct(self, crew: WorkerGroup) -> None:
-        uplink = self._uplink(crew)
-        pulsing = uplink and asyncio.create_task(uplink.run())
-        working = asyncio.create_task(self._work(crew))
+    def listen(self, commands: Pipe) -> None:
+        while (command := commands.receive()) is not None:
+            self.stop(self._launch.grace if command is Command.STOP else None)
+        self.stop(_ORPHAN_GRACE)
+        # The supervisor has gone. Nobody is left to kill us if an import or a thread never ends.
+        threading.Event().wait(_ORPHAN_LIFETIME)
+        programs.kill_own(None)
+        startup.exit_now(1)
+
+    def stop(self, grace: float | None) -> None:
+        """Stop from any thread. With a grace of None, running calls take as long as they need."""
+
+        def begin() -> None:
+            if grace is not None:
+                self._grace = grace if self._grace is None else min(grace, self._grace)
+                if self._group is not None:
+                    self._group.limit_grace(grace)
+            self._stopping.set()
+
+        self._io.call_soon_threadsafe(begin)
+
+    async def _serve(self, group: WorkerGroup) -> None:
+        """On the main thread."""
+        async with group.lifespans():
+            managing = io_thread.submit(self._manage(group))
+            await startup.despite_cancellation(self._may_tear_down)
+        self._torn_down.set()
+        await startup.despite_cancellation(managing)
+
+    async def _manage(self, group: WorkerGroup) -> None:
+        """On the I/O thread."""
+        working = asyncio.create_task(self._work(group))
         working.add_done_callback(lambda _: self._stopping.set())
-        await self._stopping.wait()
-        working.cancel()
-        if await crew.drain():
-            await crew.close()
-            await crew.sign_off()
-            self._may_tear_down.set_result(None)
-        else:
-            self._may_tear_down.set_result(None)
-            await asyncio.to_thread(self._torn_down.wait, _TEARDOWN_PATIENCE)
-            await crew.sign_off()  # Now, since nothing may delay the exit once it has settled.
-            crew.abandon()
-            await crew.close()
-            _exit_now(0)
-        if uplink and pulsing:
-            pulsing.cancel()
-            await uplink.tell()
+        try:
+            await self._stopping.wait()
+            if working.done():  # The burst is over, or an app could not start.
+                group.limit_grace(self._launch.grace)
+            if self._grace is not None:  # The stop may have come before the group existed.
+                group.limit_grace(self._grace)
+            working.cancel()
+            if not await group.drain():
+                await self._abandon_and_exit(group)
+            await group.close()
+            await group.sign_off()
+        finally:
+            if not self._may_tear_down.done():
+                self._may_tear_down.set_result(None)
+        if self._status:
+            await self._status.close()
+        self._guard.cancel()
         faulthandler.cancel_dump_traceback_later()
         with suppress(asyncio.CancelledError):
             await working
 
-    async def _work(self, crew: WorkerGroup) -> None:
-        await crew.start(isolation=self._isolation, on_stuck=self._replace, supplier=self._parent)
-        self._guard_against_freezing()
+    async def _work(self, group: WorkerGroup) -> None:
+        if self._status and self._launch.reports_metrics:
+            measured = self._handlers if self._launch.measures_queues else {}
+            self._status.report_metrics(group.heartbeats, measured)
+        await group.start()
+        self._guard.wake()
+        if self._status:
+            self._status.notify(Notice.READY)
         if self._launch.burst:
-            await crew.until_drained()
-            self._exit_code = Exit.DRAINED
+            await group.until_drained()
+            self._exit_code = ExitCode.DRAINED
         else:
             await self._stopping.wait()
 
-    def _uplink(self, crew: WorkerGroup) -> Uplink | None:
-        if self._launch.pulse_pipe is None:
-            return None
-        queues = [
-            (registry.connections(), [handler.spec for handler in handlers])
-            for registry, handlers in self._handlers.items()
-            if self._launch.measures
-        ]
-        os.set_inheritable(self._launch.pulse_pipe, False)
-        return Uplink(os.fdopen(self._launch.pulse_pipe, "wb"), crew.reports, queues)
+    async def _abandon_and_exit(self, group: WorkerGroup) -> None:
+        """Exit although calls are still running, since their threads cannot be killed."""
+        self._may_tear_down.set_result(None)
+        await run_blocking(self._torn_down.wait, _TEARDOWN_TIMEOUT)
+        await group.sign_off()  # This comes first, because nothing may delay the exit later.
+        started_at = min((job.started_at for job in group.unfinished_jobs()), default=None)
+        group.abandon()
+        programs.kill_own(started_at)
+        await group.close()
+        programs.kill_own(started_at)  # A call whose program was killed may have started its next.
+        startup.exit_now(0)
 
-    def _isolation(self, registry: Registry) -> Launch:
-        only = [handler.spec.name for handler in self._handlers[registry]]
-        return replace(self._launch, only=only, burst=False, isolated=True, pulse_pipe=None)
+    def _limits(self) -> ProcessLimits:
+        def on_reached(reason: str) -> None:
+            self._io.call_soon_threadsafe(self._ask_for_successor, reason)
+            if self._group is not None:
+                self._io.call_soon_threadsafe(self._group.fetch_in, SUCCESSOR_WAIT)
 
-    def _replace(self) -> None:
-        log.error("This process drains and is replaced, since a thread cannot be killed")
-        self._stopping.set()
+        return ProcessLimits(self._launch.max_messages, self._launch.max_memory, on_reached)
 
-    def _guard_against_freezing(self) -> None:
+    def _ask_for_successor(self, reason: str) -> None:
+        if not self._needs_successor and not self._stopping.is_set():
+            self._needs_successor = True
+            log.info("This process is being replaced, since %s", reason)
+            if self._status:
+                self._status.notify(Notice.NEEDS_SUCCESSOR)
+            else:  # The supervisor cannot hear us, so it starts the successor when we have exited.
+                self._stopping.set()
+
+    async def _guard_against_freezing(self) -> float | None:
         """Exit if a call holds the GIL past every timeout. Only C code can notice that."""
         timeouts = [h.options.timeout for each in self._handlers.values() for h in each]
-        if None not in timeouts and not self._stopping.is_set():
-            limit = max([60, *filter(None, timeouts)]) + self._launch.grace
-            faulthandler.dump_traceback_later(limit, exit=True, file=2)
-            self._io.call_later(10, self._guard_against_freezing)
+        if None in timeouts:
+            return None
+        limit = max([60, *filter(None, timeouts)]) + self._launch.grace
+        faulthandler.dump_traceback_later(limit, exit=True, file=2)
+        return 10
 
 
 def main() -> int:
-    commands = take_over(0, "rb", replacement=os.open(os.devnull, os.O_RDONLY))
-    launch = msgspec.msgpack.decode(read_frame(commands) or sys.exit(), type=Launch)
-    parent = Parent(take_over(1, "wb", replacement=2)) if launch.isolated else None
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    process = Process(launch, parent)
-    for signal_number in (signal.SIGINT, signal.SIGTERM):
-        # A signal to the whole group is for the parent, which holds the suspect's lease.
-        signal.signal(signal_number, lambda *_: None if parent else process.stop())
+    launch, commands, replies = startup.connect_to_parent()
+    process = WorkerProcess(launch, replies)
+    startup.on_stop_signals(lambda: process.stop(launch.grace))
     threading.Thread(target=process.listen, args=[commands], daemon=True).start()
-    try:
-        process.load()
-        gc.freeze()  # Or each full collection would walk all that was imported.
-        log_to_stderr(as_json=launch.json_logs)
-        with asyncio.Runner(loop_factory=io_thread.new_event_loop) as runner:
-            return runner.run(process.serve())
-    except PostroadError as error:
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
-    except Exception:
-        print(printable(traceback.format_exc()), file=sys.stderr)
-    return Exit.CANNOT_START
-
-
-def _exit_now(code: int) -> NoReturn:
-    with suppress(Exception):
-        logging.shutdown()
-    os._exit(code)
+    return startup.run_main(process.run)
 
 
 if __name__ == "__main__":

@@ -1,176 +1,239 @@
-"""Keeps worker processes alive, and stops them together."""
+"""Keeps worker processes alive, replaces those that ask for it, and stops them together.
+
+The supervisor imports neither the user's apps nor asyncio, so it starts quickly and stays small.
+"""
 
 import math
-import os
 import queue
 import signal
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-import msgspec
 from msgspec.structs import replace
 
 from postroad.core.log import log
 from postroad.telemetry.heartbeats import ProcessMetrics
-from postroad.worker.process.launch import Child, Exit, Launch, describe_exit, read_frame
+from postroad.worker.process.launch import (
+    Command,
+    ExitCode,
+    Launch,
+    Notice,
+    Subprocess,
+    describe_exit,
+)
 
 _HEALTHY_AFTER = 10.0
-_LONGEST_PAUSE = 5.0
+_MAX_RESTART_DELAY = 5.0
 _KILL_MARGIN = 10.0
-"""After the grace: time to cancel handlers, settle and end lifespans."""
+"""The time after the grace in which a process cancels handlers, settles and ends its lifespans."""
+_SUCCESSOR_TIMEOUT = 30.0
+"""A successor may be waiting for a lock or a port that the old process holds. So after this long,
+the old process retires even if its successor is not ready."""
 
 
 class Monitor(Protocol):
-    """Hears from the processes, on threads of ours."""
+    """Receives the metrics of each process, by its pid. It is called on background threads."""
 
-    def heard(self, slot: int, pulse: ProcessMetrics) -> None: ...
+    def record(self, pid: int, metrics: ProcessMetrics) -> None: ...
 
-    def ended(self, slot: int) -> None: ...
+    def retiring(self, pid: int) -> None:
+        """The process has been replaced, so its health no longer matters."""
+
+    def ended(self, pid: int) -> None: ...
 
 
-class Slot:
-    """One place for a process."""
+@dataclass(eq=False)
+class _Slot:
+    """One of the `--processes` places, which the supervisor keeps filled."""
 
-    def __init__(self, number: int) -> None:
-        self.number = number
-        self.child: Child | None = None
-        self.start_at = 0.0
-        self.kill_at = math.inf
-        self.deaths = 0
-        self.ever_replaced = False
+    number: int
+    start_at: float = 0
+    """When its next process should start. It is infinite while the slot has a process."""
+    quick_deaths: int = 0
+    has_restarted: bool = False
+
+
+@dataclass(eq=False)
+class _Supervised:
+    """A worker process, from its start until it has exited."""
+
+    process: Subprocess
+    slot: _Slot
+    started_at: float = field(default_factory=time.monotonic)
+    is_outgoing: bool = False
+    """Whether it has given up its slot to a successor."""
+    retire_at: float = math.inf
+    kill_at: float = math.inf
 
 
 class Supervisor:
-    """All state changes on the main thread: signals and other threads only post to it."""
+    """All state changes on the main thread. Signals and other threads only post actions to it."""
 
     def __init__(
         self, launch: Launch, processes: int, reload: bool, monitor: Monitor | None
     ) -> None:
-        self._monitor = monitor
         self._launch = launch
-        self._slots = [Slot(number) for number in range(processes)]
         self._reload = reload
-        self._posts: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._stopping = False
+        self._monitor = monitor
+        self._slots = [_Slot(number) for number in range(processes)]
+        self._workers: list[_Supervised] = []
+        self._actions: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._is_stopping = False
         self._exit_code = 0
 
     def run(self) -> int:
-        for signal_number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(signal_number, lambda number, _: self._post(self._on_signal, number))
+        self._handle_signals()
         done = threading.Event()
-        watcher = threading.Thread(target=self._watch_files, args=[done])
         if self._reload:
-            watcher.start()
+            threading.Thread(target=self._watch_files, args=[done]).start()
         try:
-            while self._slots:
-                for slot in self._slots:
-                    self._tend(slot)
+            while self._slots or self._workers:
+                self._act_on_deadlines()
                 with suppress(queue.Empty):
-                    self._posts.get(timeout=0.1)()
+                    self._actions.get(timeout=0.1)()
         finally:
             done.set()
         return self._exit_code
 
+    def _handle_signals(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda number, _: self._post(self._on_signal, number))
+        # Whatever started us may have blocked signals, or ignored SIGCHLD, which hides exit codes.
+        if hasattr(signal, "SIGCHLD"):
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
     def _post(self, action: Callable[..., None], *args: object) -> None:
-        self._posts.put(partial(action, *args))
+        self._actions.put(partial(action, *args))
 
-    def _tend(self, slot: Slot) -> None:
+    def _act_on_deadlines(self) -> None:
         now = time.monotonic()
-        if slot.child is None and now >= slot.start_at:
-            slot.child, slot.start_at = self._start(slot), now
-        elif slot.child is not None and now >= slot.kill_at:
-            log.error("Process %d did not stop in time, so it is killed", slot.child.process.pid)
-            slot.child.process.kill()
-            slot.kill_at = time.monotonic() + _KILL_MARGIN
+        for slot in self._slots:
+            if now >= slot.start_at:
+                self._start(slot)
+        for worker in self._workers:
+            if now >= worker.retire_at:
+                self._retire(worker)
+            if now >= worker.kill_at:
+                log.error("Process %d did not stop in time, so it is killed", worker.process.pid)
+                worker.process.kill()
+                worker.kill_at = now + _KILL_MARGIN
 
-    def _start(self, slot: Slot) -> Child:
-        listening = None
-        if self._monitor is None:
-            child = Child(self._launch)
+    def _start(self, slot: _Slot) -> None:
+        launch = self._launch
+        if self._monitor is not None:
+            launch = replace(launch, reports_metrics=True, measures_queues=slot.number == 0)
+        process = None
+        try:
+            process = Subprocess("main", launch, needs_replies=False)
+            worker = _Supervised(process, slot)
+            threading.Thread(target=self._watch, args=[worker], daemon=True).start()
+        except (OSError, RuntimeError) as error:  # The system is out of processes or of memory.
+            log.warning("A process could not be started, and will be tried again: %s", error)
+            if process is not None:
+                process.kill()
+                process.wait()
+            slot.start_at = time.monotonic() + 1
         else:
-            ours, theirs = os.pipe()
-            child = Child(replace(self._launch, pulse_pipe=theirs, measures=slot.number == 0))
-            os.close(theirs)
-            listening = _in_background(_listen, ours, partial(self._monitor.heard, slot.number))
-        _in_background(self._await_exit, slot, child, listening)
-        return child
-
-    def _await_exit(self, slot: Slot, child: Child, listening: threading.Thread | None) -> None:
-        child.process.wait()
-        if listening and self._monitor:
-            listening.join(timeout=1)  # A handler's fork may keep the pipe open.
-            self._monitor.ended(slot.number)
-        self._post(self._on_exit, slot, child)
-
-    def _on_exit(self, slot: Slot, child: Child) -> None:
-        code, asked = child.reap(), slot.kill_at < math.inf
-        slot.child, slot.kill_at = None, math.inf
-        if self._stopping or code == Exit.DRAINED:
-            self._slots.remove(slot)
-        elif asked:
-            slot.start_at = 0
-        elif code == Exit.CANNOT_START and self._reload:
-            log.warning("Waiting for a file to change")
             slot.start_at = math.inf
-        elif code == Exit.CANNOT_START and not slot.ever_replaced:
+            self._workers.append(worker)
+
+    def _watch(self, worker: _Supervised) -> None:
+        """On a thread of its own: pass on what the process reports, until it exits."""
+        process, monitor = worker.process, self._monitor
+        try:
+            while process.replies and (reply := process.replies.receive()) is not None:
+                if isinstance(reply, Notice):
+                    self._post(self._on_notice, worker, reply)
+                elif monitor is not None:
+                    monitor.record(process.pid, reply)
+        finally:
+            process.process.wait()
+            self._post(self._on_exit, worker)
+
+    def _on_notice(self, worker: _Supervised, notice: Notice) -> None:
+        if notice is Notice.READY and not worker.is_outgoing:
+            self._retire_predecessors(worker.slot)
+        elif notice is Notice.NEEDS_SUCCESSOR and worker.kill_at == math.inf:
+            worker.is_outgoing = True
+            worker.retire_at = time.monotonic() + _SUCCESSOR_TIMEOUT
+            worker.slot.start_at, worker.slot.has_restarted = 0, True
+
+    def _retire_predecessors(self, slot: _Slot) -> None:
+        for worker in self._workers:
+            if worker.slot is slot and worker.retire_at < math.inf:
+                self._retire(worker)
+
+    def _retire(self, worker: _Supervised) -> None:
+        worker.retire_at = math.inf
+        worker.process.commands.send(Command.RETIRE)
+        if self._monitor is not None:
+            self._monitor.retiring(worker.process.pid)
+
+    def _on_exit(self, worker: _Supervised) -> None:
+        code, slot = worker.process.wait(), worker.slot
+        self._workers.remove(worker)
+        if self._monitor is not None:
+            self._monitor.ended(worker.process.pid)
+        if code not in (0, ExitCode.DRAINED):
+            worker.process.kill()  # Its programs would run beside the retries of its messages.
+        if worker.is_outgoing or self._is_stopping:
+            return
+        self._retire_predecessors(slot)  # They may hold something that this process needed.
+        if code == ExitCode.DRAINED:
+            self._slots.remove(slot)
+        elif worker.kill_at < math.inf:  # We stopped it, for a reload.
+            slot.start_at = 0
+        elif code == ExitCode.CANNOT_START and self._reload:
+            log.warning("Waiting for a file to change")
+        elif code == ExitCode.CANNOT_START and not slot.has_restarted:
             self._exit_code = 2
             self._stop()
         else:
-            log.warning(
-                "Process %d ended with %s, and is replaced", child.process.pid, describe_exit(code)
-            )
-            self._schedule_replacement(slot)
+            text = "Process %d ended with %s, and is replaced"
+            log.warning(text, worker.process.pid, describe_exit(code))
+            self._schedule_restart(slot, lifetime=time.monotonic() - worker.started_at)
 
-    def _schedule_replacement(self, slot: Slot) -> None:
-        now = time.monotonic()
-        slot.deaths = 0 if now - slot.start_at > _HEALTHY_AFTER else min(slot.deaths + 1, 16)
-        slot.start_at = now + min(0.02 * 2**slot.deaths, _LONGEST_PAUSE)
-        slot.ever_replaced = True
+    def _schedule_restart(self, slot: _Slot, lifetime: float) -> None:
+        slot.quick_deaths = 0 if lifetime > _HEALTHY_AFTER else min(slot.quick_deaths + 1, 16)
+        slot.start_at = time.monotonic() + min(0.02 * 2**slot.quick_deaths, _MAX_RESTART_DELAY)
+        slot.has_restarted = True
 
     def _on_signal(self, number: int) -> None:
-        if not self._stopping:
+        if not self._is_stopping:
             log.info("Stopping: handlers have %g s to finish", self._launch.grace)
             self._stop()
         elif number == signal.SIGINT:
             log.info("Stopping now")
-            for slot in self._slots:
-                if slot.child is not None:
-                    slot.child.hang_up()
+            for worker in self._workers:
+                worker.process.commands.close()  # It then acts as if we had died.
 
     def _stop(self) -> None:
-        self._stopping = True
-        self._slots = [slot for slot in self._slots if slot.child is not None]
-        self._retire_all()
+        self._is_stopping, self._slots = True, []
+        self._stop_workers()
 
-    def _retire_all(self) -> None:
+    def _stop_workers(self) -> None:
+        deadline = time.monotonic() + self._launch.grace + _KILL_MARGIN
+        for worker in self._workers:
+            worker.process.commands.send(Command.STOP)
+            worker.kill_at = min(worker.kill_at, deadline)
+
+    def _restart_all(self) -> None:
+        filled = {worker.slot for worker in self._workers if not worker.is_outgoing}
         for slot in self._slots:
-            if slot.child is None:
+            if slot not in filled:
                 slot.start_at = 0
-            else:
-                slot.child.ask_to_stop()
-                deadline = time.monotonic() + self._launch.grace + _KILL_MARGIN
-                slot.kill_at = min(slot.kill_at, deadline)
+        self._stop_workers()
 
     def _watch_files(self, done: threading.Event) -> None:
         from watchfiles import PythonFilter, watch
 
         for changes in watch(Path.cwd(), watch_filter=PythonFilter(), stop_event=done):
             log.info("Reloading: %s changed", min(path for _, path in changes))
-            self._post(self._retire_all)
-
-
-def _listen(descriptor: int, hear: Callable[[ProcessMetrics], None]) -> None:
-    with os.fdopen(descriptor, "rb") as pipe:
-        while frame := read_frame(pipe):
-            hear(msgspec.msgpack.decode(frame, type=ProcessMetrics))
-
-
-def _in_background(work: Callable[..., None], *args: object) -> threading.Thread:
-    thread = threading.Thread(target=work, args=args, daemon=True)
-    thread.start()
-    return thread
+            self._post(self._restart_all)

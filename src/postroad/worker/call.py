@@ -1,0 +1,235 @@
+"""Calling a handler in this process, and deciding the outcome from how the call ended."""
+
+import asyncio
+import logging
+from contextlib import AbstractAsyncContextManager, suppress
+from contextvars import copy_context
+from functools import partial
+from inspect import isawaitable, iscoroutinefunction
+from time import monotonic
+from typing import Protocol
+
+from postroad.core.blob_refs import PREFIX
+from postroad.core.errors import ConfigError, PostroadError, Reject
+from postroad.core.handler import Handler
+from postroad.core.log import log
+from postroad.core.message import handled_message
+from postroad.core.options import Options
+from postroad.core.outcomes import Ack, Dead, Outcome, Release
+from postroad.core.retry import Retry, after_failure, is_healthy, unwrap_group
+from postroad.core.text import counted, summarise
+from postroad.runtime.threads import run_blocking
+from postroad.telemetry.logs import log_message
+from postroad.worker.bridge import EnteredOnLoop, on_loop, on_thread
+from postroad.worker.context import ExecutionContext
+from postroad.worker.job import Interruption, Job
+
+
+class Call(Protocol):
+    """A way to run a job from a thread: in this process, or in a child."""
+
+    def attempt(self, job: Job) -> Outcome:
+        """Decode the message and call its handler inside the middleware."""
+
+    def recover(self, job: Job) -> None:
+        """Call the `recover` function of a message that has been given up."""
+
+
+class LocalCall:
+    """Runs the jobs of one handler. Each job needs a copy of the context variables to itself."""
+
+    def __init__(self, handler: Handler, context: ExecutionContext) -> None:
+        self._handler = handler
+        self._options = handler.options
+        self._middleware = context.middleware
+        self._blobs = context.blobs
+        self._process = context.process
+        self._stalls = context.process.stalls
+
+    def attempt(self, job: Job) -> Outcome:
+        message, envelope = job.message, job.delivery.envelope
+        self._start(job)
+        try:
+            if envelope.body.startswith(PREFIX):
+                self._fetch_blob(job)
+            message._payload = self._handler.decode(envelope, message._body)
+            if job.error is None and not message.cancelled:
+                if self._middleware:
+                    self._call_in_middleware(job)
+                else:
+                    self._await_if_needed(job, self._handler.call(message._payload))
+        except BaseException as error:
+            job.error = unwrap_group(error)
+        return self._end(job)
+
+    async def attempt_async(self, job: Job) -> Outcome:
+        message, envelope = job.message, job.delivery.envelope
+        job.uses_loop = True
+        job.cancel = partial(self._cancel_soon, job, asyncio.current_task())
+        self._start(job)
+        try:
+            if envelope.body.startswith(PREFIX):
+                await run_blocking(self._fetch_blob, job)
+            message._payload = self._handler.decode(envelope, message._body)
+            if job.error is None and not message.cancelled:
+                if self._middleware:
+                    await self._call_in_middleware_async(job)
+                else:
+                    await self._handler.call(message._payload)
+        except BaseException as error:
+            job.error = unwrap_group(error)
+        job.cancel = None
+        return self._end(job)
+
+    def decode_for_recovery(self, job: Job) -> None:
+        """Prepare `recover` for a job whose attempt was made in another process."""
+        handled_message.set(job.message)
+        with suppress(Exception):  # Then `message.payload` is None, as for an invalid body.
+            envelope = job.delivery.envelope
+            if envelope.body.startswith(PREFIX) and self._blobs:
+                job.message._body = self._blobs.fetch(envelope.body)
+            job.message._payload = self._handler.decode(envelope, job.message._body)
+
+    def recover(self, job: Job) -> None:
+        assert self._options.recover is not None
+        job.restart_clock(monotonic())
+        try:
+            self._await_if_needed(job, self._options.recover(job.message, job.error))
+        except BaseException as error:
+            log_failed_recovery(job, error)
+
+    async def recover_async(self, job: Job) -> None:
+        assert self._options.recover is not None
+        recover = partial(self._options.recover, job.message, job.error)
+        job.restart_clock(monotonic())
+        job.cancel = partial(self._cancel_soon, job, asyncio.current_task())
+        try:
+            is_async = iscoroutinefunction(recover)
+            result = recover() if is_async else await on_thread(self._process.threads, recover)
+            if isawaitable(result):
+                await result
+        except BaseException as error:
+            log_failed_recovery(job, error)
+        job.cancel = None
+
+    def _start(self, job: Job) -> None:
+        handled_message.set(job.message)
+        job.started_at = monotonic()
+        self._stalls.recent_starts.append(job.started_at)
+
+    def _end(self, job: Job) -> Outcome:
+        now, timeout = monotonic(), self._options.timeout
+        # A call that holds the GIL or blocks the loop can end before the watchdog has seen it.
+        if timeout and now - job.started_at > timeout and self._stalls.is_late(job, timeout, now):
+            job.interrupt(Interruption.TIMEOUT, now)
+        return decide_outcome(job, self._options, now)
+
+    def _fetch_blob(self, job: Job) -> None:
+        if job.error is not None:  # The job has failed already, perhaps because of this very blob.
+            raise job.error
+        if self._blobs is None:
+            raise ConfigError("The body is stored as a blob. Set POSTROAD_BLOBS for this worker.")
+        job.message._body = self._blobs.fetch(job.delivery.envelope.body)
+
+    def _call_in_middleware(self, job: Job, index: int = 0) -> None:
+        if index == len(self._middleware):
+            self._await_if_needed(job, self._handler.call(job.message._payload))
+            return
+        manager = self._middleware[index](job.message)
+        if isinstance(manager, AbstractAsyncContextManager):
+            job.uses_loop = True
+            manager = EnteredOnLoop(self._process.loop, manager)
+        with _KeepFrozenError(), manager:
+            self._call_in_middleware(job, index + 1)
+
+    async def _call_in_middleware_async(self, job: Job, index: int = 0) -> None:
+        if index == len(self._middleware):
+            await self._handler.call(job.message._payload)
+            return
+        manager = self._middleware[index](job.message)
+        with _KeepFrozenError():
+            if isinstance(manager, AbstractAsyncContextManager):
+                async with manager:
+                    await self._call_in_middleware_async(job, index + 1)
+            else:
+                with manager:
+                    await self._call_in_middleware_async(job, index + 1)
+
+    def _await_if_needed(self, job: Job, result: object) -> None:
+        # A plain decorator can hide an async function. Acking without awaiting would lose the work.
+        if result is not None and isawaitable(result):
+            job.uses_loop = True
+            on_loop(self._process.loop, result, copy_context())
+
+    def _cancel_soon(self, job: Job, task: asyncio.Task[object] | None) -> None:
+        def cancel() -> None:
+            if task is not None and job.cancel and job.message.cancelled:
+                task.cancel()
+
+        self._process.loop.call_soon_threadsafe(cancel)
+
+
+class _KeepFrozenError:
+    """Restores an exception that is a frozen dataclass, after it has passed through contextlib.
+
+    contextlib assigns to an exception's `__traceback__`. A frozen one refuses, and that refusal
+    would take the place of the handler's own exception.
+    """
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        original = error
+        while isinstance(original, AttributeError) and original.__context__ is not None:
+            original = original.__context__
+        if original is not None and original is not error:
+            try:
+                original.__traceback__ = original.__traceback__
+            except AttributeError:
+                raise original from original.__cause__
+
+
+def decide_outcome(job: Job, options: Options, now: float) -> Outcome:
+    """Turn a call's end into an outcome, and log it if it is a failure."""
+    delivery = job.delivery
+    job.ended_at, job.duration = now, now - job.started_at
+    if job.interruption and _was_cut_short(job):
+        if job.interruption is not Interruption.TIMEOUT and job.can_be_released:
+            return Release(delivery)
+        error = interruption_error(job, options)
+        error.__cause__, job.error = job.error, error
+    if job.error is None or job.is_duplicate:
+        job.is_healthy = None if job.is_duplicate else True
+        if log.isEnabledFor(logging.DEBUG):
+            log_message(logging.DEBUG, delivery, f"Handled in {job.duration:.3f} s")
+        return Ack(delivery)
+    job.is_healthy, job.error_summary = is_healthy(job.error), summarise(job.error)
+    outcome = after_failure(delivery, options, job.error)
+    if isinstance(outcome, Dead):
+        level, text = logging.ERROR, f"Dead-lettered after {counted(outcome.attempts, 'attempt')}"
+    else:
+        level, text = logging.WARNING, f"Failed, to be tried again in {outcome.delay:.3g} s"
+    explains_itself = isinstance(job.error, Retry | Reject | PostroadError)
+    shown = None if explains_itself else job.error
+    log_message(level, delivery, f"{text}: {job.error_summary}", shown)
+    return outcome
+
+
+def _was_cut_short(job: Job) -> bool:
+    """Whether an interrupted call may have left its work undone, even if it returned."""
+    if job.interruption is Interruption.TIMEOUT or job.message._saw_cancellation:
+        return True
+    # The call ran to its end. Its own outcome is true, and the broker ignores that outcome if
+    # another worker has the message now. But at a stop, an error may come from the stop itself.
+    return job.interruption is Interruption.STOP and job.error is not None
+
+
+def interruption_error(job: Job, options: Options) -> TimeoutError:
+    if job.interruption is Interruption.STOP:
+        return TimeoutError("the worker stopped first, and an acked message cannot go back")
+    return TimeoutError(f"the handler ran past its timeout of {options.timeout:g} s")
+
+
+def log_failed_recovery(job: Job, error: BaseException) -> None:
+    log_message(logging.ERROR, job.delivery, f"recover failed: {summarise(error)}", error)

@@ -1,0 +1,96 @@
+"""What handlers run with: the things that a process shares, and each app's own."""
+
+import asyncio
+import decimal
+from collections.abc import Iterable, Sequence
+from contextvars import Context, copy_context
+from dataclasses import dataclass
+from functools import partial
+
+from postroad.client.batch import open_batches
+from postroad.client.blobs import Blobs
+from postroad.client.registry import Registry
+from postroad.client.transaction import open_transaction
+from postroad.core.handler import Handler
+from postroad.core.hooks import Hook
+from postroad.core.message import chosen_tid, handled_message
+from postroad.runtime.loops import SupervisedLoop
+from postroad.runtime.threads import ThreadPool
+from postroad.telemetry import tracing
+from postroad.worker.stalls import StallMonitor
+
+_DEFAULT_MAX_THREADS = 256
+_MAX_PREFETCH_BYTES = 256 * 2**20
+
+
+class ProcessContext:
+    """What all the handlers of a process share. Create it on their event loop, after lifespans."""
+
+    def __init__(self, handlers: Sequence[Handler], max_threads: int | None = None) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.stalls = StallMonitor(self.loop)
+        self.budget = PrefetchBudget(handlers)
+        # The default never undercuts the concurrency that a single handler was given.
+        self.max_threads = max_threads or max(
+            [_DEFAULT_MAX_THREADS, *(handler.options.concurrency for handler in handlers)]
+        )
+        self.thread_starter = SupervisedLoop("Starting a thread", self._start_missing_threads)
+        retry_later = self.thread_starter.wake_threadsafe
+        self.threads = ThreadPool("postroad-handler", self.max_threads, retry_later)
+        self.child_threads = ThreadPool("postroad-child", on_shortage=retry_later)
+        """One for each call that runs in a child process. They only wait for the child."""
+
+        # Calls see what the lifespans have set, but no flow, batch or transaction of the host.
+        self._variables = variables = copy_context()
+        variables.run(handled_message.set, None)
+        variables.run(chosen_tid.set, None)
+        variables.run(open_batches.set, ())
+        variables.run(open_transaction.set, None)
+        self._decimal = next((v for v in variables.values() if type(v) is decimal.Context), None)
+
+    def new_variables(self) -> Context:
+        """The context variables for one call, so that nothing leaks from it to the next."""
+        variables = self._variables.copy()
+        if self._decimal is not None:
+            # The decimal context is changed in place, so copying its variable is not enough.
+            variables.run(decimal.setcontext, self._decimal.copy())
+        return variables
+
+    def close(self) -> None:
+        self.thread_starter.cancel()
+        self.threads.close()
+        self.child_threads.close()
+
+    async def _start_missing_threads(self) -> None:
+        self.threads.start_missing_threads()
+        self.child_threads.start_missing_threads()
+
+
+@dataclass(frozen=True)
+class ExecutionContext:
+    """What one app's handlers run with."""
+
+    process: ProcessContext
+    middleware: Sequence[Hook]
+    blobs: Blobs | None
+
+    @classmethod
+    def of(cls, registry: Registry, process: ProcessContext) -> "ExecutionContext":
+        connections, middleware = registry.connections(), registry.middleware
+        if tracing.is_set_up():
+            middleware = [partial(tracing.processing, connections.backend), *middleware]
+        return cls(process, middleware, connections.blobs)
+
+
+class PrefetchBudget:
+    """Bounds the bytes that all the workers of a process hold together."""
+
+    def __init__(self, handlers: Iterable[Handler]) -> None:
+        # The bound never undercuts the prefetch_bytes that a single handler was given.
+        self._max_bytes = max([_MAX_PREFETCH_BYTES, *(h.options.prefetch_bytes for h in handlers)])
+        self._held: dict[object, int] = {}
+
+    def spare_bytes(self, holder: object, held: int) -> int:
+        """What is left, now that `holder` holds this much."""
+        self._held[holder] = held
+        return self._max_bytes - sum(self._held.values())

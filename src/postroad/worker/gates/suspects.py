@@ -1,0 +1,120 @@
+"""Finding the message that kills workers, without harming those that were merely beside it.
+
+When a worker dies, the broker adds one to the crash count of every message that it held. The more
+crashes a message has, the more care it gets. The constants below are the stages.
+"""
+
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+from postroad.core.errors import WorkerKilled
+from postroad.core.log import log
+from postroad.core.retry import after_failure
+from postroad.core.rng import rng
+from postroad.core.text import summarise
+from postroad.runtime.loops import SupervisedLoop
+from postroad.telemetry.logs import log_message
+from postroad.worker.job import Job
+from postroad.worker.local_queue import LocalQueue
+from postroad.worker.process.child_pool import ChildPool
+
+_SUSPECT_AT = 2
+"""The message is a suspect, and runs in a child process. If it kills that, it is guilty."""
+_STAGGER_AT = 4
+"""Workers die although it ran in a child, so some suspect may be killing the whole container.
+These suspects start one after another in random order, so that the innocent get to finish."""
+_PROTECT_AT = 10
+"""While it runs, every other call runs in a child too. Then no other message can kill the worker
+and add to its count."""
+_GIVE_UP_AT = 20
+"""It is dead-lettered without another attempt. `recover` still runs."""
+_SKIP_RECOVER_AT = 22
+"""Even decoding it or `recover` kills the worker, so none of the user's code runs."""
+
+_MAX_HEAD_START = 300.0
+_POLL_INTERVAL = 0.02
+
+
+class _Waiting(NamedTuple):
+    job: Job
+    queue: LocalQueue
+    proceed: Callable[[list[Job]], None]
+
+
+class SuspectGate:
+    """Sends suspects to child processes. Apart from that, a suspect is an ordinary job."""
+
+    def __init__(self, children: ChildPool | None) -> None:
+        self._children = children
+        self._waiting: list[_Waiting] = []
+        self._latest: Job | None = None
+        self._latest_at = 0.0
+        self.loop = SupervisedLoop("Starting suspected messages", self._start_next)
+
+    def applies_to(self, queue: LocalQueue) -> bool:
+        return True
+
+    def admit(
+        self, queue: LocalQueue, jobs: list[Job], proceed: Callable[[list[Job]], None]
+    ) -> None:
+        proceed(
+            [
+                job
+                for job in jobs
+                if job.delivery.crashes < _SUSPECT_AT or self._may_proceed(job, queue, proceed)
+            ]
+        )
+
+    def _may_proceed(
+        self, job: Job, queue: LocalQueue, proceed: Callable[[list[Job]], None]
+    ) -> bool:
+        crashes, children = job.delivery.crashes, self._children
+        job.in_child = children is not None
+        if crashes >= _GIVE_UP_AT:
+            error = job.error = WorkerKilled(f"{crashes} workers died while they held this message")
+            if crashes >= _SKIP_RECOVER_AT:
+                log_message(logging.ERROR, job.delivery, f"Dead-lettered: {summarise(error)}")
+                job.finish(after_failure(job.delivery, queue.options, error))
+            return job.outcome is None
+        text = "Workers died while they held this message, so it runs alone"
+        log_message(logging.INFO, job.delivery, text)
+        if children is None:
+            log.warning(
+                "No child process can load the app, so a suspect runs in this one. Define the app"
+                " and its handlers at the top level of a module that can be imported."
+            )
+        elif crashes >= _PROTECT_AT:
+            children.protect(job)
+        if crashes < _STAGGER_AT and self._can_isolate:
+            return True
+        self._waiting.append(_Waiting(job, queue, proceed))
+        self.loop.wake()
+        return False
+
+    @property
+    def _can_isolate(self) -> bool:
+        return self._children is not None and self._children.trouble is None
+
+    async def _start_next(self) -> float | None:
+        queues = {each.queue for each in self._waiting}
+        self._waiting = [each for each in self._waiting if each.job.outcome is None]
+        if self._waiting and not self._latest_has_head_start():
+            chosen = self._waiting.pop(rng.randrange(len(self._waiting)))
+            self._latest, self._latest_at = chosen.job, time.monotonic()
+            chosen.proceed([chosen.job])
+        waiting = Counter(each.queue for each in self._waiting)
+        for queue in queues:
+            queue.set_blocked(self, waiting[queue])
+        return _POLL_INTERVAL if self._waiting else None
+
+    def _latest_has_head_start(self) -> bool:
+        """Whether the suspect that started last should still run without the others."""
+        if self._latest is None or self._latest.outcome is not None:
+            return False
+        # The head start doubles with each crash, until it is long enough for the innocent.
+        doubled = min(2.0 ** (self._latest.delivery.crashes - _STAGGER_AT + 1), _MAX_HEAD_START)
+        return time.monotonic() - self._latest_at < (doubled if self._can_isolate else math.inf)

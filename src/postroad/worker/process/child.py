@@ -1,0 +1,177 @@
+"""A child process: it runs one call at a time for its worker, which keeps the message's lease."""
+
+import asyncio
+import math
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextvars import Context
+from queue import SimpleQueue
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from postroad.client.registry import Registry
+from postroad.core.handler import Handler
+from postroad.core.outcomes import Outcome
+from postroad.worker.bridge import on_loop
+from postroad.worker.call import LocalCall
+from postroad.worker.context import ExecutionContext, ProcessContext
+from postroad.worker.job import Job
+from postroad.worker.lifespans import lifespans
+from postroad.worker.process import programs, startup
+from postroad.worker.process.child_protocol import (
+    AttemptReply,
+    AttemptRequest,
+    CancelRequest,
+    RecoverRequest,
+)
+from postroad.worker.process.launch import Command, Launch, Notice, Pipe
+from postroad.worker.process.limits import ProcessLimits
+
+
+class _Order(NamedTuple):
+    job: Job
+    is_recovery: bool
+
+
+class ChildProcess:
+    """Loads the app as a worker does, and runs its lifespans, but never talks to the broker."""
+
+    def __init__(self, launch: Launch, replies: Pipe) -> None:
+        self._launch = launch
+        self._replies = replies
+        self._orders: SimpleQueue[_Order | None] = SimpleQueue()
+        self._job: Job | None = None
+        self._calls: dict[str, tuple[Handler, LocalCall]] = {}
+        self._limit_reached: str | None = None
+        self._limits = None
+        if launch.max_messages or launch.max_memory:
+            self._limits = ProcessLimits(launch.max_messages, launch.max_memory, self._note_limit)
+
+    def run(self, loop: asyncio.AbstractEventLoop) -> int:
+        handlers = startup.load_handlers(self._launch)
+        started, finished = loop.create_future(), Future[None]()
+        living = loop.create_task(self._live(handlers, started, finished))
+        startup.run_loop_until(loop, started)
+        if started.result():
+            # Sync isolated handlers get the main thread, where they may use `signal` as a script
+            # does. Otherwise the loop keeps it, as in the worker.
+            if all(h.options.isolate and not h.is_async for h, _ in self._calls.values()):
+                served = loop.create_future()
+                looping = _start_thread(lambda: startup.run_loop_until(loop, served))
+                self._serve(lambda: loop.call_soon_threadsafe(served.set_result, None))
+                looping.join()
+                finished.set_result(None)
+            else:
+                _start_thread(lambda: self._serve(lambda: finished.set_result(None)))
+        startup.run_loop_until(loop, living)
+        living.result()
+        return 0
+
+    def listen(self, commands: Pipe) -> None:
+        while (request := commands.receive()) is not None:
+            match request:
+                case AttemptRequest():
+                    self._orders.put(_Order(self._new_job(request), is_recovery=False))
+                case RecoverRequest(failed_attempt=failed):
+                    job = self._job if failed is None else self._new_job(failed)
+                    assert job is not None
+                    self._orders.put(_Order(job, is_recovery=True))
+                case CancelRequest() if self._job is not None:
+                    self._job.interrupt(request.why, time.monotonic())
+                case Command.STOP:
+                    self._orders.put(None)
+        # The worker has died, and the lease with it, so the call must not go on.
+        programs.kill_own(self._job.started_at if self._job else None)
+        startup.exit_now(1)
+
+    async def _live(
+        self,
+        handlers: dict[Registry, list[Handler]],
+        started: asyncio.Future[bool],
+        finished: Future[None],
+    ) -> None:
+        """Keep the lifespans open, in one task from their start to their end."""
+        try:
+            async with lifespans(registry for registry, own in handlers.items() if own):
+                self._process = ProcessContext([])
+                for registry, own in handlers.items():
+                    context = ExecutionContext.of(registry, self._process)
+                    self._calls |= {h.spec.name: (h, LocalCall(h, context)) for h in own}
+                started.set_result(True)
+                await startup.despite_cancellation(finished)
+        finally:
+            if not started.done():
+                started.set_result(False)
+
+    def _serve(self, on_done: Callable[[], object]) -> None:
+        self._replies.send(Notice.READY)
+        previous, variables = None, Context()
+        try:
+            while order := self._orders.get():
+                if order.job is not previous:
+                    previous, variables = order.job, self._process.new_variables()
+                if order.is_recovery:
+                    self._recover(order.job, variables)
+                    self._replies.send(True)
+                else:
+                    self._replies.send(self._attempt(order.job, variables))
+        finally:
+            on_done()
+
+    def _attempt(self, job: Job, variables: Context) -> AttemptReply:
+        handler, call = self._calls[job.delivery.queue]
+        if handler.is_async:
+            outcome: Outcome = on_loop(self._process.loop, call.attempt_async(job), variables)
+        else:
+            outcome = variables.run(call.attempt, job)
+        if self._limits:
+            self._limits.count_call()
+            self._limits.check_memory()
+        return AttemptReply(
+            replace(outcome, delivery=None),
+            job.error_summary,
+            job.is_healthy,
+            job.is_duplicate,
+            self._limit_reached,
+        )
+
+    def _recover(self, job: Job, variables: Context) -> None:
+        handler, call = self._calls[job.delivery.queue]
+        if job.duration is None:  # Another process made the attempt.
+            variables.run(call.decode_for_recovery, job)
+        if handler.is_async:
+            on_loop(self._process.loop, call.recover_async(job), variables)
+        else:
+            variables.run(call.recover, job)
+
+    def _new_job(self, request: AttemptRequest) -> Job:
+        job = self._job = Job(request.delivery, time.monotonic(), math.inf, lambda _: None)
+        job.message._once, job.error = request.once, request.error
+        return job
+
+    def _note_limit(self, reason: str) -> None:
+        self._limit_reached = reason
+
+
+def _start_thread(target: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=target, daemon=True)
+    thread.start()
+    return thread
+
+
+def main() -> int:
+    launch, commands, replies = startup.connect_to_parent()
+    assert replies is not None
+    child = ChildProcess(launch, replies)
+    # A signal to the whole process group is meant for the worker, which decides when we stop.
+    startup.on_stop_signals(lambda: None)
+    _start_thread(lambda: child.listen(commands))
+    return startup.run_main(child.run)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

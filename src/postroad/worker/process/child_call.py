@@ -1,0 +1,185 @@
+"""Running one job in a child process, as the worker sees it."""
+
+import logging
+import math
+import threading
+import time
+from functools import partial
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from postroad.core.errors import ChildDied, WorkerKilled
+from postroad.core.log import log
+from postroad.core.outcomes import Outcome, Release
+from postroad.runtime import io_thread
+from postroad.runtime.threads import run_blocking
+from postroad.telemetry.logs import log_message
+from postroad.worker.call import decide_outcome, interruption_error, log_failed_recovery
+from postroad.worker.job import Interruption, Job
+from postroad.worker.local_queue import LocalQueue
+from postroad.worker.process.child_pool import ChildPool
+from postroad.worker.process.child_protocol import (
+    AttemptReply,
+    AttemptRequest,
+    CancelRequest,
+    RecoverRequest,
+)
+from postroad.worker.process.launch import Subprocess, describe_exit
+
+_GUILTY_AFTER = 2
+"""How many children a suspect must kill before it is given up. One death could be bad luck."""
+_RETRY_START_AFTER = 1.0
+
+
+class ChildCall:
+    """A `Call` that borrows a child from the pool. Use it as a context manager, on a thread."""
+
+    def __init__(self, pool: ChildPool, queue: LocalQueue, job: Job) -> None:
+        self._pool = pool
+        self._queue = queue
+        self._options = queue.options
+        self._job = job
+        self._child: Subprocess | None = None
+        self._lock = threading.Lock()
+        self._awaits_reply = False
+        self._was_cancelled = False
+        self._is_being_killed = False
+        self._limit_reached: str | None = None
+        self._death = ""
+
+    def __enter__(self) -> Self:
+        self._acquire()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        child, self._child = self._child, None
+        if child is None:
+            return
+        if self._awaits_reply or self._was_cancelled:  # A late request could reach its next call.
+            self._pool.retire(child)
+        elif self._limit_reached:
+            log.info("Child process %d is replaced, since %s", child.pid, self._limit_reached)
+            self._pool.replace(self._job, child)
+        else:
+            self._pool.release(self._job, child)
+
+    @property
+    def is_possible(self) -> bool:
+        """False for a suspect for which no child can start. It then runs in the worker."""
+        return bool(self._child or self._options.isolate or self._job.interruption)
+
+    def attempt(self, job: Job) -> Outcome:
+        for deaths in range(1, _GUILTY_AFTER + 1):
+            # Waiting for a child can take long enough for the lease to be in doubt.
+            is_too_late = time.monotonic() > min(job.lease_ends, job.lock_ends)
+            if not self._acquire() or job.interruption or is_too_late:
+                return self._outcome_without_call(job)
+            reply = self._ask(self._attempt_request(job))
+            if reply is not None:
+                return self._outcome_of(job, reply)
+            if job.interruption:
+                job.message._saw_cancellation = True
+            elif job.error is not None:  # It was given up already, and decoding it was fatal.
+                pass
+            elif self._options.isolate:
+                job.error = ChildDied(f"the process that ran this call died, with {self._death}")
+            elif deaths < _GUILTY_AFTER:
+                log_message(logging.WARNING, job.delivery, f"Its process died, with {self._death}")
+                job.started_at = math.inf
+                continue
+            else:
+                why = f"the process that ran this message alone died, with {self._death}"
+                job.error = WorkerKilled(why)
+            break
+        return decide_outcome(job, self._options, time.monotonic())
+
+    def recover(self, job: Job) -> None:
+        job.restart_clock(math.inf)
+        # The child that made the attempt still has the handler's exception. Any other gets ours.
+        request = RecoverRequest(None if self._child else self._attempt_request(job))
+        if not self._acquire():
+            log_failed_recovery(job, ChildDied("no child process could be started"))
+        elif self._ask(request) is None:
+            log_failed_recovery(job, ChildDied(f"its process died, with {self._death}"))
+
+    def _acquire(self) -> bool:
+        """Borrow a child, unless we have one. An isolated call waits until one can start."""
+        job = self._job
+        while self._child is None and not job.interruption:
+            self._child = self._pool.acquire(job)
+            self._was_cancelled = self._is_being_killed = False
+            may_wait = self._options.isolate and not job.dead_letter and self._queue.is_starting
+            if self._child or not may_wait:
+                break
+            time.sleep(_RETRY_START_AFTER)
+        return self._child is not None
+
+    def _attempt_request(self, job: Job) -> AttemptRequest:
+        delivery = replace(job.delivery, receipt=job.can_be_released or None)
+        return AttemptRequest(delivery, job.message._once, job.error)
+
+    def _ask(self, request: AttemptRequest | RecoverRequest) -> Any:
+        """Send a request and wait for the reply. Returns None if the child died first."""
+        job, child = self._job, self._child
+        assert child is not None
+        assert child.replies is not None
+        self._awaits_reply = True
+        job.started_at = time.monotonic()
+        job.kill = partial(self._kill, child)
+        child.commands.send(request)
+        job.cancel = job.kill if self._options.isolate else partial(self._cancel, child)
+        if job.interruption:
+            job.cancel()
+        reply = child.replies.receive()
+        with self._lock:
+            self._awaits_reply = False
+            job.cancel = job.kill = None
+        if reply is None or self._is_being_killed:
+            # The outcome must wait until the programs that the call started are gone too.
+            self._child = None
+            child.kill(job.started_at)
+            self._death = describe_exit(child.wait())
+        return None if self._is_being_killed and job.interruption else reply
+
+    def _kill(self, child: Subprocess) -> None:
+        with self._lock:
+            if not self._awaits_reply or self._is_being_killed:
+                return
+            self._is_being_killed = True
+        io_thread.submit(_kill_in_background(child, self._job.started_at))
+
+    def _cancel(self, child: Subprocess) -> None:
+        """A suspect gets the same chance to end by itself as it would in the worker."""
+        with self._lock:
+            if not self._awaits_reply:
+                return
+            self._was_cancelled = True
+        child.commands.send(CancelRequest(self._job.interruption or Interruption.STOP))
+
+    def _outcome_of(self, job: Job, reply: AttemptReply) -> Outcome:
+        job.ended_at = time.monotonic()
+        job.duration = job.ended_at - job.started_at
+        job.error_summary, job.is_healthy = reply.error_summary, reply.is_healthy
+        if job.message._once is not None:
+            job.message._once.is_duplicate = reply.is_duplicate
+        self._limit_reached = reply.limit_reached
+        return replace(reply.outcome, delivery=job.delivery)
+
+    def _outcome_without_call(self, job: Job) -> Outcome:
+        if job.can_be_released:
+            return Release(job.delivery)
+        job.started_at = time.monotonic()
+        job.error = (
+            interruption_error(job, self._options)
+            if job.interruption
+            else ChildDied("no child process could be started")
+        )
+        return decide_outcome(job, self._options, job.started_at)
+
+
+async def _kill_in_background(child: Subprocess, call_started_at: float) -> None:
+    try:
+        await run_blocking(child.kill, call_started_at)
+    finally:
+        child.process.kill()  # Even if no thread could be started.

@@ -1,0 +1,41 @@
+"""What a worker and its child process say to each other about a call."""
+
+from msgspec import Struct
+
+from postroad.core.envelope import Delivery
+from postroad.core.message import Once
+from postroad.core.outcomes import Outcome
+from postroad.worker.job import Interruption
+
+
+class AttemptRequest(Struct):
+    """Make an attempt at a message. The child answers with an `AttemptReply`."""
+
+    delivery: Delivery
+    """Its receipt is only True or None, because the worker keeps the lease."""
+    once: Once | None
+    error: BaseException | None
+    """If this is set, the attempt fails with it and the handler is not called."""
+
+
+class AttemptReply(Struct):
+    outcome: Outcome
+    """Its `delivery` is left out, so that the body does not travel back."""
+    error_summary: str | None
+    is_healthy: bool | None
+    is_duplicate: bool
+    limit_reached: str | None
+    """Why the child should be replaced, if it should."""
+
+
+class RecoverRequest(Struct):
+    """Call `recover`. The child answers with True."""
+
+    failed_attempt: AttemptRequest | None
+    """None means the attempt that this child has just made, whose exception it still has."""
+
+
+class CancelRequest(Struct):
+    """Interrupt the running call, as the watchdog would in the worker."""
+
+    why: Interruption
