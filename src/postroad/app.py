@@ -86,7 +86,7 @@ class App:
             self._registry.add(handler)
             return Task(self._registry, handler)
 
-        return declare(name) if callable(name) else declare
+        return declare(name) if callable(name) or isinstance(name, classmethod) else declare
 
     def on(
         self, *events: type, group: str | None = None, **options: Unpack[SubscriptionOptions]
@@ -210,9 +210,12 @@ def _event_message(event: object, message_id: str | None, limit: int) -> Outgoin
             f"{event.__name__} is a class. Publish an instance: {event.__name__}(...)."
         )
     event_type = event_type_of(type(event))
-    body = event_type.codec.encode(event, limit)
+    headers: dict[str, str] = {}
+    body = event_type.codec.encode(event, limit, headers)
     field = event_type.key_attribute
     key = field and key_from(field, getattr(event, field))
     if message_id is not None:
         check_label("a message id", message_id)
-    return Outgoing(event_type.spec, new_envelope(event_type.spec.name, body, key, message_id))
+    envelope = new_envelope(event_type.spec.name, body, key, message_id)
+    envelope.add_headers(headers)
+    return Outgoing(event_type.spec, envelope)

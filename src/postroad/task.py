@@ -100,12 +100,14 @@ class Task(Generic[P, R]):
         handler = self._handler
         codec, field = handler.codec, handler.spec.key
         arguments = codec.bind(args, kwargs)
-        body = codec.encode(arguments, limit)
+        headers: dict[str, str] = {}
+        body = codec.encode(arguments, limit, headers)
         key = field and key_from(field, arguments.get(field, codec.defaults.get(field)))
         envelope = new_envelope(handler.name, body, key, self._id)
+        envelope.add_headers(headers)
         due = self._at if self._delay is None else envelope.published_at + self._delay
         if due is not None:
-            envelope.headers = {**(envelope.headers or {}), NOT_BEFORE: f"{due * 1_000:.0f}"}
+            envelope.add_headers({NOT_BEFORE: f"{due * 1_000:.0f}"})
         return Outgoing(handler.spec, envelope, due)
 
     def _check_caller(self) -> None:

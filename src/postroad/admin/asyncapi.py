@@ -11,6 +11,7 @@ import msgspec
 
 from postroad.client.registry import Registry
 from postroad.core.codec import ArgumentsCodec, is_pydantic
+from postroad.core.codec.decoding import Placeholder, adapt
 from postroad.core.errors import ConfigError
 from postroad.core.events import EventType, event_type_of
 from postroad.core.handler import EventHandler, Handler, TaskHandler
@@ -57,6 +58,7 @@ class _AsyncAPIDocument:
         self.channels: Json = {}
         self.operations: Json = {}
         self.schemas: Json = {}
+        self._placeholders: dict[Placeholder, str] = {}
 
     def add_task(self, task: TaskHandler) -> None:
         queue = task.spec.name
@@ -68,7 +70,7 @@ class _AsyncAPIDocument:
 
     def add_subscription(self, subscription: EventHandler) -> None:
         # An operation can have only one channel, so each event gets its own operation.
-        for event_type in subscription.contracts:
+        for event_type in subscription.event_types:
             name = f"{subscription.spec.name}.receive.{event_type.spec.name}"
             self._add_operation(name, "receive", self.add_event(event_type), subscription)
 
@@ -100,7 +102,7 @@ class _AsyncAPIDocument:
     def _arguments(self, channel: str, codec: ArgumentsCodec) -> Json:
         hints = codec.hints()
         fields = {
-            name: NotRequired[hint] if name in codec.defaults else hint
+            name: adapt(hint) if name in codec.required else NotRequired[adapt(hint)]
             for name, hint in hints.items()
             if name != codec.rest
         }
@@ -123,6 +125,8 @@ class _AsyncAPIDocument:
         models: dict[type, Json] = {}
 
         def describe_model(cls: Any) -> Json:
+            if isinstance(cls, Placeholder):
+                return self._placeholder(scope, cls)
             if is_pydantic(cls) and cls not in models:
                 models[cls] = {}
                 inner = f"{scope}.{len(models)}" if cls is not annotation else scope
@@ -132,7 +136,7 @@ class _AsyncAPIDocument:
 
         try:
             (schema,), named = msgspec.json.schema_components(
-                [annotation], schema_hook=describe_model
+                [adapt(annotation)], schema_hook=describe_model
             )
         except (TypeError, ValueError, RuntimeError) as error:
             raise ConfigError(
@@ -140,6 +144,17 @@ class _AsyncAPIDocument:
                 " with types that JSON can hold."
             ) from None
         return self._add_components(scope, schema, named)
+
+    def _placeholder(self, scope: str, placeholder: Placeholder) -> Json:
+        """Return a reference to the schema of a type that msgspec cannot describe itself."""
+        if placeholder not in self._placeholders:
+            name = _identifier(f"{scope}.{placeholder.__name__}{len(self._placeholders)}")
+            self._placeholders[placeholder] = name
+            alternatives = enumerate(placeholder.alternatives)
+            self.schemas[name] = {
+                "anyOf": [self._schema(f"{name}.{i}", each) for i, each in alternatives]
+            }
+        return {"$ref": _SCHEMAS + self._placeholders[placeholder]}
 
     def _add_components(self, scope: str, schema: Json, named: Json) -> Json:
         for name, each in named.items():

@@ -1,4 +1,4 @@
-"""The small body that travels in place of one that is stored as a blob."""
+"""Blob references, and the digests of fields by which `once` recognises duplicates."""
 
 import hashlib
 
@@ -14,11 +14,13 @@ decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class Reference(Struct):
+    """The small body that travels in place of one that is stored as a blob."""
+
     address: str = msgspec.field(name="$postroad_blob")
     sha256: str
     size: int
     fields: dict[str, str | None]
-    """The `digest` of each field, so that `once` can tell duplicates without the blob."""
+    """The `digest` of each field, so that `once` need not fetch the blob."""
 
 
 def read_reference(body: bytes) -> Reference:
@@ -45,7 +47,7 @@ def digest(field: msgspec.Raw) -> str | None:
 
 
 def digest_of(body: bytes, field: str) -> str | None:
-    """None if the body has no such value, or is no JSON object at all."""
+    """The digest of a body's field. None if it is missing or null, or the body is no object."""
     try:
         if body.startswith(PREFIX):
             return read_reference(body).fields.get(field)

@@ -16,21 +16,29 @@ from postroad.core.text import brief
 MAX_BODY_BYTES = 15 * 2**20
 MAX_DEPTH = 200
 MAX_LABEL_BYTES = 255
+MAX_HEADER_BYTES = 4_096
+"""The limit for each header that describes a payload. SQS has room for 16 KiB of metadata."""
 
 
 class Envelope(Struct, gc=False):
-    """A body and what travels with it, unchanged from the send to the last attempt."""
+    """A message's body and metadata. It stays the same from the send to the last attempt."""
 
     id: str
     name: str
-    """The task's or event's name. Empty if a foreign producer gave none."""
+    """The task's or event's name. It is empty if a producer other than Postroad gave none."""
     key: str | None
     tid: str
+    """The id of the whole flow. Whatever a handler sends inherits it."""
     parent_id: str | None
+    """The id of the message whose handler sent this one."""
     published_at: float
     body: bytes
     headers: dict[str, str] | None = None
-    """Optional metadata, such as W3C `traceparent`. Backends carry it without looking."""
+    """Optional metadata, such as W3C `traceparent`. Backends carry it unchanged."""
+
+    def add_headers(self, headers: dict[str, str]) -> None:
+        if headers:
+            self.headers = (self.headers or {}) | headers
 
 
 NOT_BEFORE = "notbefore"
@@ -38,7 +46,7 @@ NOT_BEFORE = "notbefore"
 
 
 def ready_at(envelope: Envelope) -> float:
-    """Since when a first attempt could have been delivered."""
+    """The earliest time at which the first attempt could have been delivered."""
     if envelope.headers and re.fullmatch(
         "[0-9]{1,15}", due := envelope.headers.get(NOT_BEFORE, "")
     ):
@@ -47,6 +55,8 @@ def ready_at(envelope: Envelope) -> float:
 
 
 class Outgoing(Struct, gc=False):
+    """A message on its way to the broker, with the queue or event that it is for."""
+
     destination: QueueSpec | EventSpec
     envelope: Envelope
     due: float | None = None
@@ -54,19 +64,21 @@ class Outgoing(Struct, gc=False):
 
 
 class Delivery(Struct, eq=False, gc=False):
-    """One hand-over of a message to one consumer."""
+    """A message as one consumer received it, for one attempt."""
 
     queue: str
     envelope: Envelope
     attempt: int
     crashes: int
-    """How often a holder vanished without settling it, since its last finished attempt."""
+    """How many workers died while holding the message, since its last finished attempt."""
     redelivered: bool
     receipt: Any
     """The backend's proof of ownership. None if the message was acked on receipt."""
 
 
 class DeadLetter(Struct):
+    """A message that was given up, with the error of its last attempt."""
+
     envelope: Envelope
     error: str
     traceback: str
@@ -99,7 +111,7 @@ def check_label(what: str, value: str) -> str:
 
 
 def to_key(field: str, value: object) -> str | None:
-    """The key for a field's value as JSON has it, so that every producer finds the same."""
+    """The ordering key for a field's JSON value. Producers in any language get the same one."""
     if value is None:
         return None
     if isinstance(value, float) and value.is_integer():  # Spreadsheets write 12 as 12.0.
@@ -114,32 +126,54 @@ def to_key(field: str, value: object) -> str | None:
     )
 
 
-class _Foreign(Struct):
+class _ForeignBody(Struct):
     tid: str | int = ""
 
 
 def tid_in(body: bytes) -> str | None:
-    """The TID that a foreign producer put in its body, if any."""
+    """The TID that a producer other than Postroad put in its body, if any."""
     try:
-        tid = str(msgspec.json.decode(body, type=_Foreign).tid)
+        tid = str(msgspec.json.decode(body, type=_ForeignBody).tid)
     except (ValueError, RecursionError):
         return None
     return tid if is_label(tid) else None
 
 
-_NOT_BRACKETS = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"|[^][{}"]+')
-
-
 def check_body(name: str, body: bytes, limit: int = MAX_BODY_BYTES) -> None:
+    """Raise `InvalidPayload` if a JSON body is too large or nests too deeply."""
     if len(body) > limit:
-        raise InvalidPayload(
-            f"The payload of {name} is {len(body):,} bytes, over the limit of {limit:,}."
-            " Set POSTROAD_BLOBS for larger ones, or store the data yourself and send its address."
-        )
-    if len(body) > 2 * MAX_DEPTH and body.count(b"[") + body.count(b"{") > MAX_DEPTH:
-        steps = (1 if bracket in b"[{" else -1 for bracket in _NOT_BRACKETS.sub(b"", body))
-        if any(depth > MAX_DEPTH for depth in accumulate(steps)):
-            raise too_deep(name)
+        raise too_large(name, f"{len(body):,}", limit)
+    if len(body) > 2 * MAX_DEPTH and _nests_too_deeply(body):
+        raise too_deep(name)
+
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # As signed bytes, +1 and -1.
+_SCAN_BYTES = 2**16
+
+
+def _nests_too_deeply(body: bytes) -> bool:
+    if body.count(b"[") + body.count(b"{") <= MAX_DEPTH:
+        return False
+    # Once the escapes are gone, every quote starts or ends a string.
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    structure = unescaped.translate(_DEPTH_STEPS, _NOT_STRUCTURE).replace(b'""', b"")
+    depth = in_string = 0
+    for start in range(0, len(structure), _SCAN_BYTES):  # In pieces, to bound the memory used.
+        pieces = structure[start : start + _SCAN_BYTES].split(b'"')
+        steps = memoryview(b"".join(pieces[in_string::2])).cast("b")
+        depths = list(accumulate(steps, initial=depth))
+        if max(depths) > MAX_DEPTH:
+            return True
+        depth, in_string = depths[-1], (in_string + len(pieces) - 1) % 2
+    return False
+
+
+def too_large(name: str, size: str, limit: int) -> InvalidPayload:
+    return InvalidPayload(
+        f"The payload of {name} is {size} bytes, over the limit of {limit:,}."
+        " Set POSTROAD_BLOBS for larger ones, or store the data yourself and send its address."
+    )
 
 
 def too_deep(name: str) -> InvalidPayload:

@@ -6,7 +6,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from postroad.core.codec import Codec, field_names, is_pydantic
+from postroad.core.codec import Codec
+from postroad.core.codec.hints import field_names, is_pydantic
+from postroad.core.codec.models import path_in_json
 from postroad.core.durations import Duration, to_seconds
 from postroad.core.errors import ConfigError, did_you_mean
 from postroad.core.names import check_name
@@ -18,11 +20,12 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, slots=True)
 class EventType:
-    """What `@event` knows about a class."""
+    """What `@event` records about a class."""
 
     spec: EventSpec
     codec: Codec
     key_attribute: str | None
+    """The key field's name in Python. `spec.key` is its name in JSON."""
     cls: type
 
 
@@ -34,10 +37,29 @@ def event(
     retention: Duration = "7d",
     partitions: int = DEFAULT_PARTITIONS,
 ) -> Callable[[type[T]], type[T]]:
-    """Make a dataclass, msgspec Struct, attrs class or pydantic model an event.
+    """Declare a class as an event that any app can publish and subscribe to.
 
-    Events whose `key` field is equal are handled in order. Events that share a `topic` share one
-    log and one order. The log keeps them for `retention`.
+    The class is a dataclass, msgspec Struct, attrs class or pydantic model. Put this decorator
+    above `@dataclass`:
+
+        @event("order.created", key="order_id")
+        @dataclass
+        class OrderCreated:
+            order_id: int
+
+    Args:
+        name: The event's name on the broker, by convention `model.verbed`.
+        key: The field to order by. Each subscription handles the events that have the same value
+            in it one at a time, in the order in which they were published.
+        topic: The log that stores the event. Events on one topic share one order. The default
+            is `name`.
+        retention: How long the log keeps an event for replays and new subscriptions: seconds, a
+            `timedelta`, or text such as `"7d"`.
+        partitions: How many partitions the topic has on Kafka, up to 256. This limits how many
+            workers one subscription can keep busy there.
+
+    Raises:
+        ValueError: A name or option is invalid, or a field's type can never be sent as JSON.
     """
     if isinstance(name, type):
         raise ConfigError(f'@event on {name.__name__} needs a name, as in @event("order.created").')
@@ -56,33 +78,35 @@ def event(
                 " Make it one, with @event above @dataclass."
             )
         keyed = msgspec.structs.replace(spec, key=key and name_in_json(cls, "key", key))
-        cls.__postroad_event__ = EventType(keyed, Codec(name, cls), key, cls)  # type: ignore[attr-defined]
+        codec = Codec(name, cls)
+        codec.check_declaration()
+        cls.__postroad_event__ = EventType(keyed, codec, key, cls)  # type: ignore[attr-defined]
         return cls
 
     return declare
 
 
 def event_type_of(cls: object) -> EventType:
-    # Not inherited: a subclass would silently lose its own fields on the way.
-    contract: EventType | None = getattr(cls, "__dict__", {}).get("__postroad_event__")
-    if contract is None:
+    # A subclass does not inherit the declaration, because its own fields would be lost.
+    event_type: EventType | None = getattr(cls, "__dict__", {}).get("__postroad_event__")
+    if event_type is None:
         raise ConfigError(
             f"{getattr(cls, '__name__', cls)!r} is not an event class."
             ' Decorate a dataclass with @event("model.verbed") and use that.'
         )
-    return contract
+    return event_type
 
 
 def name_in_json(cls: type[Any], option: str, field: str) -> str:
-    """What the body calls the field that an option names."""
-    fields = field_names(cls) or []
+    """The name in JSON of the field that the option `key` or `once` names."""
+    fields = field_names(cls) or ()
     if field not in fields:
         raise ConfigError(
             f"{option}={field!r} is not a field of {cls.__name__}, which has {', '.join(fields)}."
             + did_you_mean(str(field), fields)
         )
     if is_pydantic(cls):
-        return cls.model_fields[field].serialization_alias or field
+        return str(path_in_json(cls, field)[0])
     if issubclass(cls, msgspec.Struct):
         return cls.__struct_encode_fields__[cls.__struct_fields__.index(field)]
     return field

@@ -1,12 +1,11 @@
 """A user's function, with the queue that feeds it and the way to call it."""
 
-import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from postroad.core.blob_refs import digest_of
-from postroad.core.codec import ArgumentsCodec, to_json_value
+from postroad.core.codec import ArgumentsCodec, signatures, to_json_value
 from postroad.core.envelope import Envelope, to_key
 from postroad.core.errors import ConfigError, InvalidMessage, did_you_mean
 from postroad.core.events import EventType, name_in_json
@@ -16,13 +15,22 @@ from postroad.core.options import Options
 from postroad.core.schedule import TICK_ID_PREFIX
 from postroad.core.specs import QueueSpec
 
-_TICKS_KEPT = 86_400
+_TICK_RETENTION = 86_400
+"""For how many seconds a finished cron tick is remembered, so that it does not run twice."""
 
 
 class Handler(ABC):
+    """What a worker needs to run a task or a subscription: its queue, options and function."""
+
     def __init__(self, function: Callable[..., Any], spec: QueueSpec, options: Options) -> None:
         check_name("a queue", spec.name)
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        if signatures.is_unbound_method(function):
+            raise ConfigError(
+                f"The handler of {spec.name} is the method {function.__qualname__}, but a worker"
+                " has no instance or class to call it on. Use a function or a static method, or"
+                " declare the method of one instance, as in app.task(mailer.send)."
+            )
+        if signatures.is_generator(function):
             raise ConfigError(
                 f"The handler of {spec.name} is a generator, so calling it would run nothing."
                 " Remove its yield."
@@ -36,25 +44,26 @@ class Handler(ABC):
         self.function = function
         self.spec = spec
         self.options = options
-        self.is_async = inspect.iscoroutinefunction(function)
+        self.is_async = signatures.is_async(function)
         self.may_deduplicate = bool(options.once or (options.schedule and options.ack == "after"))
         self._once_fields: dict[str, str] = {}
-        """For each name of task or event, the field that tells its duplicates."""
+        """For each name of task or event, the JSON field that identifies duplicates."""
 
     def once(self, envelope: Envelope) -> Once | None:
-        """What makes two messages the same work: the field if it has a value, or else the id."""
+        """The deduplication key: the `once` field if it has a value, or else the message id."""
         queue, options = self.spec.name, self.options
         if not options.once:
             is_tick = envelope.id.startswith(TICK_ID_PREFIX)
-            return Once(f"{queue} id {envelope.id}", _TICKS_KEPT) if is_tick else None
+            return Once(f"{queue} id {envelope.id}", _TICK_RETENTION) if is_tick else None
         name = self.name_of(envelope)
         field = self._once_fields.get(name)
         value = field and digest_of(envelope.body, field)
-        # With the event's name, or an order's cancellation would be a duplicate of its creation.
-        what = f"id {envelope.id}" if not value else f"{name}.{field} {value}"
-        return Once(f"{queue} {what}", options.once_for)
+        # The name is included, or an order's cancellation would duplicate its creation.
+        identity = f"id {envelope.id}" if not value else f"{name}.{field} {value}"
+        return Once(f"{queue} {identity}", options.once_for)
 
     def needs_store_for(self) -> str | None:
+        """The name of an option of this handler that needs a store, if it has one."""
         options = self.options
         uses = {"once": options.once, "rate": options.rate, "cron": options.schedule}
         return next((option for option, value in uses.items() if value), None)
@@ -69,13 +78,16 @@ class Handler(ABC):
 
     @abstractmethod
     def decode(self, envelope: Envelope, body: bytes) -> Any:
-        """The payload, or `InvalidMessage`."""
+        """The payload in a body. Raises `InvalidMessage` if the handler cannot take it."""
 
     @abstractmethod
-    def call(self, payload: Any) -> Any: ...
+    def call(self, payload: Any) -> Any:
+        """Call the function with a decoded payload."""
 
 
 class TaskHandler(Handler):
+    """The handler of a task. Its payload is a dict of the function's arguments."""
+
     def __init__(self, app: str, name: str, function: Callable[..., Any], options: Options) -> None:
         queue = f"{app}.{check_name('a task', name)}"
         key = options.key
@@ -83,22 +95,24 @@ class TaskHandler(Handler):
         super().__init__(function, spec, options)
         self.name = name
         self.codec = ArgumentsCodec(queue, function)
-        names = sorted(filter(None, self.codec.names))
+        self.codec.check_declaration()
+        names = sorted(self.codec.names)
         for option, field in (("key", key), ("once", options.once)):
             if isinstance(field, str) and field not in names:
                 raise ConfigError(
                     f"{option}={field!r} is not a parameter of {queue}, which takes"
                     f" {', '.join(names) or 'none'}.{did_you_mean(field, names)}"
                 )
-        if options.schedule and (missing := self.codec.names - self.codec.defaults.keys()):
+        if options.schedule and self.codec.required:
             raise ConfigError(
                 f"{queue} has a cron schedule, but a tick has no value for"
-                f" {min(map(str, missing))}. Give every parameter a default."
+                f" {min(self.codec.required)}. Give every parameter a default."
             )
         self._once_fields = {name: options.once} if isinstance(options.once, str) else {}
 
     @property
     def default_key(self) -> str | None:
+        """The key of a call without arguments, which is what a cron tick makes."""
         key = self.spec.key
         return key and to_key(key, to_json_value(self.codec.defaults.get(key)))
 
@@ -110,22 +124,32 @@ class TaskHandler(Handler):
 
     def decode(self, envelope: Envelope, body: bytes) -> Any:
         envelope.name = envelope.name or self.name
-        arguments = self.codec.decode(body)
+        arguments = self.codec.decode(body, envelope.headers)
         return self.codec.defaults | arguments if self.codec.defaults else arguments
 
     def call(self, payload: Any) -> Any:
+        if injected := self.codec.injected:
+            # Passing a default would override what a decorator supplies, or collide with it.
+            defaults = self.codec.defaults
+            payload = {
+                name: value
+                for name, value in payload.items()
+                if name not in injected or value is not defaults.get(name, ...)
+            }
         return self.function(**payload)
 
 
 class EventHandler(Handler):
+    """The handler of a subscription. Its payload is an instance of one of its event classes."""
+
     def __init__(
         self,
         queue: str,
-        contracts: Sequence[EventType],
+        event_types: Sequence[EventType],
         function: Callable[..., Any],
         options: Options,
     ) -> None:
-        events = tuple(contract.spec for contract in contracts)
+        events = tuple(event_type.spec for event_type in event_types)
         if len({event.topic for event in events}) > 1:
             topics = ", ".join(f"{event.name} is on {event.topic!r}" for event in events)
             raise ConfigError(
@@ -146,17 +170,18 @@ class EventHandler(Handler):
             start=options.start,
         )
         super().__init__(function, spec, options)
-        try:
-            inspect.signature(function).bind("event")
-        except TypeError:
+        signature = signatures.signature_of(function)
+        if not signatures.takes_one_argument(function):
             raise ConfigError(
-                f"The handler of {queue} takes {inspect.signature(function)}, but is called with"
+                f"The handler of {queue} takes {signature}, but is called with"
                 " the event alone. Give it one parameter."
-            ) from None
-        self.contracts = contracts
-        self._codecs = {contract.spec.name: contract.codec for contract in contracts}
+            )
+        self.event_types = event_types
+        self._codecs = {each.spec.name: each.codec for each in event_types}
         if isinstance(once := options.once, str):
-            self._once_fields = {c.spec.name: name_in_json(c.cls, "once", once) for c in contracts}
+            self._once_fields = {
+                each.spec.name: name_in_json(each.cls, "once", once) for each in event_types
+            }
 
     def name_of(self, envelope: Envelope) -> str:
         return envelope.name or (next(iter(self._codecs)) if len(self._codecs) == 1 else "")
@@ -172,7 +197,7 @@ class EventHandler(Handler):
                 f"{self.spec.name} handles {', '.join(self._codecs)}, not {envelope.name!r}."
                 " Redrive this once a worker that handles it is deployed."
             )
-        return self._codecs[envelope.name].decode(body)
+        return self._codecs[envelope.name].decode(body, envelope.headers)
 
     def call(self, payload: Any) -> Any:
         return self.function(payload)

@@ -10,6 +10,7 @@ from contextlib import (
 )
 from typing import Any
 
+from postroad.core.codec.signatures import signature_of
 from postroad.core.errors import ConfigError
 
 Hook = Callable[..., AbstractContextManager[Any] | AbstractAsyncContextManager[Any]]
@@ -19,7 +20,7 @@ def to_hook(kind: str, function: Callable[..., Any], *parameters: str) -> Hook:
     """`kind` is "lifespan" or "middleware", and `parameters` names what it is called with."""
     name = getattr(function, "__name__", "wrap")
     try:
-        inspect.signature(function).bind(*parameters)
+        signature_of(function).bind(*parameters)
     except TypeError:
         pass
     else:

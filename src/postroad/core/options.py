@@ -1,6 +1,5 @@
 """The options of `@app.task` and `@app.on`: their types, defaults and rules."""
 
-import inspect
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from datetime import UTC, datetime, tzinfo
 from typing import Any, Literal, TypedDict
 
 from postroad.core.breaker import Breaker
+from postroad.core.codec.signatures import signature_of
 from postroad.core.durations import Duration, to_seconds, to_timestamp
 from postroad.core.errors import ConfigError, did_you_mean
 from postroad.core.schedule import Schedule
@@ -136,7 +136,7 @@ def _unknown(name: str, kind: type) -> ConfigError:
 
 def _to_recover(name: str, value: Any) -> Any:
     try:
-        inspect.signature(value).bind("message", "error")
+        signature_of(value).bind("message", "error")
     except (TypeError, ValueError):
         raise ConfigError(
             f"{name}={value!r} is not allowed. Give a function that takes (message, error)."

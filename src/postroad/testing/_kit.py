@@ -147,8 +147,8 @@ class Kit:
                 " a queue or an event."
             )
         contract = event_type_of(what)
-        bodies = [m.envelope.body for m in messages if m.destination.name == contract.spec.name]
-        return list(map(contract.codec.decode, bodies))
+        envelopes = [m.envelope for m in messages if m.destination.name == contract.spec.name]
+        return [contract.codec.decode(envelope.body, envelope.headers) for envelope in envelopes]
 
     def dead(self) -> list[DeadLetter]:
         """The messages that have been given up so far, in order."""
