@@ -15,7 +15,7 @@ from itertools import count
 
 from postroad import App, current, event
 from postroad.core.errors import PostroadError
-from tests.support import ledger
+from tests.support import ledger, short_waits
 
 PLAN = json.loads(os.environ["CHAOS"])
 OPTIONS = {"lease": 2, "attempts": 100, "min_backoff": 0.05, "max_backoff": 1, "partitions": 4}
@@ -109,3 +109,5 @@ def send(sender):
 
 if __name__ == "__main__":
     send(int(sys.argv[1]))
+else:
+    short_waits.shorten("LEADER_LEASE")

@@ -67,7 +67,7 @@ def test_the_original_stays_while_its_retry_or_dead_letter_is_refused(site, rig)
     site.deploy(lease=2)
     site.work.enqueue(1, script=["wait:go", "fail_until:fixed"])
     site.work.enqueue(2, script=["wait:go", "reject:no"])
-    worker = site.worker("--grace", "0")
+    worker = site.worker("--grace", "0", shorten=["SETTLE_TIMEOUT"])
     site.wait_started(2)
     with rig.refusing_writes():
         site.open("go")

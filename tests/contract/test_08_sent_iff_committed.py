@@ -61,7 +61,7 @@ for start in range(0, 900, 3):
             scenario.work.enqueue(n, key=str(n % 7))
 """)
     for progress in (100, 400):
-        worker = site.worker()
+        worker = site.worker(shorten=["LEADER_LEASE"])
         until(lambda progress=progress: len(site.done()) >= progress)
         worker.kill()
     site.worker("--processes", "2")

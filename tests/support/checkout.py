@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from postroad import App, current, event
-from tests.support import ledger
+from tests.support import ledger, short_waits
 
 ORDERS = 2_000
 
@@ -70,3 +70,5 @@ def send(progress):
 
 if __name__ == "__main__":
     send(folder / f"progress-{sys.argv[1]}")
+else:
+    short_waits.shorten("LEADER_LEASE")

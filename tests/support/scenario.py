@@ -19,7 +19,7 @@ from datetime import datetime
 from pathlib import Path
 
 from postroad import App, Breaker, Reject, Retry, current, event
-from tests.support import ledger
+from tests.support import ledger, short_waits
 
 
 @event("thing.changed", key="key", topic="thing", partitions=4)
@@ -176,5 +176,7 @@ class Scenario:
 
 
 if "SCENARIO" in os.environ:
-    scenario = Scenario(**json.loads(os.environ["SCENARIO"]))
+    _config = json.loads(os.environ["SCENARIO"])
+    short_waits.shorten(*_config.pop("shorten", ()))
+    scenario = Scenario(**_config)
     app = scenario.app

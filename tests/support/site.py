@@ -74,7 +74,10 @@ class Site:
         return process
 
     def worker(self, *flags, wait=True, **config):
-        """Start `postroad worker`. `config` overrides `deploy` for this worker alone."""
+        """Start `postroad worker`. `config` overrides `deploy` for this worker alone.
+
+        It may also have `shorten`, a list of names from `short_waits`.
+        """
         worker = self.spawn([*POSTROAD, "worker", "tests.support.scenario:app", *flags], **config)
         if wait:
             until(lambda: worker.consumers or not worker.is_running())
