@@ -1,5 +1,7 @@
-"""A cron expression in a time zone."""
+"""Cron schedules. Each moment that a schedule matches is a tick."""
 
+import hashlib
+import re
 from datetime import UTC, datetime, tzinfo
 from zoneinfo import ZoneInfo
 
@@ -9,17 +11,34 @@ from postroad.core.errors import ConfigError
 
 TICK_ID_PREFIX = "cron:"
 
+_ALIASES = {
+    "@YEARLY": "0 0 1 1 *",
+    "@ANNUALLY": "0 0 1 1 *",
+    "@MONTHLY": "0 0 1 * *",
+    "@WEEKLY": "0 0 * * 0",
+    "@DAILY": "0 0 * * *",
+    "@MIDNIGHT": "0 0 * * *",
+    "@HOURLY": "0 * * * *",
+}
+_WEEKDAYS = "SUNDAY MONDAY TUESDAY WEDNESDAY THURSDAY FRIDAY SATURDAY"
+_MONTHS = "JANUARY FEBRUARY MARCH APRIL MAY JUNE JULY AUGUST SEPTEMBER OCTOBER NOVEMBER DECEMBER"
+_CYCLES = {-1: (range(7), _WEEKDAYS), -2: (range(1, 13), _MONTHS), -4: (range(24), "")}
+"""The fields in which a range may wrap around, by index from the end, with values and names."""
+
 
 class Schedule:
+    """A cron expression in a time zone."""
+
     def __init__(self, expression: object, timezone: object = UTC) -> None:
-        self._expression = str(expression)
+        self._expression = _normalise(str(expression))
         self._zone = _to_zone(timezone)
         try:
             self.next_after(datetime.now(UTC).timestamp())
         except (CronSimError, StopIteration) as error:
             raise ConfigError(
                 f"cron={expression!r} is not a schedule: {str(error) or 'it never comes'}. Give"
-                ' minute, hour, day, month and weekday, as in "30 9 * * MON-FRI".'
+                ' minute, hour, day, month and weekday, as in "30 9 * * MON-FRI", or one of'
+                " @hourly, @daily, @weekly, @monthly and @yearly."
             ) from None
 
     def next_after(self, moment: float) -> float:
@@ -27,9 +46,44 @@ class Schedule:
         # In the hour that a clock change repeats, the first tick found may lie in its first pass.
         return next(at for tick in ticks if (at := tick.timestamp()) > moment)
 
+    def fingerprint(self) -> str:
+        """A text that is the same for two ways of writing one schedule. It is stored."""
+        cron = CronSim(self._expression, datetime.now(UTC))
+        weekdays = {0 if day == 7 else day for day in cron.weekdays}
+        fields = cron.seconds, cron.minutes, cron.hours, cron.days, cron.months, weekdays
+        offsets = [datetime(2026, month, 1, tzinfo=self._zone).utcoffset() for month in (1, 7)]
+        text = f"{[sorted(map(str, field)) for field in fields]} {cron.day_and} {offsets}"
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
 
 def tick_id(queue: str, tick: float) -> str:
     return f"{TICK_ID_PREFIX}{queue}:{datetime.fromtimestamp(tick, UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def _normalise(expression: str) -> str:
+    """Rewrite the forms that other crons accept and cronsim does not."""
+    expression = expression.strip().upper()
+    fields = [
+        "*" if field == "?" else field for field in _ALIASES.get(expression, expression).split()
+    ]
+    if len(fields) >= 5:
+        for index, (values, names) in _CYCLES.items():
+            field = fields[index]
+            for value, name in zip(values, names.split(), strict=False):
+                field = re.sub(rf"\b({name}|{name[:3]})\b", str(value), field)
+            fields[index] = ",".join(_unwrap(term, values) for term in field.split(","))
+    return " ".join(fields)
+
+
+def _unwrap(term: str, values: range) -> str:
+    """Turn a range that wraps around, such as Saturday to Sunday, into a list."""
+    parts = re.fullmatch(r"([0-9]{1,2})-([0-9]{1,2})(?:/([1-9][0-9]?))?", term)
+    if parts is None:
+        return term
+    first, last, step = int(parts[1]), int(parts[2]), int(parts[3] or 1)
+    if first <= last or first not in values or last not in values:
+        return term
+    return ",".join(map(str, [*range(first, values.stop), *range(values.start, last + 1)][::step]))
 
 
 def _to_zone(timezone: object) -> tzinfo:

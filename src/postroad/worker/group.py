@@ -119,7 +119,7 @@ class WorkerGroup:
         Unless `limit_grace` has been called, this waits for every call that is not stuck.
         """
         for task in self._maintenance:
-            task.loop.cancel()
+            task.cancel()
         for worker in self._workers.values():
             worker.stop_taking()
         log.log(self._log_level, "This process is no longer taking messages")
@@ -181,8 +181,8 @@ class WorkerGroup:
         connections = registry.connections()
         if store := connections.store:
             connections.store_connection.start_pruning()
-            if timed := [h for h in handlers if isinstance(h, TaskHandler) and h.options.schedule]:
-                self._run(CronScheduler(registry.producer(), store, timed))
+            if tasks := [handler for handler in handlers if isinstance(handler, TaskHandler)]:
+                self._run(CronScheduler(registry.producer(), store, tasks))
         if connections.addresses not in self._maintained:  # Apps with the same URLs share these.
             self._maintained.add(connections.addresses)
             if store and connections.outbox:

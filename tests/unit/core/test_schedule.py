@@ -31,3 +31,45 @@ def test_the_repeated_hour_does_not_bring_back_a_tick():
     second_pass = datetime.fromisoformat("2026-10-25T02:10+01:00").timestamp()
     tomorrow = datetime.fromisoformat("2026-10-26T02:30+01:00").timestamp()
     assert Schedule("30 2 * * *", "Europe/Berlin").next_after(second_pass) == tomorrow
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("0 9 * * SAT-SUN", "0 9 * * 0,6"),
+        ("0 9 * * MON-SUN", "0 9 * * 0-6"),
+        ("0 9 * * 6-0", "0 9 * * 6,7"),
+        ("0 9 * * fri-mon", "0 9 * * 5,6,0,1"),
+        ("0 9 * * MON-SUN/2", "0 9 * * 1,3,5,0"),
+        ("0 9 * * SUN-SUN", "0 9 * * 0"),
+        ("0 9 * * monday,Friday", "0 9 * * 1,5"),
+        ("0 9 * * FRI#2", "0 9 * * 5#2"),
+        ("0 9 1 NOV-February *", "0 9 1 1,2,11,12 *"),
+        ("0 0 22-2 ? * MON", "0 0,1,2,22,23 * * 1"),
+        ("@hourly", "0 * * * *"),
+        (" @Daily\n", "0 0 * * *"),
+        ("@weekly", "0 0 * * SUN"),
+        ("@monthly", "0 0 1 * *"),
+        ("@yearly", "0 0 1 JAN *"),
+    ],
+)
+def test_the_forms_of_other_crons(written, meant):
+    assert list(ticks(written, AUTUMN, 400, 86_400)) == list(ticks(meant, AUTUMN, 400, 86_400))
+    assert Schedule(written).fingerprint() == Schedule(meant).fingerprint()
+
+
+@pytest.mark.parametrize("expression", ["@reboot", "0 9 * * 9-1", "0 30-2 * * *", "", "0 9 * * X"])
+def test_what_is_no_schedule_is_refused(expression):
+    with pytest.raises(ValueError, match=r"is not a schedule.*@daily"):
+        Schedule(expression)
+
+
+def test_a_fingerprint_changes_with_any_field_or_the_zone_and_not_with_the_release():
+    others = ["1 3 * * *", "0 9 * * *", "0 3 1 * *", "0 3 * 1 *", "0 3 * * 1", "1 0 3 * * *"]
+    schedules = [*map(Schedule, ["0 3 * * *", *others]), Schedule("0 3 * * *", "Europe/London")]
+    assert len({schedule.fingerprint() for schedule in schedules}) == len(schedules)
+    assert (
+        Schedule("0 3 * * *", "UTC").fingerprint()
+        == schedules[0].fingerprint()
+        == "13e1e39d664ee723"
+    )

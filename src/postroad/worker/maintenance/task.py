@@ -21,12 +21,15 @@ class MaintenanceTask(ABC):
         self._owner = new_id()
 
     @abstractmethod
-    async def step(self) -> float:
-        """Do what is due, and return the seconds until the next step."""
+    async def step(self) -> float | None:
+        """Do what is due. Returns the seconds until the next step, or None if there is none."""
 
     @abstractmethod
     async def is_done(self) -> bool:
         """Whether it has no work left that `--burst` must wait for."""
+
+    def cancel(self) -> None:
+        self.loop.cancel()
 
     @asynccontextmanager
     async def _leadership(self, store: Store, name: str) -> AsyncIterator[bool]:
