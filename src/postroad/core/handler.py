@@ -24,12 +24,6 @@ class Handler(ABC):
 
     def __init__(self, function: Callable[..., Any], spec: QueueSpec, options: Options) -> None:
         check_name("a queue", spec.name)
-        if signatures.is_unbound_method(function):
-            raise ConfigError(
-                f"The handler of {spec.name} is the method {function.__qualname__}, but a worker"
-                " has no instance or class to call it on. Use a function or a static method, or"
-                " declare the method of one instance, as in app.task(mailer.send)."
-            )
         if signatures.is_generator(function):
             raise ConfigError(
                 f"The handler of {spec.name} is a generator, so calling it would run nothing."
@@ -93,6 +87,12 @@ class TaskHandler(Handler):
         key = options.key
         spec = QueueSpec(queue, key=key, ordered=key is not None, partitions=options.partitions)
         super().__init__(function, spec, options)
+        if signatures.is_unbound_method(function):
+            raise ConfigError(
+                f"The task {queue} is the method {function.__qualname__}, but a worker"
+                " has no instance or class to call it on. Use a function or a static method, or"
+                " declare the method of one instance, as in app.task(mailer.send)."
+            )
         self.name = name
         self.codec = ArgumentsCodec(queue, function)
         self.codec.check_declaration()

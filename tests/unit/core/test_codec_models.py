@@ -1,4 +1,6 @@
-"""Pydantic models keep their unset fields and aliases, in bodies that anybody can read."""
+"""Unset fields, aliases and union members are kept, in bodies that anybody can read."""
+
+from pathlib import Path
 
 import msgspec
 import pydantic
@@ -29,6 +31,19 @@ def test_unset_fields_arrive_unset(app):
     app.publish(CustomerChanged(name="A"))
     work_until(app, lambda: len(seen) == 2)
     assert seen == [{"name": "A"}] * 2
+
+
+def test_the_member_of_an_ambiguous_union_reaches_the_handler(app):
+    seen = []
+
+    @app.task
+    def read(source: str | Path):
+        seen.append(source)
+
+    read.enqueue("a")
+    read.using(delay=0.01).enqueue(Path("a"))
+    work_until(app, lambda: len(seen) == 2)
+    assert set(seen) == {"a", Path("a")}
 
 
 def test_the_body_holds_unset_fields_for_readers_that_do_not_know_the_defaults():

@@ -207,7 +207,7 @@ def test_an_equivalent_value_arrives_as_the_annotated_class(annotation, value, e
         (p.Open, p.Open(day=date.min), r"value.model_extra\['day'\] is datetime.date"),
         (Cached, cached(1), "value._hits is 1 but would arrive as 0"),
         (dict[tuple[int, int], int], {(1, 2): 3}, "a JSON key is text or a number"),
-        (list[int], [1, True], "Expected `int`, got `bool`"),
+        (list[int], [1] * 20 + [True], "Expected `int`, got `bool`"),
         (Annotated[list[Post | Pickup], msgspec.Meta(min_length=1)], [], "length >= 1"),
     ],
     ids=names,

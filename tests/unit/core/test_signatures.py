@@ -18,6 +18,8 @@ from tests.support.inline import work_until
 class Ordered:
     order_id: int
 
+    def ship(self: "Ordered"): ...
+
 
 def by_keyword(function):
     @functools.wraps(function)
@@ -202,6 +204,29 @@ def test_a_method_without_an_instance_is_refused_at_declaration(app, decorate):
             @app.task
             @decorate
             def send(self, to, subject=""): ...
+
+
+def test_a_method_of_the_payload_may_be_a_handler(app):
+    app.on(Ordered)(Ordered.ship)
+    assert app.task(Ordered.ship).enqueue(Ordered(7)).id
+
+
+def test_a_decorator_may_pass_a_keyword_argument_on_by_position(app):
+    def reorder(function):
+        @functools.wraps(function)
+        def wrapper(**kwargs):
+            return function(kwargs.pop("day"), **kwargs)
+
+        return wrapper
+
+    seen = []
+
+    @app.task
+    @reorder
+    def report(day: date):
+        seen.append(day)
+
+    assert run(app, seen, report, date.min) == date.min
 
 
 def test_an_object_that_is_a_generator_is_refused(app):

@@ -51,9 +51,8 @@ def signature_of(function: Callable[..., Any]) -> Signature:
     if not any(p.kind in _VARIADIC for p in own):
         return Signature(list(named.values()))
     injection = _inspect_wrapper(function)
-    passed_on = [
-        p for i, p in enumerate(inner.values()) if i >= injection.leading or p.kind in _VARIADIC
-    ]
+    supplied = set(list(inner)[: injection.leading]) - injection.consumed
+    passed_on = [p for p in inner.values() if p.name not in supplied or p.kind in _VARIADIC]
     parameters = named | {p.name: p for p in passed_on if p.name not in named}
     for name in sorted(injection.consumed - inner.keys() - named.keys()):
         parameters[name] = Parameter(name, Parameter.KEYWORD_ONLY, default=...)
@@ -111,9 +110,13 @@ def is_unbound_method(function: Callable[..., Any]) -> bool:
     """Whether this is written in a class, and still needs its `self` or `cls`."""
     if isinstance(function, classmethod):
         return True
-    scope = getattr(function, "__qualname__", "").rpartition(".")[0]
-    in_class = bool(scope) and not scope.endswith("<locals>")
-    return in_class and next(iter(signature_of(function).parameters), None) in ("self", "cls")
+    scope, _, name = getattr(function, "__qualname__", "").rpartition(".")
+    first = next(iter(signature_of(function).parameters.values()), None)
+    if not scope or scope.endswith("<locals>") or not first or first.name not in ("self", "cls"):
+        return False
+    # In `app.task(Order.ship)`, an annotated `self` is an argument like any other.
+    is_on_its_class = getattr(module_globals(function).get(scope), name, None) is function
+    return first.annotation is first.empty or not is_on_its_class
 
 
 def _is_wrapper(function: Any) -> bool:

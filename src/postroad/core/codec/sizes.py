@@ -11,6 +11,7 @@ from collections import UserList, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import UTC, date, datetime
 from decimal import Decimal
+from operator import countOf
 from typing import Any, get_args
 from uuid import UUID
 
@@ -22,6 +23,7 @@ from postroad.core.envelope import MAX_BODY_BYTES
 Measure = Callable[[Any], int]
 
 _ITEM_BYTES = 8
+_SHORT_LIST = 8
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
 _SMALL_TYPES = frozenset({int, float, bool, type(None), date, datetime, Decimal, UUID})
 
@@ -143,16 +145,28 @@ def _measure_float(value: Any) -> int:
 
 
 def _measure_any(value: Any) -> int:
-    return 0 if value is None else _UNANNOTATED.get(type(value), _not_plain)(value)
+    cls = type(value)
+    if cls is str:
+        return len(value)
+    if cls is int or cls is bool or value is None:
+        return 0
+    return _UNANNOTATED.get(cls, _not_plain)(value)
 
 
 def _list_measure(measure_item: Measure) -> Measure:
+    takes_ints = measure_item in (_SCALARS[int], _measure_any)
+    takes_strs = measure_item in (_measure_str, _measure_any)
+
     def measure(value: Any) -> int:
         if type(value) is not list:
             raise NotPlain
         size = _ITEM_BYTES * len(value)
-        if measure_item is _SCALARS[int] and set(map(type, value)) <= {int}:
-            return size
+        if len(value) > _SHORT_LIST:
+            # These loops run in C.
+            if takes_ints and countOf(map(type, value), int) == len(value):
+                return size
+            if takes_strs and countOf(map(type, value), str) == len(value):
+                return size + sum(map(len, value))
         for item in value:
             size += measure_item(item)
             if size > MAX_BODY_BYTES:  # Shared containers could keep this loop going for hours.
@@ -190,15 +204,14 @@ def _record_measure(cls: type, fields: list[tuple[str, Measure]]) -> Measure:
     return measure
 
 
-_JSON_SCALARS: dict[type, Measure] = {
+_SCALARS: dict[type, Measure] = {
     str: _measure_str,
-    int: _exactly(int),
-    bool: _exactly(bool),
     float: _measure_float,
+    datetime: _measure_datetime,
+    **{cls: _exactly(cls) for cls in (int, bool, date, Decimal, UUID)},
 }
-_SCALARS = _JSON_SCALARS | {cls: _exactly(cls) for cls in (date, Decimal, UUID)}
-_SCALARS[datetime] = _measure_datetime
-_UNANNOTATED = _JSON_SCALARS | {
+_UNANNOTATED: dict[type, Measure] = {
+    float: _measure_float,
     list: _list_measure(_measure_any),
     dict: _dict_measure(_measure_any),
 }
