@@ -8,6 +8,7 @@ from benchmarks import chart, comparisons, stress
 from tests.support.rigs import start_server
 
 SUITES = [comparisons.peers, comparisons.latency, comparisons.features]
+SUITES += [comparisons.isolation, comparisons.release]
 SUITES += [stress.idle, stress.memory, stress.fairness, stress.backlogs, stress.tuning]
 
 

@@ -1,9 +1,18 @@
 """Compares Postroad with its peers and a bare client loop, and measures each feature's cost."""
 
+import subprocess
 from functools import partial
 from tempfile import TemporaryDirectory
 
-from benchmarks.harness import RunnerProcess, fill_and_drain, fresh_url, interleaved, measure
+from benchmarks.harness import (
+    ROOT,
+    RunnerProcess,
+    drain_across_processes,
+    fill_and_drain,
+    fresh_url,
+    interleaved,
+    measure,
+)
 
 PEERS = {
     "sqlite": ["Huey"],
@@ -13,6 +22,9 @@ PEERS = {
 }
 BACKLOG = 30_000
 """Messages a round. The same for all, since rates change with the depth of a queue."""
+
+RELEASE = "e0d7994"
+"""The commit that `release` compares with."""
 
 FEATURES = {
     "plain": {},
@@ -76,3 +88,33 @@ def features(backend, server, rounds):
     found = interleaved(rounds, {n: partial(trial, n, each) for n, each in FEATURES.items()})
     for name, each in found.items():
         yield f"{name:<12} {each['drain']:>7,.0f}/s, {each['drain'] / found['plain']['drain']:.0%}"
+
+
+def isolation(backend, server, rounds):
+    def trial(count, implementation="postroad_app", isolate=True, **settings):
+        options = {"concurrency": 2, "isolate": isolate}
+        settings |= {"sync": True, "options": options}
+        return partial(drain_across_processes, server, implementation, count, **settings)
+
+    trials = {
+        "CPU-bound, on threads": trial(200, isolate=False, spin=1_000_000),
+        "CPU-bound, isolated": trial(200, spin=1_000_000),
+        "no-op, isolated": trial(10_000),
+    }
+    if backend in ("rabbitmq", "redis"):
+        trials["no-op, Celery's prefork"] = trial(3_000, "celery_prefork")
+    for name, each in interleaved(rounds, trials).items():
+        yield f"{name:<23} {each['drain']:>8,.1f}/s"
+
+
+def release(_, server, rounds):
+    """The plain drain of this checkout, beside that of the last release."""
+    with TemporaryDirectory() as folder:
+        source = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", folder], input=source, check=True)
+        versions = {RELEASE: {"PYTHONPATH": f"{folder}/src"}, "checkout": {}}
+        for kind in ("async", "sync"):
+            drain = partial(fill_and_drain, server, BACKLOG, sync=kind == "sync")
+            found = interleaved(rounds, {v: partial(drain, env=e) for v, e in versions.items()})
+            old, new = (each["drain"] for each in found.values())
+            yield f"{kind:<5} {new:>7,.0f}/s against {old:>7,.0f}/s, {new / old:.0%}"

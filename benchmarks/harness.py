@@ -6,11 +6,12 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections import deque
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import median
-from tempfile import TemporaryDirectory
+from tempfile import NamedTemporaryFile, TemporaryDirectory
 
 ROOT = Path(__file__).parents[1]
 PEER_PYTHON = ROOT / ".venv-peers/bin/python"
@@ -25,7 +26,7 @@ class RunnerProcess:
         python = sys.executable if self._is_postroad else PEER_PYTHON
         self.process = subprocess.Popen(
             [python, "-m", "benchmarks.runner", implementation, phase],
-            env=os.environ | {"BENCH": json.dumps(settings)},
+            env=os.environ | {"BENCH": json.dumps(settings)} | settings.get("env", {}),
             cwd=ROOT,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -71,6 +72,24 @@ def fill_and_drain(server, count, **settings):
             "postroad_app", "fill", url=url, count=count // settings.get("groups", 1), **settings
         )
         return measure("postroad_app", "drain", url=url, count=count, **settings)
+
+
+def drain_across_processes(server, implementation, count, **settings):
+    """The rate of handlers that may run in several processes. The first tenth is a warm-up."""
+
+    def reached(calls):
+        while (done := os.fstat(tally.fileno()).st_size) < calls:
+            if worker.process.poll() is not None:
+                worker.result()  # This exits, and shows what the worker printed.
+            time.sleep(0.005)
+        return done, time.perf_counter()
+
+    with fresh_url(server) as url, NamedTemporaryFile() as tally:
+        measure(implementation, "fill", url=url, count=count, **settings)
+        settings |= {"url": url, "count": count, "tally": tally.name}
+        with RunnerProcess(implementation, "drain", **settings) as worker:
+            (first, started_at), (last, ended_at) = reached(count // 10), reached(count)
+    return {"drain": (last - first) / (ended_at - started_at)}
 
 
 @contextmanager

@@ -25,6 +25,7 @@ _WARM_UP, _SINGLES = 20, 1_000
 _handled = count(1)
 _seen = {}
 _delays = []
+_tally = SETTINGS.get("tally") and os.open(SETTINGS["tally"], os.O_WRONLY | os.O_APPEND)
 
 
 def _time_the_drain(_):
@@ -48,12 +49,19 @@ def _time_each_message(sent_at):
         _report(p50=percentiles[49], p99=percentiles[98])
 
 
+def _add_to_tally(_):
+    """For handlers in several processes: each call adds a byte to a file that the harness reads."""
+    for _ in range(SETTINGS.get("spin", 0)):
+        pass
+    os.write(_tally, b".")
+
+
 def _announce(_):
     _report(at=time.monotonic())
 
 
 _ON_HANDLED = {"drain": _time_the_drain, "latency": _time_each_message, "announce": _announce}
-on_handled = _ON_HANDLED[SETTINGS.get("on_handled", "drain")]
+on_handled = _add_to_tally if _tally else _ON_HANDLED[SETTINGS.get("on_handled", "drain")]
 
 
 def _peak_mib():

@@ -138,7 +138,7 @@ with transaction.atomic():
     assert project_6.manage("postroad", "worker", "--burst").stdout == "committed\n"
 
 
-def test_on_postgresql_as_the_broker(project, postgres_url):
+def use_postgresql(project, postgres_url):
     project.configure(f"""
 from urllib.parse import unquote, urlsplit
 url = urlsplit({postgres_url!r})
@@ -149,6 +149,31 @@ DATABASES = {{"default": dict(
 INSTALLED_APPS += ["checks"]""")
     bus = f"from postroad import App\napp = App('shop', broker={postgres_url!r})"
     (project.folder / "mysite/bus.py").write_text(bus)
+
+
+def test_doctor_foresees_too_many_connections(project, postgres_url, spawn):
+    def warnings():
+        found = json.loads(project.manage("postroad", "doctor", "--json", "--window=0.1").stdout)
+        return [each for each in found if each["check"] == "too-many-connections"]
+
+    def worker(*flags):
+        options = {"cwd": project.folder, "env": project.env}
+        return spawn(sys.executable, "manage.py", "postroad", "worker", *flags, **options)
+
+    use_postgresql(project, postgres_url)
+    with (project.folder / "orders/tasks.py").open("a") as tasks:
+        tasks.write("for n in range(15): app.task(f'slow{n}', concurrency=100)(lambda: None)")
+    (before_any_worker,) = warnings()
+    assert "--threads" in before_any_worker["remedy"]
+    worker("--threads=20")
+    until(lambda: not warnings())
+    worker("--threads=1000")
+    (with_both,) = until(warnings)
+    assert with_both["evidence"].startswith("2 workers can run 1,0")
+
+
+def test_on_postgresql_as_the_broker(project, postgres_url):
+    use_postgresql(project, postgres_url)
     script = """
 from contextlib import suppress
 from django.core.management import call_command

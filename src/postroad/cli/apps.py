@@ -7,6 +7,7 @@ from postroad.admin.asyncapi import describe
 from postroad.cli.options import argument
 from postroad.cli.output import print_json
 from postroad.client.connections import Connections
+from postroad.client.registry import Registry
 from postroad.core.specs import QueueSpec
 from postroad.core.text import to_json
 from postroad.core.urls import ConnectionURLs
@@ -24,8 +25,8 @@ def asyncapi(app: str = argument("MODULE:APP", "Such as shop.billing:app.")) -> 
 
 def connect_with_apps(
     targets: list[str], urls: ConnectionURLs
-) -> tuple[Connections, list[QueueSpec]]:
-    """Return the connections of the first app, and the queues that all the apps declare.
+) -> tuple[Connections, list[QueueSpec], list[Registry]]:
+    """Return the connections of the first app, the queues that the apps declare, and the apps.
 
     `urls` overrides the apps' own URLs. With no app, it is used alone.
     """
@@ -34,4 +35,4 @@ def connect_with_apps(
     for registry in registries:
         registry.override(urls)
     declared = [handler.spec for registry in registries for handler in registry.handlers.values()]
-    return registries[0].connections() if registries else Connections(urls), declared
+    return registries[0].connections() if registries else Connections(urls), declared, registries

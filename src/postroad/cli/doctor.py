@@ -35,7 +35,7 @@ def doctor(
 ) -> None:
     """Say what is wrong, why, and what to do. Exits 1 if there is a real problem."""
     seconds = to_seconds("--window", window)
-    connections, declared = connect_with_apps(apps or [], urls)
+    connections, declared, registries = connect_with_apps(apps or [], urls)
     earlier = io_thread.run(take_snapshot(connections, declared))
     settings = io_thread.run(check_settings(connections))
     with progress("Watching", 100) as advance:
@@ -43,7 +43,7 @@ def doctor(
             time.sleep(seconds / 100)
             advance(1)
     later = io_thread.run(take_snapshot(connections, declared))
-    findings = examine(connections, earlier, later, settings, declared)
+    findings = examine(connections, earlier, later, settings, registries)
     problems = sum(finding.severity == "problem" for finding in findings)
     if as_json:
         print_json(to_json(findings))

@@ -49,7 +49,7 @@ def queues(
     as_json: AsJson = False,
 ) -> None:
     """Show how many messages each queue holds."""
-    connections, declared = connect_with_apps(app or [], urls)
+    connections, declared, _ = connect_with_apps(app or [], urls)
     connection = connections.connection
 
     def measure() -> list[QueueStatus]:

@@ -31,6 +31,9 @@ class Registry:
         """By queue name."""
         self.lifespans: list[Hook] = []
         self.middleware: list[Hook] = []
+        self.connection_limit: Callable[[], int | None] | None = None
+        """Set by a framework in which each running call holds a database connection. It asks the
+        database how many connections it allows, and so it blocks."""
         self._ambient_transaction: AmbientTransaction | None = None
         self._send_timeout = send_timeout
         self._history = history

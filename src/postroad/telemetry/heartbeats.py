@@ -119,7 +119,11 @@ class Heartbeat(Struct):
     """Why it is not consuming, if it is not."""
     queues: dict[str, QueueHeartbeat]
     left_out: list[str]
-    """The app's other queues, which `--only` keeps from this process."""
+    """The app's other queues, which `--only` or `--except` keeps from this process."""
+    max_calls: int = 0
+    """How many calls it can run at once."""
+    connection_limit: int | None = None
+    """If each call holds a database connection: how many connections that database allows."""
 
     @property
     def identity(self) -> str:

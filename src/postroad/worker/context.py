@@ -11,6 +11,7 @@ from postroad.client.batch import open_batches
 from postroad.client.blobs import Blobs
 from postroad.client.registry import Registry
 from postroad.client.transaction import open_transaction
+from postroad.core.concurrency import default_max_threads
 from postroad.core.handler import Handler
 from postroad.core.hooks import Hook
 from postroad.core.message import chosen_tid, handled_message
@@ -19,7 +20,6 @@ from postroad.runtime.threads import ThreadPool
 from postroad.telemetry import tracing
 from postroad.worker.stalls import StallMonitor
 
-_DEFAULT_MAX_THREADS = 256
 _MAX_PREFETCH_BYTES = 256 * 2**20
 
 
@@ -30,10 +30,7 @@ class ProcessContext:
         self.loop = asyncio.get_running_loop()
         self.stalls = StallMonitor(self.loop)
         self.budget = PrefetchBudget(handlers)
-        # The default never undercuts the concurrency that a single handler was given.
-        self.max_threads = max_threads or max(
-            [_DEFAULT_MAX_THREADS, *(handler.options.concurrency for handler in handlers)]
-        )
+        self.max_threads = max_threads or default_max_threads(handlers)
         self.thread_starter = SupervisedLoop("Starting a thread", self._start_missing_threads)
         retry_later = self.thread_starter.wake_threadsafe
         self.threads = ThreadPool("postroad-handler", self.max_threads, retry_later)

@@ -9,9 +9,12 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 from postroad.client.registry import Registry
+from postroad.core.concurrency import max_calls
 from postroad.core.handler import Handler, TaskHandler
 from postroad.core.log import log
 from postroad.core.urls import ConnectionURLs
+from postroad.runtime.loops import spawn
+from postroad.runtime.threads import run_blocking
 from postroad.telemetry.heartbeats import Heartbeat
 from postroad.telemetry.history import process_name
 from postroad.worker.context import ProcessContext
@@ -56,6 +59,7 @@ class WorkerGroup:
         self._maintenance: list[MaintenanceTask] = []
         self._heartbeat_writers: list[HeartbeatWriter] = []
         self._maintained: set[ConnectionURLs] = set()
+        self._connection_limits: dict[Registry, int | None] = {}
         self._deadline = math.inf
         self._log_level = logging.DEBUG
 
@@ -80,6 +84,7 @@ class WorkerGroup:
             if connections.store is not None:
                 heartbeat = partial(self._heartbeat, registry)
                 self._heartbeat_writers.append(HeartbeatWriter(connections.store, heartbeat))
+                spawn("Asking for the connection limit", self._find_connection_limit(registry))
             await worker.start()
             connections.connection.start_pruning()
             log.info("Consuming from %s: %s", connections.connection.url, ", ".join(worker.queues))
@@ -174,7 +179,13 @@ class WorkerGroup:
             next(filter(None, troubles), None),
             queues,
             left_out=[queue for queue in registry.handlers if queue not in queues],
+            max_calls=max_calls(self._handlers[registry], self._process.max_threads),
+            connection_limit=self._connection_limits.get(registry),
         )
+
+    async def _find_connection_limit(self, registry: Registry) -> None:
+        if registry.connection_limit is not None:
+            self._connection_limits[registry] = await run_blocking(registry.connection_limit)
 
     def _start_maintenance(self, registry: Registry, handlers: list[Handler]) -> None:
         self._log_level = logging.INFO

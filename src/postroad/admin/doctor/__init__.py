@@ -7,10 +7,16 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import get_args
 
-from postroad.admin.doctor.deployment_rules import check_names, check_store, check_workers
+from postroad.admin.doctor.deployment_rules import (
+    check_database_connections,
+    check_names,
+    check_store,
+    check_workers,
+)
 from postroad.admin.doctor.queue_rules import check_queue
 from postroad.admin.snapshots import Snapshot, compare
 from postroad.client.connections import Connections
+from postroad.client.registry import Registry
 from postroad.core.errors import Unavailable
 from postroad.core.specs import QueueSpec
 from postroad.ports.broker import Finding, Severity
@@ -30,17 +36,19 @@ def examine(
     earlier: Snapshot,
     later: Snapshot,
     settings: Sequence[Finding],
-    declared: Collection[QueueSpec] = (),
+    apps: Collection[Registry] = (),
 ) -> list[Finding]:
     """Apply every rule, and return the findings with the most severe first.
 
-    `settings` is the result of `check_settings`. `declared` holds all the queues of the apps whose
-    code the caller has loaded.
+    `settings` is the result of `check_settings`. `apps` are those whose code the caller has
+    loaded. With any of those, this may block.
     """
+    declared = [handler.spec for app in apps for handler in app.handlers.values()]
     findings = [
         *settings,
         *check_store(connections, earlier, later),
         *check_workers(earlier, later),
+        *check_database_connections(later, apps),
     ]
     queues_by_app = _queues_by_app(later, declared)
     for queue in compare(earlier, later):

@@ -5,8 +5,10 @@ from collections.abc import Collection, Iterator
 
 from postroad.admin.snapshots import Snapshot
 from postroad.client.connections import Connections
+from postroad.client.registry import Registry
+from postroad.core.concurrency import default_max_threads, max_calls
 from postroad.core.specs import QueueSpec
-from postroad.core.text import span
+from postroad.core.text import counted, span
 from postroad.ports.broker import Finding
 
 _MAX_NAMES = 10
@@ -60,6 +62,34 @@ def check_store(connections: Connections, earlier: Snapshot, later: Snapshot) ->
             f" {span(later.at - earlier.at)}.",
             "Workers relay it. Start one with this store and broker, or read the log of one.",
         )
+
+
+def check_database_connections(now: Snapshot, apps: Collection[Registry]) -> Iterator[Finding]:
+    """Report an app whose calls could together open more connections than its database allows.
+
+    For an app of `apps` that has no worker yet, this assumes one process with the default threads.
+    """
+    processes: dict[tuple[str, int], list[int]] = {}
+    for heartbeat in now.heartbeats:
+        if limit := heartbeat.connection_limit:
+            processes.setdefault((heartbeat.app, limit), []).append(heartbeat.max_calls)
+    running = {heartbeat.app for heartbeat in now.heartbeats}
+    for app in apps:
+        if app.name not in running and app.connection_limit and (limit := app.connection_limit()):
+            handlers = app.handlers.values()
+            processes[app.name, limit] = [max_calls(handlers, default_max_threads(handlers))]
+    for (name, limit), calls in processes.items():
+        if sum(calls) > limit:
+            yield Finding(
+                "warning",
+                "too-many-connections",
+                f"Under load, the handlers of {name} can use up the database's connections.",
+                f"{counted(len(calls), 'worker')} can run {sum(calls):,} calls at once, each with a"
+                f" connection, and the database allows {limit:,}.",
+                f"Start workers with --threads {max(limit // 2 // len(calls), 1)}, which leaves"
+                " half for your other clients. For async and isolated handlers lower concurrency="
+                " instead. With a connection pooler in between, ignore this.",
+            )
 
 
 def check_names(queues: Collection[QueueSpec]) -> Iterator[Finding]:

@@ -11,12 +11,17 @@ from contextlib import (
 from typing import Any
 
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
-from django.db import DEFAULT_DB_ALIAS, close_old_connections, connections
+from django.db import DEFAULT_DB_ALIAS, DatabaseError, close_old_connections, connections
 
 from postroad.client.registry import Registry
 from postroad.client.transaction import Transaction
 from postroad.core.errors import ConfigError
 from postroad.core.message import Message
+
+_CONNECTION_LIMIT = """
+SELECT current_setting('max_connections')::int
+     - current_setting('superuser_reserved_connections')::int
+"""
 
 
 def join_atomic(registry: Registry) -> AbstractContextManager[None] | None:
@@ -41,6 +46,21 @@ def _joined(registry: Registry, db: Any) -> Iterator[None]:
                 f" transaction.on_commit(). {error}"
             ) from None
         yield
+
+
+def connection_limit() -> int | None:
+    """How many connections the default database allows, if each call opens one of its own."""
+    db = connections.create_connection(DEFAULT_DB_ALIAS)
+    if db.vendor != "postgresql" or db.settings_dict["OPTIONS"].get("pool"):
+        return None
+    try:
+        with db.cursor() as cursor:
+            cursor.execute(_CONNECTION_LIMIT)
+            return int(cursor.fetchone()[0])
+    except DatabaseError:  # The handlers will meet the same error, and report it.
+        return None
+    finally:
+        db.close()
 
 
 def manage_connections(

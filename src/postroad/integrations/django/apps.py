@@ -6,7 +6,7 @@ import django
 from django.apps import AppConfig
 from django.utils.module_loading import autodiscover_modules
 
-from postroad.integrations.django._database import join_atomic, manage_connections
+from postroad.integrations.django._database import connection_limit, join_atomic, manage_connections
 from postroad.integrations.django._settings import project_app
 
 __all__: list[str] = []
@@ -19,6 +19,7 @@ class _Config(AppConfig):  # type: ignore[misc]
     def ready(self) -> None:
         registry = project_app()._registry
         registry.join_transactions(partial(join_atomic, registry))
+        registry.connection_limit = connection_limit
         registry.middleware.insert(0, partial(manage_connections, registry))
         # Senders need this too, because a process declares its app's subscriptions as it publishes.
         autodiscover_modules("tasks")

@@ -1,0 +1,23 @@
+"""How many calls one worker process can run at once."""
+
+from collections.abc import Collection
+
+from postroad.core.handler import Handler
+
+_DEFAULT_MAX_THREADS = 256
+
+
+def default_max_threads(handlers: Collection[Handler]) -> int:
+    """The limit without `--threads`. It never undercuts the concurrency of a single handler."""
+    return max([_DEFAULT_MAX_THREADS, *(handler.options.concurrency for handler in handlers)])
+
+
+def max_calls(handlers: Collection[Handler], max_threads: int) -> int:
+    """The most calls of these handlers at once, in a process and its children together."""
+    total = sum(handler.options.concurrency for handler in handlers)
+    on_threads = sum(
+        handler.options.concurrency
+        for handler in handlers
+        if not handler.is_async and not handler.options.isolate
+    )
+    return total - on_threads + min(on_threads, max_threads)
