@@ -58,7 +58,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "The breaker of {{ $labels.queue }} keeps opening. Mend its dependency."
+          summary: "The breaker of {{ $labels.queue }} keeps opening. Fix its dependency."
       - alert: PostroadOutboxBacklog
         expr: max by (job) (min_over_time(postroad_outbox_messages[5m])) > 100
         for: 5m
