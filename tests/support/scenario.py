@@ -12,8 +12,9 @@ import json
 import os
 import resource
 import signal
+import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -52,8 +53,14 @@ ERRORS = {
 }
 
 
+LEAKED = []
+
+
 class Scenario:
-    """Has the task `shop.work` and, for each of `groups`, a subscription to both events."""
+    """Has the task `shop.work` and, for each of `groups`, a subscription to both events.
+
+    `tasks` names more tasks like `shop.work`, each with its own options and `kind`.
+    """
 
     def __init__(
         self,
@@ -64,6 +71,7 @@ class Scenario:
         send_timeout=30,
         store=None,
         blobs=None,
+        tasks=None,
         **options,
     ):
         self.folder = Path(folder)
@@ -74,8 +82,14 @@ class Scenario:
         if options.pop("recover", False):
             options["recover"] = lambda message, error: self._write("recover", error=repr(error))
         defaults = {"min_backoff": 0.05, "max_backoff": 0.2, "partitions": 4}
-        work, react = self._sync_handlers() if kind == "sync" else self._async_handlers()
+        handlers = {"sync": self._sync_handlers, "async": self._async_handlers}
+        work, react = handlers[kind]()
         self.work = self.app.task("work", **defaults | options)(work)
+        self.tasks = {}
+        for name, given in (tasks or {}).items():
+            own = defaults | given
+            function, _ = handlers[own.pop("kind", kind)]()
+            self.tasks[name] = self.app.task(name, **own)(function)
         for group, given in (groups or {}).items():
             own = defaults | given
             if own.get("start", "now") not in ("now", "earliest"):
@@ -120,6 +134,17 @@ class Scenario:
                         time.sleep(0.02)
                 case "block":
                     time.sleep(float(argument))
+                case "hold_gil":
+                    ctypes.PyDLL(None).usleep(int(float(argument) * 1e6))
+                case "allocate":  # Its argument is in MiB, and the memory is never freed.
+                    LEAKED.append(b"x" * int(argument) * 2**20)
+                case "program":  # It is left running. "program:detached" gets its own session.
+                    program = subprocess.Popen(["sleep", "600"], start_new_session=bool(argument))
+                    self._write("program", program=program.pid)
+                case "check_programs":  # Fails if any that an earlier call started still runs.
+                    self._check_programs()
+                case "kill_group":  # As when a container runs out of memory.
+                    os.killpg(0, signal.SIGKILL)
                 case "spin":
                     end = time.monotonic() + float(argument)
                     while time.monotonic() < end:
@@ -154,6 +179,15 @@ class Scenario:
                     os._exit(1)
                 case "enqueue":
                     self.work.enqueue(n + 1)
+
+    def _check_programs(self):
+        import psutil
+
+        for record in map(json.loads, (self.folder / "runs.jsonl").read_text().splitlines()):
+            if record["what"] == "program":
+                for pid in (record["pid"], record["program"]):
+                    with suppress(psutil.NoSuchProcess):
+                        assert psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
     @contextmanager
     def _recorded(self, n):

@@ -5,6 +5,7 @@ import sys
 from collections import defaultdict
 from contextlib import contextmanager, nullcontext, suppress
 from itertools import pairwise
+from textwrap import dedent
 from types import SimpleNamespace
 
 from postroad.core.envelope import Envelope, Outgoing, new_id
@@ -42,7 +43,7 @@ class Site:
         self._config = {"folder": str(self.folder), "url": self.rig.url, "store": self.store}
         self._config |= config
         scenario = Scenario(**self._config)
-        self.app, self.work = scenario.app, scenario.work
+        self.app, self.work, self.tasks = scenario.app, scenario.work, scenario.tasks
 
     def use_store(self, *, transactional=False):
         """Give the app a store: the broker if it can be one, and otherwise a SQLite file."""
@@ -84,6 +85,13 @@ class Site:
             assert worker.consumers, worker.log
         return worker
 
+    def extended_worker(self, code, *flags):
+        """Start a worker for the module `extended`, which is the scenario module and `code`."""
+        source = "from tests.support.scenario import *\n" + dedent(code)
+        (self.folder / "extended.py").write_text(source)
+        command = [*POSTROAD, "worker", "extended:app", *flags]
+        return self.spawn(command, env={"PYTHONPATH": str(self.folder)})
+
     def script(self, code, **config):
         """Start a Python process that runs `code` with the scenario module's names imported."""
         prelude = "from tests.support.scenario import *\n"
@@ -121,6 +129,16 @@ class Site:
         message = Outgoing(registry.handlers["shop.work"].spec, envelope)
         assert not io_thread.run(registry.connection().broker.send([message]))
         return envelope.id
+
+    def set_crashes(self, count):
+        """On SQLite: make it look as if this many workers had died holding each message."""
+        with ledger.connect(self.rig.url) as db:
+            db.execute("UPDATE postroad_messages SET crashes = ?", [count])
+
+    def crash_counts(self):
+        """On SQLite: the crash count of each message that is left."""
+        with ledger.connect(self.rig.url) as db:
+            return [count for (count,) in db.execute("SELECT crashes FROM postroad_messages")]
 
     def open(self, gate):
         """Release the handlers whose script waits for this gate."""

@@ -72,7 +72,7 @@ def worker(
 
 def _to_bytes(flag: str, text: str) -> int:
     """The unit is required, because other tools read a bare number as bytes, KiB or MiB."""
-    size = re.fullmatch(r"\s*([0-9]+(?:\.[0-9]+)?)\s*([KMGT])(?:i?B|i)?\s*", text, re.IGNORECASE)
+    size = re.fullmatch(r"(?ai)\s*(\d{1,15}(?:\.\d+)?)\s*([KMGT])(?:i?B|i)?\s*", text)
     if size is None or not float(size[1]):
         raise ConfigError(
             f"{flag} {text!r} is not a size. Give a number above 0 and a unit, such as 500M or"

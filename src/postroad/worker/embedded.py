@@ -59,5 +59,5 @@ def _child_launch(registry: Registry) -> Launch | None:
         for attribute, found in apps_in(sys.modules.get(name, sys)).items():
             if found is registry:
                 urls = registry.connections().addresses
-                return Launch([f"{name}:{attribute}"], sys.path, modules, urls)
+                return Launch([f"{name}:{attribute}"], sys.path, modules, addresses=urls)
     return None

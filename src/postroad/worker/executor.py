@@ -113,18 +113,19 @@ class Executor:
     def _run_on_thread(self, job: Job) -> None:
         try:
             if self._may_start(job):
-                job.finish(self._call_in_child(job) or self._call(self._local_call, job))
+                self._run_in_child(job)
+                if job.outcome is None:
+                    job.finish(self._call(self._local_call, job))
         except BaseException as error:
             job.finish(self._internal_failure(job, error))
 
     async def _run_as_task(self, job: Job) -> None:
         try:
             if self._may_start(job):
-                outcome = None
-                if job.in_child:
-                    call = partial(self._call_in_child, job)
-                    outcome = await on_thread(self._process.child_threads, call)
-                job.finish(outcome or await self._call_async(job))
+                if job.in_child:  # The thread finishes the job, since this loop may be blocked.
+                    await on_thread(self._process.child_threads, partial(self._run_in_child, job))
+                if job.outcome is None:
+                    job.finish(await self._call_async(job))
         except BaseException as error:
             job.finish(self._internal_failure(job, error))
 
@@ -172,13 +173,14 @@ class Executor:
             await self._local_call.recover_async(job)
         return outcome
 
-    def _call_in_child(self, job: Job) -> Outcome | None:
-        """Returns None if the job must run in this process."""
-        if not job.in_child or self._children is None:
-            return None
-        with ChildCall(self._children, self._queue, job) as call:
-            job.in_child = call.is_possible
-            return self._call(call, job) if job.in_child else None
+    def _run_in_child(self, job: Job) -> None:
+        """This leaves the job unfinished if it must run in this process."""
+        if job.in_child and self._children is not None:
+            with ChildCall(self._children, self._queue, job) as call:
+                job.in_child = call.is_possible
+                outcome = self._call(call, job) if job.in_child else None
+            if outcome is not None:  # Only now, so that a stop finds the child back in its pool.
+                job.finish(outcome)
 
     def _after_attempt(self, job: Job, outcome: Outcome) -> bool:
         """Tell the circuit breaker and the process limits. Returns whether `recover` must run."""

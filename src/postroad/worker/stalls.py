@@ -32,8 +32,8 @@ class _Stall:
     start: float
     end: float
     is_freeze: bool
-    culprit_id: str | None = None
-    """The id of the message whose call blocked the loop, if it was a call."""
+    culprit: tuple[str, str] | None = None
+    """The queue and id of the message whose call blocked the loop, if it was a call."""
     is_logged: bool = False
 
 
@@ -72,21 +72,26 @@ class StallMonitor:
 
     def is_late(self, job: Job, timeout: float, now: float) -> bool:
         """Whether the job has run past its timeout, not counting stalls that it did not cause."""
-        stalls = list(self._stalls)
-        if freeze := self._freeze_until(now):  # The watchdog may not have woken from it yet.
+        if job.in_child:
+            # A child runs on through our freeze, and its reply may be waiting to be read.
+            has_just_thawed = now < self.thawed_at + _FROZEN_AFTER
+            return now - job.started_at > timeout + (_MAX_ALLOWANCE if has_just_thawed else 0)
+        # The watchdog may be waking from a freeze just now. In this order we cannot miss it.
+        freeze, stalls = self._freeze_until(now), list(self._stalls)
+        if freeze and not any(each.is_freeze and each.start == freeze.start for each in stalls):
             stalls.append(freeze)
         delays = [
             (max(min(stall.end, now) - max(stall.start, job.started_at), 0), stall)
             for stall in stalls
-            if stall.is_freeze or (job.uses_loop and stall.culprit_id != job.message.id)
+            if stall.is_freeze or (job.uses_loop and stall.culprit != _identity(job.message))
         ]
         # A stall with a known culprit counts in full, because the culprit's own timeout ends it.
-        longest = max((delay for delay, stall in delays if stall.culprit_id), default=0)
+        longest = max((delay for delay, stall in delays if stall.culprit), default=0)
         allowance = min(sum(delay for delay, _ in delays), longest + _MAX_ALLOWANCE)
         return now - job.started_at - allowance > timeout
 
     def is_blocking_the_loop(self, job: Job) -> bool:
-        return self._current is not None and self._current.culprit_id == job.message.id
+        return self._current is not None and self._current.culprit == _identity(job.message)
 
     def _answer_ping(self) -> None:
         if stall := self._current:
@@ -112,16 +117,16 @@ class StallMonitor:
             )
 
     def _note_blocked_loop(self, pinged_at: float, now: float) -> None:
-        culprit = self._message_on_loop()
-        culprit_id, stall = culprit.id if culprit else None, self._current
-        if stall is None or stall.culprit_id != culprit_id:
+        message = self._message_on_loop()
+        culprit, stall = _identity(message) if message else None, self._current
+        if stall is None or stall.culprit != culprit:
             start = max(pinged_at, self.thawed_at) if stall is None else stall.end
-            stall = self._current = _Stall(start, now, is_freeze=False, culprit_id=culprit_id)
+            stall = self._current = _Stall(start, now, is_freeze=False, culprit=culprit)
             self._stalls.append(stall)
         stall.end = now
         if now - stall.start > _LOG_AFTER and not stall.is_logged:
             stall.is_logged = True
-            self._log_blocked_loop(culprit)
+            self._log_blocked_loop(message)
 
     def _message_on_loop(self) -> Message | None:
         """The message whose handler the loop is running now, or started the task that it is."""
@@ -141,3 +146,8 @@ class StallMonitor:
         else:
             remedy = "Await what is slow, or make the handler a plain def."
             log_message(logging.WARNING, culprit._delivery, f"This call {problem}. {remedy}")
+
+
+def _identity(message: Message) -> tuple[str, str]:
+    """The id is not enough, because an event has the same one in each of its subscriptions."""
+    return message.queue, message.id

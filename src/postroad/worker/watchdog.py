@@ -100,9 +100,7 @@ class Watchdog:
             if job.interruption is not None:
                 if now - job.interrupted_at > self._grace and not job.is_stuck:
                     self._handle_stuck(job, job.interruption)
-            elif now - job.started_at > timeout and (
-                job.in_child or self._stalls.is_late(job, timeout, now)
-            ):
+            elif now - job.started_at > timeout and self._stalls.is_late(job, timeout, now):
                 job.interrupt(Interruption.TIMEOUT, now)
 
     def _handle_stuck(self, job: Job, why: Interruption) -> None:

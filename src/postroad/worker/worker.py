@@ -79,7 +79,7 @@ class Worker:
             gates += [once, *rate_limits]
             finalizers.append(once)
             self._loops += [once.loop, *(gate.loop for gate in rate_limits)]
-        suspects = SuspectGate(children)
+        suspects = SuspectGate(children, fetcher.jobs)
         gates.append(suspects)
         self._loops.append(suspects.loop)
 

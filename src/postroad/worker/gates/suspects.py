@@ -8,7 +8,7 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from postroad.core.errors import WorkerKilled
@@ -36,6 +36,9 @@ _SKIP_RECOVER_AT = 22
 """Even decoding it or `recover` kills the worker, so none of the user's code runs."""
 
 _MAX_HEAD_START = 300.0
+_MAX_JITTER = 2.0
+"""A staggered suspect first waits for a random time up to this. Otherwise the one whose lease runs
+out a moment before the others' would go first every time."""
 _POLL_INTERVAL = 0.02
 
 
@@ -43,13 +46,15 @@ class _Waiting(NamedTuple):
     job: Job
     queue: LocalQueue
     proceed: Callable[[list[Job]], None]
+    due_at: float
 
 
 class SuspectGate:
     """Sends suspects to child processes. Apart from that, a suspect is an ordinary job."""
 
-    def __init__(self, children: ChildPool | None) -> None:
+    def __init__(self, children: ChildPool | None, unsettled: Callable[[], Iterable[Job]]) -> None:
         self._children = children
+        self._unsettled = unsettled
         self._waiting: list[_Waiting] = []
         self._latest: Job | None = None
         self._latest_at = 0.0
@@ -89,21 +94,22 @@ class SuspectGate:
             )
         elif crashes >= _PROTECT_AT:
             children.protect(job)
-        if crashes < _STAGGER_AT and self._can_isolate:
+        if crashes < _STAGGER_AT and self._can_isolate(job):
             return True
-        self._waiting.append(_Waiting(job, queue, proceed))
+        due_at = time.monotonic() + rng.uniform(0, _MAX_JITTER)
+        self._waiting.append(_Waiting(job, queue, proceed, due_at))
         self.loop.wake()
         return False
 
-    @property
-    def _can_isolate(self) -> bool:
-        return self._children is not None and self._children.trouble is None
+    def _can_isolate(self, job: Job) -> bool:
+        return self._children is not None and self._children.can_start_for(job)
 
     async def _start_next(self) -> float | None:
         queues = {each.queue for each in self._waiting}
         self._waiting = [each for each in self._waiting if each.job.outcome is None]
-        if self._waiting and not self._latest_has_head_start():
-            chosen = self._waiting.pop(rng.randrange(len(self._waiting)))
+        chosen = min(self._waiting, key=lambda each: each.due_at, default=None)
+        if chosen and chosen.due_at <= time.monotonic() and not self._latest_has_head_start():
+            self._waiting.remove(chosen)
             self._latest, self._latest_at = chosen.job, time.monotonic()
             chosen.proceed([chosen.job])
         waiting = Counter(each.queue for each in self._waiting)
@@ -113,8 +119,10 @@ class SuspectGate:
 
     def _latest_has_head_start(self) -> bool:
         """Whether the suspect that started last should still run without the others."""
-        if self._latest is None or self._latest.outcome is not None:
+        # Having finished is not enough. Until the broker knows, a crash would mark it again.
+        if self._latest is None or self._latest not in self._unsettled():
             return False
         # The head start doubles with each crash, until it is long enough for the innocent.
         doubled = min(2.0 ** (self._latest.delivery.crashes - _STAGGER_AT + 1), _MAX_HEAD_START)
-        return time.monotonic() - self._latest_at < (doubled if self._can_isolate else math.inf)
+        head_start = doubled if self._can_isolate(self._latest) else math.inf
+        return time.monotonic() - self._latest_at < head_start

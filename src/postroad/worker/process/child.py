@@ -2,11 +2,13 @@
 
 import asyncio
 import math
+import os
 import sys
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from contextvars import Context
 from queue import SimpleQueue
 from typing import NamedTuple
@@ -52,6 +54,8 @@ class ChildProcess:
             self._limits = ProcessLimits(launch.max_messages, launch.max_memory, self._note_limit)
 
     def run(self, loop: asyncio.AbstractEventLoop) -> int:
+        with suppress(OSError):  # A deploy may have deleted the directory.
+            os.chdir(self._launch.directory)
         handlers = startup.load_handlers(self._launch)
         started, finished = loop.create_future(), Future[None]()
         living = loop.create_task(self._live(handlers, started, finished))
@@ -124,6 +128,7 @@ class ChildProcess:
 
     def _attempt(self, job: Job, variables: Context) -> AttemptReply:
         handler, call = self._calls[job.delivery.queue]
+        self._process.stalls.resume()  # No watchdog ticks here, which must not pass for a freeze.
         if handler.is_async:
             outcome: Outcome = on_loop(self._process.loop, call.attempt_async(job), variables)
         else:

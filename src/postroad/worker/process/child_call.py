@@ -1,5 +1,6 @@
 """Running one job in a child process, as the worker sees it."""
 
+import dataclasses
 import logging
 import math
 import threading
@@ -9,6 +10,7 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
+from postroad.core.envelope import new_id
 from postroad.core.errors import ChildDied, WorkerKilled
 from postroad.core.log import log
 from postroad.core.outcomes import Outcome, Release
@@ -29,7 +31,7 @@ from postroad.worker.process.launch import Subprocess, describe_exit
 
 _GUILTY_AFTER = 2
 """How many children a suspect must kill before it is given up. One death could be bad luck."""
-_RETRY_START_AFTER = 1.0
+_POLL_INTERVAL = 0.1
 
 
 class ChildCall:
@@ -43,6 +45,7 @@ class ChildCall:
         self._child: Subprocess | None = None
         self._lock = threading.Lock()
         self._awaits_reply = False
+        self._has_replied = False
         self._was_cancelled = False
         self._is_being_killed = False
         self._limit_reached: str | None = None
@@ -84,7 +87,7 @@ class ChildCall:
                 pass
             elif self._options.isolate:
                 job.error = ChildDied(f"the process that ran this call died, with {self._death}")
-            elif deaths < _GUILTY_AFTER:
+            elif deaths < _GUILTY_AFTER and job.can_be_released:
                 log_message(logging.WARNING, job.delivery, f"Its process died, with {self._death}")
                 job.started_at = math.inf
                 continue
@@ -97,7 +100,8 @@ class ChildCall:
     def recover(self, job: Job) -> None:
         job.restart_clock(math.inf)
         # The child that made the attempt still has the handler's exception. Any other gets ours.
-        request = RecoverRequest(None if self._child else self._attempt_request(job))
+        has_exception = self._child is not None and self._has_replied
+        request = RecoverRequest(None if has_exception else self._attempt_request(job))
         if not self._acquire():
             log_failed_recovery(job, ChildDied("no child process could be started"))
         elif self._ask(request) is None:
@@ -112,12 +116,14 @@ class ChildCall:
             may_wait = self._options.isolate and not job.dead_letter and self._queue.is_starting
             if self._child or not may_wait:
                 break
-            time.sleep(_RETRY_START_AFTER)
+            time.sleep(_POLL_INTERVAL)
         return self._child is not None
 
     def _attempt_request(self, job: Job) -> AttemptRequest:
         delivery = replace(job.delivery, receipt=job.can_be_released or None)
-        return AttemptRequest(delivery, job.message._once, job.error)
+        # Each call has its own token, or it could repeat a transaction that a dead child committed.
+        once = job.message._once and dataclasses.replace(job.message._once, token=new_id())
+        return AttemptRequest(delivery, once, job.error)
 
     def _ask(self, request: AttemptRequest | RecoverRequest) -> Any:
         """Send a request and wait for the reply. Returns None if the child died first."""
@@ -158,6 +164,7 @@ class ChildCall:
         child.commands.send(CancelRequest(self._job.interruption or Interruption.STOP))
 
     def _outcome_of(self, job: Job, reply: AttemptReply) -> Outcome:
+        self._has_replied = True
         job.ended_at = time.monotonic()
         job.duration = job.ended_at - job.started_at
         job.error_summary, job.is_healthy = reply.error_summary, reply.is_healthy

@@ -7,6 +7,7 @@ import threading
 import time
 from collections import Counter, defaultdict
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -21,6 +22,7 @@ from postroad.worker.job import Job
 from postroad.worker.process.launch import Command, Launch, Notice, Subprocess, describe_exit
 
 _START_TIMEOUT = 120.0
+_MAX_START_DELAY = 30.0
 _STOP_TIMEOUT = 3.0
 """How long a child's lifespans get to end."""
 _SUSPECT_IDLE_TIMEOUT = 2.0
@@ -32,6 +34,16 @@ class _Kind(NamedTuple):
 
     queues: tuple[str, ...]
     is_for_suspects: bool
+
+
+@dataclass
+class _StartFailure:
+    """Children of one kind cannot start. Each try loads the app, so the tries grow rarer."""
+
+    delay: float
+    retry_at: float
+    trouble: str | None
+    """It is None while the messages are handled nevertheless."""
 
 
 class ChildPool:
@@ -52,13 +64,20 @@ class ChildPool:
         self._idle: dict[_Kind, list[tuple[Subprocess, float]]] = defaultdict(list)
         self._starting: dict[Subprocess, _Kind] = {}
         self._wanted = Counter[_Kind]()
-        self._failures = Counter[_Kind]()
+        self._failures: dict[_Kind, _StartFailure] = {}
         self._stopping: set[asyncio.Task[None]] = set()
         self._is_closed = False
         self._protected: list[Job] = []
         self._reaper = SupervisedLoop("Stopping idle child processes", self._stop_idle)
-        self.trouble: str | None = None
-        """Why the last child could not start, until one does."""
+
+    @property
+    def trouble(self) -> str | None:
+        """Why the messages of an isolated queue cannot be handled, if that is so."""
+        return next(filter(None, [each.trouble for each in list(self._failures.values())]), None)
+
+    def can_start_for(self, job: Job) -> bool:
+        """False if the latest child for this job's queue failed to start."""
+        return self._kinds[job.delivery.queue] not in self._failures
 
     def protect(self, job: Job) -> None:
         """Until this job ends, run every call in a child, so that none can kill the worker."""
@@ -72,13 +91,12 @@ class ChildPool:
         """Wait for an idle child. Returns None if none can start, or if the job is interrupted."""
         kind = self._kinds[job.delivery.queue]
         with self._changed:
-            failures = self._failures[kind]
             self._wanted[kind] += 1
             try:
                 while not job.interruption and not self._is_closed:
                     if child := self._take_idle(kind):
                         return child
-                    if self._failures[kind] != failures:
+                    if kind in self._failures and time.monotonic() < self._failures[kind].retry_at:
                         break
                     if self._may_start_another(kind):
                         self._start(kind)
@@ -89,8 +107,11 @@ class ChildPool:
 
     def release(self, job: Job, child: Subprocess) -> None:
         """Take back a child that can run another call."""
+        kind = self._kinds[job.delivery.queue]
         with self._changed:
-            self._add_idle(self._kinds[job.delivery.queue], child)
+            if failure := self._failures.get(kind):
+                failure.trouble = None
+            self._add_idle(kind, child)
 
     def replace(self, job: Job, child: Subprocess) -> None:
         """Start a successor to a child that has reached a limit, and then stop the child."""
@@ -140,7 +161,7 @@ class ChildPool:
 
     def _may_start_another(self, kind: _Kind) -> bool:
         # Loading an app takes a core for a while, and a busy child may become idle meanwhile.
-        at_once = 1 if kind.is_for_suspects else os.cpu_count() or 1
+        at_once = 1 if kind.is_for_suspects or kind in self._failures else os.cpu_count() or 1
         starting = sum(each == kind for each in self._starting.values())
         return starting < min(self._wanted[kind], at_once)
 
@@ -172,16 +193,19 @@ class ChildPool:
             if self._is_closed:  # `close` is already stopping it.
                 return
             if failure is None:
-                self.trouble = None
+                self._failures.pop(kind, None)
                 self._add_idle(kind, child)
             else:
                 self._note_failure(kind, failure)
                 self.retire(child)
 
     def _note_failure(self, kind: _Kind, reason: str) -> None:
-        self.trouble = f"A child process for {', '.join(kind.queues)} cannot start: {reason}"
-        log.warning("%s", self.trouble)
-        self._failures[kind] += 1
+        text = f"A child process for {', '.join(kind.queues)} cannot start: {reason}"
+        log.warning("%s", text)
+        previous = self._failures.get(kind)
+        delay = min(previous.delay * 2, _MAX_START_DELAY) if previous else 1.0
+        trouble = None if kind.is_for_suspects else text  # Suspects run in the worker instead.
+        self._failures[kind] = _StartFailure(delay, time.monotonic() + delay, trouble)
         self._changed.notify_all()
 
     async def _stop_idle(self) -> float | None:

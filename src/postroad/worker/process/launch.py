@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from postroad.core.urls import ConnectionURLs
@@ -48,6 +48,13 @@ class Notice(Enum):
     NEEDS_SUCCESSOR = "this process should be replaced"
 
 
+def working_directory() -> str:
+    try:
+        return str(Path.cwd())
+    except FileNotFoundError:  # A deploy has deleted the directory.
+        return os.curdir
+
+
 class Launch(Struct, frozen=True):
     """What a new process should load and do."""
 
@@ -56,6 +63,8 @@ class Launch(Struct, frozen=True):
     import_path: list[str]
     modules: list[str] = []
     """More to import, where an app's own module does not import all its handlers."""
+    directory: str = field(default_factory=working_directory)
+    """Where a child starts, even if its worker has moved. Relative paths in URLs depend on it."""
     addresses: ConnectionURLs = ConnectionURLs()
     """Those that are given override the apps' own."""
     only: list[str] = []
@@ -175,10 +184,7 @@ def open_missing_standard_streams() -> None:
 
 def import_path() -> list[str]:
     """Where users expect their modules to be found: in the working directory first."""
-    try:
-        return [str(Path.cwd()), *sys.path]
-    except FileNotFoundError:  # A deploy has deleted the directory.
-        return list(sys.path)
+    return [working_directory(), *sys.path]
 
 
 def describe_exit(code: int) -> str:

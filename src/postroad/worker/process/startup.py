@@ -113,7 +113,8 @@ def run_loop_until(loop: asyncio.AbstractEventLoop, future: asyncio.Future[Any])
 
     asyncio lets that exception out of the loop, but also passes it to whoever awaits the task.
     """
-    future.add_done_callback(lambda _: loop.stop())
+    if not future.done():  # Otherwise the callback would stop the loop's next run.
+        future.add_done_callback(lambda _: loop.stop())
     while not future.done():
         with suppress(SystemExit, KeyboardInterrupt):
             loop.run_forever()

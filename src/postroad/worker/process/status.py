@@ -53,11 +53,13 @@ class StatusReporter:
             await self._report()
 
     async def _report(self) -> float:
+        # A notice follows figures that are no older than it, so a ready process looks healthy.
+        notices = len(self._notices)
         if self._heartbeats is not None:
             metrics = ProcessMetrics(self._heartbeats(), self._stats, self._outbox)
             # The figures are copied here, because the I/O thread goes on changing them.
             await run_blocking(self._pipe.send, deepcopy(metrics))
-        while self._notices:
+        for _ in range(notices):
             await run_blocking(self._pipe.send, self._notices[0])
             del self._notices[0]
         return _REPORT_INTERVAL
