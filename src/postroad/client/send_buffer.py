@@ -1,7 +1,6 @@
 """Passing messages from any thread to the broker. Sends that overlap share one round trip."""
 
 import asyncio
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -11,7 +10,7 @@ from postroad.client.connections import BrokerConnection
 from postroad.core.envelope import Outgoing
 from postroad.core.errors import PostroadError, QueueFull, SendTimeout, Unavailable
 from postroad.core.specs import EventSpec, QueueSpec
-from postroad.runtime import io_thread
+from postroad.runtime import io_thread, native
 from postroad.runtime.callers import Caller
 from postroad.runtime.loops import SupervisedLoop
 from postroad.telemetry.history import HistoryRecorder
@@ -35,7 +34,7 @@ class PendingSend:
         self.is_sealed = False
         """Whether it takes no more messages, because it is full or has left the buffer."""
         self.deadline = time.monotonic() + timeout
-        self.result: Future[Exception | None] = Future()
+        self.result: Future[Exception | None] = native.new_future()
         # A running future cannot be cancelled, so one cancelled waiter does not affect the others.
         self.result.set_running_or_notify_cancel()
 
@@ -62,7 +61,7 @@ class SendBuffer:
         self._subscriptions = subscriptions
         self._history = history
         self._declared: Sequence[QueueSpec] = ()
-        self._lock = threading.Lock()
+        self._lock = native.Lock()
         self._waiting: deque[PendingSend] = deque()
         self._last: PendingSend | None = None
         self._is_flushing = False

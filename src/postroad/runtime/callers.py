@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
-from postroad.runtime import io_thread
+from postroad.runtime import io_thread, native
 from postroad.runtime.threads import run_blocking
 
 T = TypeVar("T")
@@ -44,8 +44,7 @@ class BlockingCaller:
         return function(*args)
 
     async def wait(self, future: Future[Any], deadline: float) -> None:
-        with suppress(TimeoutError):
-            future.exception(deadline - time.monotonic())
+        io_thread.wait(future, deadline - time.monotonic())
 
 
 class AsyncCaller:
@@ -57,6 +56,8 @@ class AsyncCaller:
         return await io_thread.arun(work)
 
     async def run_blocking(self, function: Callable[..., T], *args: object) -> T:
+        if native.is_patched("threading"):  # The pool's threads are greenlets of the I/O thread.
+            return await io_thread.arun(run_blocking(function, *args))
         return await run_blocking(function, *args)
 
     async def wait(self, future: Future[Any], deadline: float) -> None:

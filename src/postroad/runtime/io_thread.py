@@ -6,17 +6,20 @@ No handler runs on it, so no handler can delay the renewal of a lease.
 import asyncio
 import atexit
 import os
-import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, TypeVar
+
+from postroad.runtime import native
 
 T = TypeVar("T")
 
 _DEFERRAL = 0.005
 _HALT_TIMEOUT = 1.0
+_LONG_WAIT = 3600.0
 
-_lock = threading.Lock()
+_lock = native.Lock()
 _loop: asyncio.AbstractEventLoop | None = None
 _inherited: list[object] = []
 
@@ -35,13 +38,35 @@ def loop() -> asyncio.AbstractEventLoop:
     if _loop is None:
         with _lock:
             if _loop is None:
-                started = new_event_loop()
-                threading.Thread(
-                    target=started.run_forever, name="postroad-io", daemon=True
-                ).start()
+                started = _start()
                 atexit.register(id, _HaltAtExit(started))
                 _loop = started
     return _loop
+
+
+def _start() -> asyncio.AbstractEventLoop:
+    if not native.is_patched("threading"):
+        started = new_event_loop()
+        native.start_thread("postroad-io", started.run_forever)
+        return started
+
+    from postroad.runtime.green import GreenEventLoop
+
+    created = native.SimpleQueue()
+
+    def serve() -> None:
+        try:
+            created.put(own := GreenEventLoop())
+        except Exception as error:
+            created.put(error)
+        else:
+            own.run_forever()
+
+    native.start_thread("postroad-io", serve)
+    result: asyncio.AbstractEventLoop | Exception = created.get()
+    if isinstance(result, Exception):
+        raise result
+    return result
 
 
 def is_started() -> bool:
@@ -56,9 +81,22 @@ def run(work: Coroutine[Any, Any, T]) -> T:
     """Run on the I/O thread and block until it is done."""
     future = submit(work)
     try:
+        while not future.done():
+            wait(future, _LONG_WAIT)
         return future.result()
     finally:
         future.cancel()
+
+
+def wait(future: Future[Any], timeout: float) -> None:
+    """Block this thread or greenlet until the future is done, or the time is up."""
+    if native.is_patched():
+        from postroad.runtime import green
+
+        green.wait(future, timeout)
+    else:
+        with suppress(TimeoutError):
+            future.exception(timeout)
 
 
 async def arun(work: Coroutine[Any, Any, T]) -> T:
@@ -85,23 +123,26 @@ class _HaltAtExit:
 
     def __init__(self, of_loop: asyncio.AbstractEventLoop) -> None:
         self._loop = of_loop
-        self._halted = threading.Event()
+        self._halted = native.Lock()
+        self._halted.acquire()
 
     def __del__(self) -> None:
         if self._loop is _loop:  # A loop inherited through fork has no thread to halt.
-            self._loop.call_soon_threadsafe(_halt, self._halted)
-            self._halted.wait(_HALT_TIMEOUT)
+            self._loop.call_soon_threadsafe(_halt, self._halted.release)
+            self._halted.acquire(timeout=_HALT_TIMEOUT)
 
 
-def _halt(halted: threading.Event) -> None:
-    halted.set()
-    threading.Event().wait()  # Stopping the loop would print a warning for each pending task.
+def _halt(on_halted: Callable[[], None]) -> None:
+    never_released = native.Lock()
+    never_released.acquire()
+    on_halted()
+    never_released.acquire()  # Stopping the loop would print a warning for each pending task.
 
 
 def _after_fork() -> None:
     global _lock, _loop
     abandon(_loop)
-    _lock, _loop = threading.Lock(), None
+    _lock, _loop = native.Lock(), None
 
 
 if hasattr(os, "register_at_fork"):

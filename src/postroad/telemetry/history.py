@@ -8,7 +8,6 @@ import asyncio
 import atexit
 import os
 import socket
-import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -21,7 +20,7 @@ from msgspec import Struct
 from postroad.core.envelope import Outgoing
 from postroad.core.specs import EventSpec
 from postroad.ports.store import PUBLISHERS, Store
-from postroad.runtime import io_thread
+from postroad.runtime import io_thread, native
 from postroad.runtime.loops import SupervisedLoop
 
 DEFAULT_KEEP = 86_400.0
@@ -91,7 +90,7 @@ class HistoryRecorder:
         self._keep = keep
         self._pid = os.getpid()
         self._unwritten: deque[Sent | Attempt] = deque(maxlen=_MAX_UNWRITTEN)
-        self._lock = threading.Lock()
+        self._lock = native.Lock()
         self._is_busy = False
         self._writer = SupervisedLoop("Writing history", self._write_or_rest)
         self._writing = asyncio.Lock()

@@ -12,13 +12,16 @@ from functools import partial
 from typing import Any, TypeVar
 
 from postroad.client.registry import Registry
+from postroad.core.errors import ConfigError
 from postroad.core.hooks import Hook
+from postroad.runtime import native
 
 T = TypeVar("T")
 
 
 @asynccontextmanager
 async def lifespans(registries: Iterable[Registry]) -> AsyncIterator[None]:
+    refuse_gevent()
     async with AsyncExitStack() as stack:
         for registry in registries:
             for lifespan in registry.lifespans:
@@ -27,7 +30,17 @@ async def lifespans(registries: Iterable[Registry]) -> AsyncIterator[None]:
                     await stack.enter_async_context(manager)
                 else:
                     _enter_sync(stack, lifespan, manager)
+        refuse_gevent()  # A lifespan may have imported a module that patches.
         yield
+
+
+def refuse_gevent() -> None:
+    if native.is_patched("threading"):
+        raise ConfigError(
+            "gevent has monkey-patched threading in this process, but a worker needs real threads."
+            " Call patch_all() only in the web server's entry point, such as wsgi.py, and run"
+            " `postroad worker` on a module that does not import it."
+        )
 
 
 def _enter_sync(

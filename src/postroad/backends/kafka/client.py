@@ -13,6 +13,7 @@ from confluent_kafka import KafkaError, KafkaException
 from postroad.backends.kafka.errors import explain
 from postroad.backends.kafka.settings import Config, KafkaSettings
 from postroad.core.errors import ConfigError, PostroadError, Unavailable
+from postroad.runtime import native
 from postroad.runtime.threads import ThreadPool
 
 C = TypeVar("C")
@@ -104,6 +105,10 @@ class KafkaClient(Generic[C]):
         attributes = vars(threading.current_thread())
         if _CLIENT not in attributes:
             attributes[_CLIENT] = self._create()
+        if native.is_patched("threading"):  # Then this "thread" is a greenlet of the I/O thread.
+            from postroad.runtime.green import call_on_real_thread
+
+            return call_on_real_thread(work, attributes[_CLIENT])
         return work(attributes[_CLIENT])
 
     def _dispose_on_thread(self) -> None:

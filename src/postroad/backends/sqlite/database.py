@@ -4,7 +4,6 @@ import asyncio
 import os
 import queue
 import sqlite3
-import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from postroad.backends.sqlite.file import SQLiteFile
 from postroad.core.errors import PostroadError
+from postroad.runtime import native
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -35,9 +35,9 @@ class SQLiteDatabase:
 
     def __init__(self, path: str) -> None:
         self._file = SQLiteFile(path)
-        self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
-        self._in_use = threading.Lock()
+        self._calls: queue.SimpleQueue[_Call | None] = native.SimpleQueue()
+        self._is_serving = False
+        self._in_use = native.Lock()
         self.watchers: set[Callable[[], None]] = set()
         """Called on the I/O thread when there may be new work in the file."""
         self.last_blocked_at = 0.0
@@ -49,12 +49,10 @@ class SQLiteDatabase:
     ) -> T:
         """Call `work(file, ...)` on the thread. It is retried while the file is locked."""
         loop = asyncio.get_running_loop()
-        if self._thread is None:
+        if not self._is_serving:
             # The thread is a daemon, so that it still serves sends while Python exits.
-            self._thread = threading.Thread(
-                target=self._serve, args=[loop], name="postroad-sqlite", daemon=True
-            )
-            self._thread.start()
+            native.start_thread("postroad-sqlite", lambda: self._serve(loop))
+            self._is_serving = True
         result: asyncio.Future[T] = loop.create_future()
         self._calls.put((lambda: work(self._file, *args, **kwargs), result))
         return await result
@@ -91,10 +89,10 @@ class SQLiteDatabase:
             watcher()
 
     async def close(self) -> None:
-        if self._thread is not None:
+        if self._is_serving:
             await self.run(SQLiteFile.close)
             self._calls.put(None)
-            self._thread = None
+            self._is_serving = False
 
     def _serve(self, loop: asyncio.AbstractEventLoop) -> None:
         poll = _MIN_POLL_INTERVAL
@@ -150,7 +148,7 @@ def _resolve(result: asyncio.Future[Any], settle: Callable[[Any], None], value: 
 # not the locks, which would make even its new connections unsafe. So every connection is closed
 # before a fork, and is reopened on its next use.
 _databases: weakref.WeakSet[SQLiteDatabase] = weakref.WeakSet()
-_forking = threading.Lock()
+_forking = native.Lock()
 _paused: list[SQLiteDatabase] = []
 
 

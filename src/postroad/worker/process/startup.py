@@ -20,6 +20,7 @@ from postroad.core.handler import Handler
 from postroad.core.text import printable
 from postroad.runtime import io_thread
 from postroad.telemetry.logs import log_to_stderr
+from postroad.worker.lifespans import refuse_gevent
 from postroad.worker.loading import load_registry, select_handlers
 from postroad.worker.process.launch import ExitCode, Launch, Pipe
 
@@ -82,9 +83,12 @@ def load_handlers(launch: Launch) -> dict[Registry, list[Handler]]:
     for role, url in vars(launch.addresses).items():
         if url:
             os.environ[f"POSTROAD_{role.upper()}"] = url
-    registries = list(dict.fromkeys(map(load_registry, launch.targets)))
-    for module in launch.modules:
-        import_module(module)
+    try:
+        registries = list(dict.fromkeys(map(load_registry, launch.targets)))
+        for module in launch.modules:
+            import_module(module)
+    finally:
+        refuse_gevent()  # Patching can break the import too, with an error that explains nothing.
     for registry in registries:
         registry.override(launch.addresses)
     handlers = select_handlers(registries, launch.only, launch.excluded)
