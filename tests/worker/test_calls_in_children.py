@@ -2,6 +2,7 @@
 
 import json
 import signal
+import time
 
 import pytest
 
@@ -33,6 +34,15 @@ HOOKS = """
         print(f"printed in {os.getpid()} with the resources of {opened_by.get()}")
         yield
         logging.getLogger("shop").info("logged after %d", message.payload["n"])
+"""
+
+STARTS_CHILDREN_LATE = """
+    import sys
+
+    if sys.argv[0].endswith("child.py"):
+        print("a child is loading")
+        while not (scenario.folder / "gate-go").exists():
+            time.sleep(0.02)
 """
 
 
@@ -93,14 +103,31 @@ def test_failures_in_children_open_the_breaker(site):
     assert len(site.runs()) == 2
 
 
-def test_the_rate_holds(site):
-    site.deploy(isolate=True, concurrency=3, rate="4/s")
-    for n in range(12):
+@pytest.mark.parametrize("isolate", [True, False], ids=["for-a-child", "for-a-thread"])
+def test_calls_that_waited_do_not_start_faster_than_the_rate(site, isolate):
+    site.deploy(isolate=isolate, rate="2/s", tasks={"hog": {}})
+    for n in range(5):
+        site.tasks["hog"].enqueue(n, script=["wait:go"])
+    site.extended_worker(STARTS_CHILDREN_LATE, "--threads=5")
+    site.wait_started(5)
+    for n in range(5):
         site.work.enqueue(n)
-    assert site.extended_worker("time.sleep(1)", "--burst").wait() == 0
-    starts = [run.at for run in site.runs(ok=True)]
-    assert len(starts) == 12
-    assert starts[-1] - starts[0] > 1.5
+    time.sleep(2.5)  # All five would have had their turn by now.
+    site.open("go")
+    starts = [run.at for run in site.wait_started(5, queue="shop.work")]
+    assert starts[4] - starts[0] > 1
+
+
+def test_a_call_that_waited_for_its_child_does_not_start_in_a_pause(site):
+    site.deploy(isolate=True)
+    site.work.enqueue(1)
+    worker = site.extended_worker(STARTS_CHILDREN_LATE)
+    until(lambda: "a child is loading" in worker.log)
+    assert site.cli("pause", "shop.work").returncode == 0
+    until(lambda: "is paused" in worker.log)
+    site.open("go")
+    until(lambda: site.stats().unacked == 0)
+    assert site.runs() == []
 
 
 def test_a_blob_is_fetched(site, kind, tmp_path):

@@ -96,7 +96,11 @@ class LocalQueue:
         return Credit(self.name, count, room, depth)
 
     def has_free_slot(self) -> bool:
-        return self.running + len(self.ready) < self.options.concurrency
+        """Whether a slot is free, and no job is still waiting for a slot, a thread or a child."""
+        return self.running < self.options.concurrency and not any(
+            job.started_at == math.inf and job.outcome is None and job not in self.gated
+            for job in self.held.values()
+        )
 
     def next_job(self) -> Job | None:
         try:

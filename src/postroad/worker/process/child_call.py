@@ -74,9 +74,7 @@ class ChildCall:
 
     def attempt(self, job: Job) -> Outcome:
         for deaths in range(1, _GUILTY_AFTER + 1):
-            # Waiting for a child can take long enough for the lease to be in doubt.
-            is_too_late = time.monotonic() > min(job.lease_ends, job.lock_ends)
-            if not self._acquire() or job.interruption or is_too_late:
+            if not self._acquire() or job.interruption or self._must_go_back():
                 return self._outcome_without_call(job)
             reply = self._ask(self._attempt_request(job))
             if reply is not None:
@@ -114,10 +112,19 @@ class ChildCall:
             self._child = self._pool.acquire(job)
             self._was_cancelled = self._is_being_killed = False
             may_wait = self._options.isolate and not job.dead_letter and self._queue.is_starting
-            if self._child or not may_wait:
+            if self._child or not may_wait or self._must_go_back():
                 break
             time.sleep(_POLL_INTERVAL)
         return self._child is not None
+
+    def _must_go_back(self) -> bool:
+        """Much can change while a job waits for a child."""
+        job, queue = self._job, self._queue
+        return job.can_be_released and (
+            time.monotonic() > min(job.lease_ends, job.lock_ends)
+            or queue.is_paused
+            or (queue.breaker is not None and queue.breaker.state == "open")
+        )
 
     def _attempt_request(self, job: Job) -> AttemptRequest:
         delivery = replace(job.delivery, receipt=job.can_be_released or None)
