@@ -1,6 +1,8 @@
 """Running apps' lifespans on the handlers' event loop."""
 
 import asyncio
+import os
+import re
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import (
     AbstractAsyncContextManager,
@@ -14,9 +16,13 @@ from typing import Any, TypeVar
 from postroad.client.registry import Registry
 from postroad.core.errors import ConfigError
 from postroad.core.hooks import Hook
+from postroad.core.text import summarise
 from postroad.runtime import native
 
 T = TypeVar("T")
+
+_DJANGO_SWITCH = "DJANGO_ALLOW_ASYNC_UNSAFE"
+_LOOP_COMPLAINT = re.compile("(event|asyncio) loop")
 
 
 @asynccontextmanager
@@ -46,28 +52,39 @@ def refuse_gevent() -> None:
 def _enter_sync(
     stack: AsyncExitStack, lifespan: Hook, manager: AbstractContextManager[Any]
 ) -> None:
+    """A sync lifespan stays on the loop's thread, because async handlers may use what it opens."""
     try:
-        _without_running_loop(manager.__enter__)
-    except RuntimeError as error:
-        if str(error) != "no running event loop":
+        _allowing_django_queries(manager.__enter__)
+    except Exception as error:
+        if not _LOOP_COMPLAINT.search(summarise(error)):
             raise
     else:
-        stack.push(partial(_without_running_loop, manager.__exit__))
+        stack.push(partial(_allowing_django_queries, manager.__exit__))
         return
-    # This lifespan wants the loop, perhaps to start a task, so run it again with the loop.
+    # This lifespan runs a loop of its own, as with `asyncio.run`, so start it again without ours.
     again = lifespan()
     assert isinstance(again, AbstractContextManager)
-    stack.enter_context(again)
+    _without_running_loop(again.__enter__)
+    stack.push(partial(_without_running_loop, again.__exit__))
 
 
-def _without_running_loop(function: Callable[..., T], *args: Any) -> T:
-    """Call sync code as a script would. Django's ORM, for one, refuses to run inside a loop.
-
-    The code stays on this thread, because async handlers may use what it opens.
-    """
-    loop = asyncio.get_running_loop()
-    asyncio._set_running_loop(None)
+def _allowing_django_queries(function: Callable[..., T], *args: Any) -> T:
+    """Django refuses to block a running loop, but here no handler is waiting for that loop."""
+    if _DJANGO_SWITCH in os.environ:
+        return function(*args)
+    os.environ[_DJANGO_SWITCH] = "true"
     try:
         return function(*args)
     finally:
+        os.environ.pop(_DJANGO_SWITCH, None)
+
+
+def _without_running_loop(function: Callable[..., T], *args: Any) -> T:
+    loop = asyncio.get_running_loop()
+    asyncio._set_running_loop(None)
+    asyncio.set_event_loop(None)
+    try:
+        return function(*args)
+    finally:
+        asyncio.set_event_loop(loop)
         asyncio._set_running_loop(loop)

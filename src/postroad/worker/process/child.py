@@ -64,6 +64,7 @@ class ChildProcess:
             # Sync isolated handlers get the main thread, where they may use `signal` as a script
             # does. Otherwise the loop keeps it, as in the worker.
             if all(h.options.isolate and not h.is_async for h, _ in self._calls.values()):
+                asyncio.set_event_loop(None)  # The loop is about to leave this thread.
                 served = loop.create_future()
                 looping = _start_thread(lambda: startup.run_loop_until(loop, served))
                 self._serve(lambda: loop.call_soon_threadsafe(served.set_result, None))

@@ -103,11 +103,12 @@ def _give_threads_event_loops() -> None:
 
         class AnyThreadPolicy(asyncio.DefaultEventLoopPolicy):
             def get_event_loop(self) -> asyncio.AbstractEventLoop:
-                try:
-                    return super().get_event_loop()
-                except RuntimeError:
-                    self.set_event_loop(self.new_event_loop())
-                    return super().get_event_loop()
+                with suppress(RuntimeError):
+                    # An earlier call on this thread may have closed the loop.
+                    if not (loop := super().get_event_loop()).is_closed():
+                        return loop
+                self.set_event_loop(loop := self.new_event_loop())
+                return loop
 
         asyncio.set_event_loop_policy(AnyThreadPolicy())
 
