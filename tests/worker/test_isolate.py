@@ -46,6 +46,17 @@ def test_a_timeout_ends_the_child_and_its_programs_before_the_retry(site, kind):
     assert len(worker.consumers) == 1
 
 
+def test_a_call_that_ends_just_after_its_timeout_either_succeeds_or_leaves_no_program(site):
+    site.deploy(isolate=True, timeout=0.3, attempts=1, concurrency=1)
+    for n in range(5):
+        site.work.enqueue(n, script=["program", "block:0.3"])
+    site.burst()
+    timed_out = {letter["id"] for letter in site.dead()}
+    programs = {record["id"]: record["program"] for record in site.records("program")}
+    assert len(programs) == 5
+    assert not any(is_alive(programs[message]) for message in timed_out)
+
+
 def test_starting_a_child_does_not_count_against_the_timeout_or_lose_the_lease(site):
     site.deploy(isolate=True, timeout=1, lease=1, attempts=1)
     site.work.enqueue(1)

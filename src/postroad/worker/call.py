@@ -118,7 +118,8 @@ class LocalCall:
         self._stalls.recent_starts.append(job.started_at)
 
     def _end(self, job: Job) -> Outcome:
-        now, timeout = monotonic(), self._options.timeout
+        # Only the worker times an isolated call, because a timeout must end the child as well.
+        now, timeout = monotonic(), None if job.in_child else self._options.timeout
         # A call that holds the GIL or blocks the loop can end before the watchdog has seen it.
         if timeout and now - job.started_at > timeout and self._stalls.is_late(job, timeout, now):
             job.interrupt(Interruption.TIMEOUT, now)

@@ -129,6 +129,7 @@ class ChildProcess:
 
     def _attempt(self, job: Job, variables: Context) -> AttemptReply:
         handler, call = self._calls[job.delivery.queue]
+        job.in_child = handler.options.isolate
         self._process.stalls.resume()  # No watchdog ticks here, which must not pass for a freeze.
         if handler.is_async:
             outcome: Outcome = on_loop(self._process.loop, call.attempt_async(job), variables)
