@@ -26,7 +26,7 @@ def env(rig, backend, tmp_path):
 
 def handled(env):
     """Runs a worker without gevent until the queues are empty. Returns what it handled."""
-    done = run_cli("worker", f"{MODULE}:app", "--burst", env=env)
+    done = run_cli("worker", f"{MODULE}:app", "--burst", env=env | {"PATCH": ""})
     assert done.returncode == 0, done.stderr
     return sorted(map(int, re.findall(r"<(\d)>", done.stdout)))
 
@@ -40,7 +40,9 @@ def test_a_patched_script_sends_and_exits_cleanly(env, spawn, patch):
 
 
 @pytest.mark.parametrize("preload", [False, True])
-def test_gunicorns_gevent_workers_send(env, spawn, client_of, preload):
+def test_gunicorns_gevent_workers_send(env, spawn, client_of, backend, preload):
+    if preload and backend == "sqs":  # botocore fails if gevent patches `ssl` after its import.
+        env["PATCH"] = "first"
     options = ["-k", "gevent", "-b", "127.0.0.1:0", "--no-control-socket", *["--preload"] * preload]
     command = sys.executable, "-m", "gunicorn", *options, f"{MODULE}:wsgi"
     server = spawn(*command, cwd=ROOT, env=env | {"SEND_ON_IMPORT": "1"})

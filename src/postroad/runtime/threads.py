@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import copy_context
+from functools import cached_property
 from typing import ParamSpec, TypeVar
 
 from postroad.core.log import log
@@ -46,7 +47,13 @@ class ThreadPool:
         self._idle = 0
         self._is_closed = False
         self._calls: deque[Callable[[], None]] = deque()
-        self._changed = threading.Condition()
+
+    @cached_property
+    def _changed(self) -> threading.Condition:
+        # This is made on first use, because gevent may patch `threading` after we are imported.
+        # `setdefault` gives the same object to two threads that both come first.
+        changed: threading.Condition = vars(self).setdefault("_changed", threading.Condition())
+        return changed
 
     @property
     def has_waiting_calls(self) -> bool:

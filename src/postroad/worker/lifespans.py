@@ -80,7 +80,9 @@ def _allowing_django_queries(function: Callable[..., T], *args: Any) -> T:
 
 
 def _without_running_loop(function: Callable[..., T], *args: Any) -> T:
-    loop = asyncio.get_running_loop()
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    assert task is not None
+    asyncio._leave_task(loop, task)  # Python 3.14 allows only one current task on a thread.
     asyncio._set_running_loop(None)
     asyncio.set_event_loop(None)
     try:
@@ -88,3 +90,4 @@ def _without_running_loop(function: Callable[..., T], *args: Any) -> T:
     finally:
         asyncio.set_event_loop(loop)
         asyncio._set_running_loop(loop)
+        asyncio._enter_task(loop, task)
