@@ -86,6 +86,12 @@ class SendBuffer:
 
     async def confirm(self, caller: Caller, pending: PendingSend) -> None:
         """Wait until the broker has stored the messages, and raise if it has not in time."""
+        if not caller.is_async and _is_task_of_io_thread():
+            # Waiting here would stop the very thread that sends, and every lease renewal with it.
+            raise SendTimeout(
+                "The message is queued, but its confirmation cannot be awaited on Postroad's own"
+                " thread. Put a log handler that sends messages behind a logging QueueHandler."
+            )
         await caller.wait(pending.result, pending.deadline)
         error = pending.result.result() if pending.result.done() else self.timeout_error()
         if error is not None:
@@ -113,11 +119,11 @@ class SendBuffer:
         while sends := self._take():
             try:
                 refused = await self._send([m for pending in sends for m in pending.messages])
-            except Unavailable:
-                with self._lock:
-                    self._waiting.extendleft(reversed(sends))
-                raise
-            except Exception as error:
+            except BaseException as error:
+                if isinstance(error, Unavailable) or not isinstance(error, Exception):
+                    with self._lock:
+                        self._waiting.extendleft(reversed(sends))
+                    raise
                 for pending in sends:
                     pending.finish(error)
             else:
@@ -160,6 +166,10 @@ class SendBuffer:
         if history := self._history:
             history.add([history.describe(m) for at, m in enumerate(messages) if at not in refused])
         return refused
+
+
+def _is_task_of_io_thread() -> bool:
+    return asyncio._get_running_loop() is io_thread.loop() and asyncio.current_task() is not None
 
 
 def _is_full(messages: int, size: int) -> bool:

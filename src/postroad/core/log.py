@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 from contextlib import suppress
 from typing import Any
 
@@ -22,8 +23,11 @@ class _SafeLogger(logging.LoggerAdapter[logging.Logger]):
             return
         try:
             self.logger.handle(self._record(level, msg, args, options))
-        except (Exception, SystemExit) as error:
-            with suppress(Exception):
+        except BaseException as error:
+            is_main_thread = threading.current_thread() is threading.main_thread()
+            if isinstance(error, KeyboardInterrupt) and is_main_thread:
+                raise  # This may be a real Ctrl-C.
+            with suppress(Exception, SystemExit):
                 line = f"{str(msg) % args if args else msg} (logging failed: {summarise(error)})"
                 print(one_line(line), file=sys.stderr)
 

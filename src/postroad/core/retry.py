@@ -18,12 +18,17 @@ class Retry(Exception):
         delay: How long to wait instead of the usual backoff: seconds, a timedelta, or text.
     """
 
+    # A subclass that does not call this __init__ gets the usual backoff.
+    _retry_after: float | None = None
+
     def __init__(self, delay: Duration) -> None:
-        self._delay = to_seconds("delay", delay)
+        # A subclass may be a frozen dataclass, which refuses plain assignment.
+        object.__setattr__(self, "_retry_after", to_seconds("delay", delay))
         super().__init__(delay)
 
     def __str__(self) -> str:
-        return f"the handler asked to try again in {self._delay:g} s"
+        when = "later" if self._retry_after is None else f"in {self._retry_after:g} s"
+        return f"the handler asked to try again {when}"
 
 
 def unwrap_group(error: BaseException) -> BaseException:
@@ -35,7 +40,8 @@ def unwrap_group(error: BaseException) -> BaseException:
     leaves = leaves_of(error)
     if not all(isinstance(leaf, Retry | Reject) for leaf in leaves):
         return error
-    return max(leaves, key=lambda leaf: getattr(leaf, "_delay", -1))
+    retries = [leaf for leaf in leaves if isinstance(leaf, Retry)]
+    return max(retries, key=lambda retry: retry._retry_after or 0, default=leaves[0])
 
 
 def after_failure(delivery: Delivery, options: Options, error: BaseException) -> RetryLater | Dead:
@@ -43,9 +49,8 @@ def after_failure(delivery: Delivery, options: Options, error: BaseException) ->
     if isinstance(error, _PERMANENT) or (allowed is not None and attempt >= allowed):
         made = attempt - 1 if is_exhausted(delivery, options) else attempt
         return Dead(delivery, summarise(error), format_traceback(error), made)
-    # A subclass of Retry may not have called its __init__.
-    if isinstance(error, Retry) and "_delay" in vars(error):
-        return RetryLater(delivery, error._delay)
+    if isinstance(error, Retry) and error._retry_after is not None:
+        return RetryLater(delivery, error._retry_after)
     return RetryLater(delivery, backoff(attempt, options, rng.random()))
 
 

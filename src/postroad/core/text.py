@@ -58,9 +58,15 @@ def summarise(error: BaseException) -> str:
 
 def leaves_of(error: BaseException) -> list[BaseException]:
     """The exceptions inside an exception group, however nested, or else the exception itself."""
-    if not isinstance(error, BaseExceptionGroup):
-        return [error]
-    return [leaf for inner in error.exceptions for leaf in leaves_of(inner)]
+    # Groups can be nested more deeply than Python can recurse.
+    leaves, unvisited = [], [error]
+    while unvisited:
+        each = unvisited.pop()
+        if isinstance(each, BaseExceptionGroup):
+            unvisited += reversed(each.exceptions)
+        else:
+            leaves.append(each)
+    return leaves
 
 
 def format_traceback(error: BaseException) -> str:

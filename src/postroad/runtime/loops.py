@@ -10,6 +10,8 @@ from postroad.core.text import summarise
 from postroad.runtime import io_thread
 from postroad.runtime.backoff import Backoff
 
+_RESTART_DELAY = 0.1
+
 _spawned: set[asyncio.Task[None]] = set()
 """An event loop keeps only weak references to its tasks, so these are kept here."""
 
@@ -24,6 +26,7 @@ class SupervisedLoop:
 
     def __init__(self, activity: str, step: Callable[[], Awaitable[float | None]]) -> None:
         self.backoff = Backoff(activity)
+        self._activity = activity
         self._step = step
         self._task: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -48,13 +51,16 @@ class SupervisedLoop:
         self._is_due, self._wake_is_posted = True, False
         if self._task is None and not self._is_stopped:
             # The empty context keeps the waker's message and transaction out of the step.
-            self._task = asyncio.create_task(self._run(), context=Context())
+            context = Context()
+            self._task = asyncio.create_task(self._run(), context=context)
+            self._task.add_done_callback(self._restart_if_dead, context=context)
 
     def wake_threadsafe(self) -> None:
         """`wake` from any thread. Many calls in a row cost one switch to the I/O thread."""
         if not self._wake_is_posted:
+            loop = io_thread.loop()  # This may fail to start the thread, so it comes first.
             self._wake_is_posted = True
-            io_thread.loop().call_soon_threadsafe(self.wake, context=Context())
+            loop.call_soon_threadsafe(self.wake, context=Context())
 
     def cancel(self) -> None:
         """End the loop for good, without waiting for a running step to unwind."""
@@ -62,7 +68,6 @@ class SupervisedLoop:
         self._cancel_timer()
         if self._task is not None:
             self._task.cancel()
-            self._task.add_done_callback(self._forget_task)
 
     async def stop(self) -> None:
         """End the loop for good, and wait for a running step to unwind."""
@@ -94,8 +99,15 @@ class SupervisedLoop:
             self._timer.cancel()
             self._timer = None
 
-    def _forget_task(self, _: object) -> None:
+    def _restart_if_dead(self, task: asyncio.Task[None]) -> None:
+        """Handle what `_run` cannot catch, such as a cancellation before it starts."""
+        if self._task is not task:
+            return
         self._task = None
+        if not self._is_stopped:
+            self._timer = task.get_loop().call_later(_RESTART_DELAY, self.wake)
+            error = None if task.cancelled() else task.exception()
+            log.error("%s ended unexpectedly, and is restarted", self._activity, exc_info=error)
 
 
 def spawn(activity: str, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

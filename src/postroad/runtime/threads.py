@@ -67,7 +67,7 @@ class ThreadPool:
             self._changed.notify()
             try:
                 self.start_missing_threads()
-            except RuntimeError:  # The system has no more threads to give, or Python is exiting.
+            except (RuntimeError, MemoryError):  # The system refuses, or Python is exiting.
                 if self._on_shortage is not None:
                     self._on_shortage()
                 elif not self._threads:  # Otherwise the call can wait for a thread that exists.
@@ -91,6 +91,8 @@ class ThreadPool:
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(context.run(function, *args, **kwargs))
+                except StopIteration as error:  # asyncio refuses this one, and would wait for ever.
+                    future.set_exception(RuntimeError(f"A blocking call raised {error!r}"))
                 except BaseException as error:
                     future.set_exception(error)
 

@@ -3,11 +3,12 @@
 import json
 import logging
 from datetime import UTC, datetime
+from typing import Any
 
 from postroad.core.envelope import Delivery
 from postroad.core.log import log
 from postroad.core.message import handled_message
-from postroad.core.text import one_line, printable
+from postroad.core.text import format_traceback, one_line, printable
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 
@@ -35,7 +36,17 @@ def log_to_stderr(*, as_json: bool) -> None:
             each.setFormatter(_JsonFormatter())
 
 
-class _Formatter(logging.Formatter):
+class _TracebackFormatter(logging.Formatter):
+    """Keeps a line in the log even if its exception cannot be formatted in the usual way."""
+
+    def formatException(self, ei: Any) -> str:
+        try:
+            return super().formatException(ei)
+        except BaseException:
+            return format_traceback(ei[1])
+
+
+class _Formatter(_TracebackFormatter):
     """Adds the handled message to users' own lines, and escapes terminal control codes."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
@@ -49,7 +60,7 @@ class _Formatter(logging.Formatter):
         return printable(super().format(record))
 
 
-class _JsonFormatter(logging.Formatter):
+class _JsonFormatter(_TracebackFormatter):
     def format(self, record: logging.LogRecord) -> str:
         extras = {name: value for name, value in vars(record).items() if name not in _STANDARD}
         text = record.getMessage()

@@ -26,7 +26,7 @@ class BlobFinalizer:
 
     def finalize(self, job: Job, proceed: Callable[[Job], None]) -> None:
         if isinstance(job.outcome, Ack) and job.delivery.envelope.body.startswith(PREFIX):
-            with suppress(RuntimeError):  # No thread can be started.
+            with suppress(RuntimeError, MemoryError):  # No thread can be started.
                 self._threads.submit(partial(self._mark_handled, job, proceed))
                 return
         proceed(job)

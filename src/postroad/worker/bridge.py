@@ -23,8 +23,17 @@ def on_loop(loop: asyncio.AbstractEventLoop, work: Awaitable[T], context: Contex
         except BaseException as error:
             result.set_result(_raiser(error))
 
-    tasks: list[asyncio.Task[None]] = []
-    loop.call_soon_threadsafe(lambda: tasks.append(loop.create_task(run(), context=context)))
+    def start(_: object = None) -> None:
+        # Other code on the loop can cancel the task before its first step. Then we start another.
+        if not result.done():
+            try:
+                tasks.append(loop.create_task(run(), context=context))
+                tasks[-1].add_done_callback(start)
+            except BaseException as error:  # The user may have set a task factory.
+                result.set_result(_raiser(error))
+
+    tasks: list[asyncio.Task[None]] = []  # The loop itself keeps only weak references.
+    loop.call_soon_threadsafe(start)
     return result.result()()
 
 

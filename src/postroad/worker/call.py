@@ -7,6 +7,7 @@ from contextvars import copy_context
 from functools import partial
 from inspect import isawaitable, iscoroutinefunction
 from time import monotonic
+from traceback import walk_tb
 from typing import Protocol
 
 from postroad.core.blob_refs import PREFIX
@@ -59,7 +60,7 @@ class LocalCall:
                 else:
                     self._await_if_needed(job, self._handler.call(message._payload))
         except BaseException as error:
-            job.error = unwrap_group(error)
+            job.error = unwrap_group(_original(error))
         return self._end(job)
 
     async def attempt_async(self, job: Job) -> Outcome:
@@ -77,7 +78,7 @@ class LocalCall:
                 else:
                     await self._handler.call(message._payload)
         except BaseException as error:
-            job.error = unwrap_group(error)
+            job.error = unwrap_group(_original(error))
         job.cancel = None
         return self._end(job)
 
@@ -140,7 +141,7 @@ class LocalCall:
         if isinstance(manager, AbstractAsyncContextManager):
             job.uses_loop = True
             manager = EnteredOnLoop(self._process.loop, manager)
-        with _KeepFrozenError(), manager:
+        with manager, _KeepOriginalError():
             self._call_in_middleware(job, index + 1)
 
     async def _call_in_middleware_async(self, job: Job, index: int = 0) -> None:
@@ -148,13 +149,13 @@ class LocalCall:
             await self._handler.call(job.message._payload)
             return
         manager = self._middleware[index](job.message)
-        with _KeepFrozenError():
-            if isinstance(manager, AbstractAsyncContextManager):
-                async with manager:
+        if isinstance(manager, AbstractAsyncContextManager):
+            async with manager:
+                with _KeepOriginalError():
                     await self._call_in_middleware_async(job, index + 1)
-            else:
-                with manager:
-                    await self._call_in_middleware_async(job, index + 1)
+        else:
+            with manager, _KeepOriginalError():
+                await self._call_in_middleware_async(job, index + 1)
 
     def _await_if_needed(self, job: Job, result: object) -> None:
         # A plain decorator can hide an async function. Acking without awaiting would lose the work.
@@ -170,25 +171,31 @@ class LocalCall:
         self._process.loop.call_soon_threadsafe(cancel)
 
 
-class _KeepFrozenError:
-    """Restores an exception that is a frozen dataclass, after it has passed through contextlib.
+def _original(error: BaseException) -> BaseException:
+    """The handler's own exception, if `error` only says that a context manager tripped over it.
 
-    contextlib assigns to an exception's `__traceback__`. A frozen one refuses, and that refusal
-    would take the place of the handler's own exception.
+    contextlib assigns to an exception's `__traceback__`, which a frozen dataclass refuses.
+    OpenTelemetry calls its `__str__`, which may raise.
     """
+    original, is_exiting = error.__context__, False
+    if original is None:
+        return error
+    for frame, _ in walk_tb(error.__traceback__):
+        if is_exiting and original is frame.f_locals.get("self"):
+            return original
+        is_exiting |= frame.f_code.co_name in ("__exit__", "__aexit__")
+    return error
+
+
+class _KeepOriginalError:
+    """Lets each middleware see the handler's own exception, whatever an inner one made of it."""
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        original = error
-        while isinstance(original, AttributeError) and original.__context__ is not None:
-            original = original.__context__
-        if original is not None and original is not error:
-            try:
-                original.__traceback__ = original.__traceback__
-            except AttributeError:
-                raise original from original.__cause__
+        if error is not None and (original := _original(error)) is not error:
+            raise original from original.__cause__
 
 
 def decide_outcome(job: Job, options: Options, now: float) -> Outcome:

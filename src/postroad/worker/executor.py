@@ -6,6 +6,7 @@ Whatever is raised at any step, the job gets an outcome and its slot is freed.
 import logging
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from time import monotonic
 from typing import Protocol
@@ -68,12 +69,12 @@ class Executor:
         self._process = process = context.process
         self._local_call = LocalCall(queue.handler, context)
         self._slots: Slots
-        if queue.options.isolate and children:
-            self._slots = ThreadSlots(queue, process, process.child_threads, self._run_on_thread)
-        elif queue.handler.is_async:
-            self._slots = TaskSlots(queue, process, self._run_as_task)
+        is_isolated = queue.options.isolate and children is not None
+        if queue.handler.is_async and not is_isolated:
+            self._slots = TaskSlots(queue, process, self._run_as_task, self._fail)
         else:
-            self._slots = ThreadSlots(queue, process, process.threads, self._run_on_thread)
+            threads = process.child_threads if is_isolated else process.threads
+            self._slots = ThreadSlots(queue, process, threads, self._run_on_thread, self._fail)
 
     # 1. The fetcher hands over new deliveries, on the I/O thread.
 
@@ -100,10 +101,12 @@ class Executor:
                 self.make_ready(jobs)
         except BaseException as error:
             for job in jobs:
-                if job in self._queue.gated:
-                    job.finish(self._internal_failure(job, error))
+                if self._queue.withdraw(job):
+                    self._fail(job, error)
 
     def make_ready(self, jobs: list[Job]) -> None:
+        # A stop takes jobs past the gates. A gate may then pass the same jobs a second time.
+        jobs = [job for job in jobs if job in self._queue.gated]
         self._queue.gated.difference_update(jobs)
         self._queue.ready += jobs
         self._slots.fill()
@@ -117,7 +120,7 @@ class Executor:
                 if job.outcome is None:
                     job.finish(self._call(self._local_call, job))
         except BaseException as error:
-            job.finish(self._internal_failure(job, error))
+            self._fail(job, error)
 
     async def _run_as_task(self, job: Job) -> None:
         try:
@@ -127,7 +130,7 @@ class Executor:
                 if job.outcome is None:
                     job.finish(await self._call_async(job))
         except BaseException as error:
-            job.finish(self._internal_failure(job, error))
+            self._fail(job, error)
 
     def _may_start(self, job: Job) -> bool:
         """Check the job one last time. If it may not start, it goes back to the broker."""
@@ -185,10 +188,13 @@ class Executor:
     def _after_attempt(self, job: Job, outcome: Outcome) -> bool:
         """Tell the circuit breaker and the process limits. Returns whether `recover` must run."""
         queue = self._queue
-        if queue.breaker:
-            queue.breaker.report(job, job.is_healthy)
-        if queue.limits:
-            queue.limits.check_memory()
+        try:
+            if queue.breaker:
+                queue.breaker.report(job, job.is_healthy)
+            if queue.limits:
+                queue.limits.check_memory()
+        except BaseException as error:  # The call has been made, so its outcome stands.
+            self._report_failure(job, error)
         if not isinstance(outcome, Dead) or queue.options.recover is None:
             return False
         job.dead_letter = outcome
@@ -197,26 +203,38 @@ class Executor:
     # 5. Every job that has an outcome passes each finalizer, and then the fetcher settles it.
 
     def _finalize(self, job: Job, index: int = 0) -> None:
-        if index == len(self._finalizers):
-            self._settle(job)
-            return
+        is_last = index == len(self._finalizers)
         try:
-            self._finalizers[index].finalize(job, partial(self._finalize, index=index + 1))
+            if is_last:
+                self._settle(job)
+            else:
+                self._finalizers[index].finalize(job, partial(self._finalize, index=index + 1))
         except BaseException as error:
-            failure = self._internal_failure(job, error)
-            if isinstance(job.outcome, Ack):  # An ack may only follow every finalizer.
-                job.outcome = failure
+            self._report_failure(job, error)
+            if isinstance(job.outcome, Ack) and not is_last:  # An ack must follow every finalizer.
+                job.outcome = self._outcome_of_failure(job, error)
             self._settle(job)
 
-    def _internal_failure(self, job: Job, error: BaseException) -> Outcome:
-        """An error in the worker itself fails the attempt. That way it cannot repeat for ever."""
-        summary = job.error_summary = summarise(error)
-        log_message(logging.ERROR, job.delivery, f"The worker failed: {summary}", error)
+    # An error in the worker itself fails the attempt. That way it cannot repeat for ever.
+
+    def _fail(self, job: Job, error: BaseException) -> None:
+        self._report_failure(job, error)
+        if job.outcome is None:
+            job.finish(self._outcome_of_failure(job, error))
+
+    def _report_failure(self, job: Job, error: BaseException) -> None:
         if breaker := self._queue.breaker:
             breaker.forget(job)
+        with suppress(BaseException):  # Logging, or describing an error, may be what failed.
+            text = f"The worker failed: {summarise(error)}"
+            log_message(logging.ERROR, job.delivery, text, error)
+
+    def _outcome_of_failure(self, job: Job, error: BaseException) -> Outcome:
+        delivery, options = job.delivery, self._queue.options
         try:
-            return job.dead_letter or after_failure(job.delivery, self._queue.options, error)
+            job.error_summary = summarise(error)
+            return job.dead_letter or after_failure(delivery, options, error)
         except BaseException:
-            if job.can_be_released:
-                return RetryLater(job.delivery, 1)
-            return Dead(job.delivery, summary, "", attempts=1)
+            if job.can_be_released and delivery.attempt < (options.attempts or math.inf):
+                return RetryLater(delivery, 1)
+            return Dead(delivery, type(error).__name__, "", delivery.attempt)

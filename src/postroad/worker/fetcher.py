@@ -5,6 +5,7 @@ import logging
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from itertools import chain
 
 from postroad.core.envelope import Delivery
@@ -195,5 +196,6 @@ class Fetcher:
         by_queue = defaultdict(list)
         for delivery in deliveries:
             by_queue[delivery.queue].append(delivery)
-        for name, group in by_queue.items():
-            self._on_delivered(name, group, asked_at)
+        with ExitStack() as calls:  # Each queue gets its deliveries, even if another's call raises.
+            for name, group in reversed(by_queue.items()):
+                calls.callback(self._on_delivered, name, group, asked_at)

@@ -108,6 +108,15 @@ class LocalQueue:
         except IndexError:
             return None
 
+    def withdraw(self, job: Job) -> bool:
+        """Keep a job from starting. Returns False if a slot has taken it already."""
+        if job not in self.gated:
+            try:
+                self.ready.remove(job)
+            except ValueError:
+                return False
+        return True
+
     def take_surplus(self, handler_time: float) -> Iterator[Job]:
         """Calls now take at least this long. Yield the jobs that we would not have prefetched."""
         self._handler_time = max(handler_time, self._handler_time or 0)

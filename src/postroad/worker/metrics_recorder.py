@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from heapq import nsmallest
 
 from postroad.core.envelope import ready_at
+from postroad.core.log import log
 from postroad.core.outcomes import Ack, Dead, RetryLater
 from postroad.runtime import io_thread
 from postroad.telemetry.heartbeats import LastFailure, QueueHeartbeat, RunningCall, Totals
@@ -36,7 +37,10 @@ class MetricsRecorder:
         """Count the batches that have been added but not counted yet."""
         batches, self._uncounted = self._uncounted, []
         for batch in batches:
-            self._count(*batch)
+            try:
+                self._count(*batch)
+            except BaseException:
+                log.exception("Some calls of %s are missing from metrics and history", batch[0])
 
     def _count(self, queue: str, jobs: list[Job], now: float) -> None:
         epoch = time.time() - time.monotonic()

@@ -180,8 +180,10 @@ class Worker:
             loop.call_soon_threadsafe(wake)
 
     def _accept(self, queue: str, deliveries: list[Delivery], leased_at: float) -> None:
-        self._watchdog.start_ticking()
-        self._executors[queue].accept(deliveries, leased_at)
+        try:
+            self._watchdog.start_ticking()
+        finally:
+            self._executors[queue].accept(deliveries, leased_at)
 
     def _has_settled(self) -> bool:
         is_stopping = self._stopping is not None and not self._stopping.done()

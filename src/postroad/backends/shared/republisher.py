@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 from typing import Generic, NamedTuple, TypeVar
 
 from postroad.runtime.loops import SupervisedLoop
@@ -68,11 +69,11 @@ class Republisher(Generic[M]):
         except BaseException:
             self._waiting[:0] = batch
             raise
-        for index, copy in enumerate(batch):
-            if index in refused:
-                self._waiting.append(copy)
-            elif copy.on_stored is not None:
-                copy.on_stored()
+        self._waiting += (copy for index, copy in enumerate(batch) if index in refused)
+        with ExitStack() as callbacks:  # Each is called, even if an earlier one raises.
+            for index, copy in reversed(list(enumerate(batch))):
+                if index not in refused and copy.on_stored is not None:
+                    callbacks.callback(copy.on_stored)
         for error in refused.values():
             raise error
         if self._waiting:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from postroad.backends.sqlite.file import SQLiteFile
-from postroad.core.errors import PostroadError
+from postroad.core.errors import PostroadError, Unavailable
 from postroad.runtime import native
 
 P = ParamSpec("P")
@@ -51,7 +51,10 @@ class SQLiteDatabase:
         loop = asyncio.get_running_loop()
         if not self._is_serving:
             # The thread is a daemon, so that it still serves sends while Python exits.
-            native.start_thread("postroad-sqlite", lambda: self._serve(loop))
+            try:
+                native.start_thread("postroad-sqlite", lambda: self._serve(loop))
+            except (RuntimeError, MemoryError) as error:
+                raise Unavailable(f"The thread for SQLite could not be started: {error}") from error
             self._is_serving = True
         result: asyncio.Future[T] = loop.create_future()
         self._calls.put((lambda: work(self._file, *args, **kwargs), result))

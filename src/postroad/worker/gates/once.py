@@ -112,10 +112,10 @@ class OnceGate:
             try:
                 leases = {name: entry.queue.options.lease for name, entry in asking.items()}
                 results = await self._store.lock(self._owner, leases)
+                self._apply(list(zip(asking.values(), results, strict=True)), asked_at=now)
             except BaseException:
                 self._arrived += (e for name, e in asking.items() if name not in self._locked)
                 raise
-            self._apply(list(zip(asking.values(), results, strict=True)), asked_at=now)
         blocked = Counter(entry.queue for entry in self._blocked)
         for queue in {entry.queue for entry in arrived}:
             queue.set_blocked(self, blocked[queue])

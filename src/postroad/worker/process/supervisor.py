@@ -152,7 +152,10 @@ class Supervisor:
                 if isinstance(reply, Notice):
                     self._post(self._on_notice, worker, reply)
                 elif monitor is not None:
-                    monitor.record(process.pid, reply)
+                    try:
+                        monitor.record(process.pid, reply)
+                    except Exception:  # We must read on, or the process's notices would be lost.
+                        log.exception("The metrics of process %d were not recorded", process.pid)
         finally:
             process.process.wait()
             self._post(self._on_exit, worker)
