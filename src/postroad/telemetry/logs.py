@@ -1,7 +1,11 @@
 """Log lines. Those about a message carry its queue, id, TID and attempt."""
 
+import atexit
 import json
 import logging
+import os
+import sys
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -34,6 +38,17 @@ def log_to_stderr(*, as_json: bool) -> None:
     for each in logging.root.handlers:
         if as_json and type(each) is logging.StreamHandler:
             each.setFormatter(_JsonFormatter())
+    atexit.register(_discard_unwritable_output)
+
+
+def _discard_unwritable_output() -> None:
+    """If Python cannot flush a stream at exit, it replaces our exit code with 120."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with suppress(ValueError):  # The stream is closed, and Python skips it too.
+            try:
+                stream.flush()
+            except OSError:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 class _TracebackFormatter(logging.Formatter):
