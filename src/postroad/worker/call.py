@@ -181,7 +181,8 @@ def _original(error: BaseException) -> BaseException:
     if original is None:
         return error
     for frame, _ in walk_tb(error.__traceback__):
-        if is_exiting and id(frame.f_locals.get("self")) == id(original):
+        owner: object = frame.f_locals.get("self")
+        if is_exiting and owner is original:
             return original
         is_exiting |= frame.f_code.co_name in ("__exit__", "__aexit__")
     return error
