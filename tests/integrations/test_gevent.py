@@ -86,3 +86,13 @@ def test_other_programs_do_not_import_gevent(env, spawn):
     code = f"import sys, {MODULE} as m; m.send_in_every_way(); print('gevent' in sys.modules)"
     script = spawn(sys.executable, "-c", code, cwd=ROOT, env=env)
     assert (script.wait(), script.log) == (0, "False\n")
+
+
+@pytest.mark.on("sqlite")
+def test_a_worker_refuses_a_command_line_that_patches(env, spawn):
+    code = "import gevent.monkey as m; m.patch_all(); from postroad.cli import main; main()"
+    command = sys.executable, "-c", code, "worker", f"{MODULE}:app", "--burst"
+    worker = spawn(*command, cwd=ROOT, env=env)
+    assert worker.wait() != 0
+    assert "a worker needs real threads" in worker.log
+    assert "Traceback" not in worker.log

@@ -19,6 +19,7 @@ from msgspec.structs import replace
 
 from postroad.core.log import log
 from postroad.telemetry.heartbeats import ProcessMetrics
+from postroad.worker.lifespans import refuse_gevent
 from postroad.worker.process.launch import (
     Command,
     ExitCode,
@@ -88,6 +89,7 @@ class Supervisor:
         self._exit_code = 0
 
     def run(self) -> int:
+        refuse_gevent()  # A manage.py that patches does so in this process only.
         self._handle_signals()
         done = threading.Event()
         if self._reload:
