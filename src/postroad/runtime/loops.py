@@ -48,7 +48,7 @@ class SupervisedLoop:
 
     def wake(self) -> None:
         """Run the step as soon as possible. If it is running now, run it once more afterwards."""
-        self._is_due, self._wake_is_posted = True, False
+        self._is_due = True
         if self._task is None and not self._is_stopped:
             # The empty context keeps the waker's message and transaction out of the step.
             context = Context()
@@ -56,7 +56,7 @@ class SupervisedLoop:
             self._task.add_done_callback(self._restart_if_dead, context=context)
 
     def wake_threadsafe(self) -> None:
-        """`wake` from any thread. Many calls in a row cost one switch to the I/O thread."""
+        """`wake` from any thread. All calls before the next step cost one switch of threads."""
         if not self._wake_is_posted:
             loop = io_thread.loop()  # This may fail to start the thread, so it comes first.
             self._wake_is_posted = True
@@ -77,7 +77,7 @@ class SupervisedLoop:
 
     async def _run(self) -> None:
         while self._is_due and not self._is_stopped:
-            self._is_due = False
+            self._is_due = self._wake_is_posted = False
             self._cancel_timer()
             try:
                 delay = await self._step()

@@ -54,7 +54,7 @@ class LocalCall:
             if envelope.body.startswith(PREFIX):
                 self._fetch_blob(job)
             message._payload = self._handler.decode(envelope, message._body)
-            if job.error is None and not message.cancelled:
+            if job.error is None and not (job.interruption and message.cancelled):
                 if self._middleware:
                     self._call_in_middleware(job)
                 else:
@@ -66,13 +66,13 @@ class LocalCall:
     async def attempt_async(self, job: Job) -> Outcome:
         message, envelope = job.message, job.delivery.envelope
         job.uses_loop = True
-        job.cancel = partial(self._cancel_soon, job, asyncio.current_task())
+        job.cancel = partial(self._cancel_soon, job, asyncio.current_task(self._process.loop))
         self._start(job)
         try:
             if envelope.body.startswith(PREFIX):
                 await run_blocking(self._fetch_blob, job)
             message._payload = self._handler.decode(envelope, message._body)
-            if job.error is None and not message.cancelled:
+            if job.error is None and not (job.interruption and message.cancelled):
                 if self._middleware:
                     await self._call_in_middleware_async(job)
                 else:
@@ -103,7 +103,7 @@ class LocalCall:
         assert self._options.recover is not None
         recover = partial(self._options.recover, job.message, job.error)
         job.restart_clock(monotonic())
-        job.cancel = partial(self._cancel_soon, job, asyncio.current_task())
+        job.cancel = partial(self._cancel_soon, job, asyncio.current_task(self._process.loop))
         try:
             is_async = iscoroutinefunction(recover)
             result = recover() if is_async else await on_thread(self._process.threads, recover)
@@ -208,8 +208,10 @@ def decide_outcome(job: Job, options: Options, now: float) -> Outcome:
             return Release(delivery)
         error = interruption_error(job, options)
         error.__cause__, job.error = job.error, error
-    if job.error is None or job.is_duplicate:
-        job.is_healthy = None if job.is_duplicate else True
+    once = job.message._once
+    is_duplicate = once is not None and once.is_duplicate
+    if job.error is None or is_duplicate:
+        job.is_healthy = None if is_duplicate else True
         if log.isEnabledFor(logging.DEBUG):
             log_message(logging.DEBUG, delivery, f"Handled in {job.duration:.3f} s")
         return Ack(delivery)

@@ -82,8 +82,7 @@ class Executor:
         queue, now, finalize = self._queue, monotonic(), self._finalize
         lease_ends = math.inf if queue.spec.ack_first else leased_at + queue.options.lease
         jobs = [Job(delivery, now, lease_ends, finalize) for delivery in deliveries]
-        for job in jobs:
-            queue.hold(job)
+        queue.hold(jobs)
         if queue.is_starting:
             queue.gated.update(jobs)
             self._pass_gates(0, jobs)
@@ -116,7 +115,8 @@ class Executor:
     def _run_on_thread(self, job: Job) -> None:
         try:
             if self._may_start(job):
-                self._run_in_child(job)
+                if job.in_child:
+                    self._run_in_child(job)
                 if job.outcome is None:
                     job.finish(self._call(self._local_call, job))
         except BaseException as error:
@@ -128,7 +128,10 @@ class Executor:
                 if job.in_child:  # The thread finishes the job, since this loop may be blocked.
                     await on_thread(self._process.child_threads, partial(self._run_in_child, job))
                 if job.outcome is None:
-                    job.finish(await self._call_async(job))
+                    outcome = await self._local_call.attempt_async(job)
+                    if self._after_attempt(job, outcome):
+                        await self._local_call.recover_async(job)
+                    job.finish(outcome)
         except BaseException as error:
             self._fail(job, error)
 
@@ -141,7 +144,7 @@ class Executor:
             job.in_child |= queue.options.isolate or children.takes_every_call
         # Each child process counts its own calls.
         is_within_limits = queue.limits is None or job.in_child or queue.limits.count_call()
-        if not job.can_be_released:
+        if job.delivery.receipt is None:  # It was acked on receipt, so it cannot go back.
             if job.interruption:
                 job.error = interruption_error(job, queue.options)
         elif (
@@ -170,15 +173,9 @@ class Executor:
             call.recover(job)
         return outcome
 
-    async def _call_async(self, job: Job) -> Outcome:
-        outcome = await self._local_call.attempt_async(job)
-        if self._after_attempt(job, outcome):
-            await self._local_call.recover_async(job)
-        return outcome
-
     def _run_in_child(self, job: Job) -> None:
         """This leaves the job unfinished if it must run in this process."""
-        if job.in_child and self._children is not None:
+        if self._children is not None:
             with ChildCall(self._children, self._queue, job) as call:
                 job.in_child = call.is_possible
                 outcome = self._call(call, job) if job.in_child else None

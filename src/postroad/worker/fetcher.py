@@ -167,16 +167,13 @@ class Fetcher:
         finished = defaultdict(list)
         for _ in range(len(self._finished)):
             job = self._finished.popleft()
-            queue = self._queues[job.delivery.queue]
-            if job.delivery in queue.held:  # At a stop, two threads may both finish a job.
-                queue.drop(job)
-                finished[queue.name].append(job)
-        return finished
+            finished[job.delivery.queue].append(job)
+        return {name: self._queues[name].drop(jobs) for name, jobs in finished.items()}
 
     def _settle_later(self, jobs: list[Job]) -> None:
         # Acks go first and alone, because a full broker refuses dead letters until it has room.
         for job in jobs:
-            self._queues[job.delivery.queue].hold(job)
+            self._queues[job.delivery.queue].hold([job])
         self._finished.extendleft(job for job in reversed(jobs) if isinstance(job.outcome, Ack))
         if others := [job for job in jobs if not isinstance(job.outcome, Ack)]:
             io_thread.loop().call_later(_SETTLE_RETRY_DELAY, self._settle_again, others)

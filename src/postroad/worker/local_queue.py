@@ -65,17 +65,24 @@ class LocalQueue:
             or (self.limits is not None and self.limits.is_waiting_for_successor)
         )
 
-    def hold(self, job: Job) -> None:
-        self.held[job.delivery] = job
-        self.held_bytes += len(job.delivery.envelope.body)
+    def hold(self, jobs: list[Job]) -> None:
+        self.held |= {job.delivery: job for job in jobs}
+        self.held_bytes += sum([len(job.delivery.envelope.body) for job in jobs])
 
-    def drop(self, job: Job) -> None:
-        del self.held[job.delivery]
-        self.gated.discard(job)
-        self.held_bytes -= len(job.delivery.envelope.body)
-        if job.duration is not None:
-            known = job.duration if self._handler_time is None else self._handler_time
-            self._handler_time = known + (job.duration - known) * _SMOOTHING
+    def drop(self, jobs: list[Job]) -> list[Job]:
+        """Stop holding these jobs. Returns each once, though two threads may have finished it."""
+        dropped = [job for job in jobs if self.held.pop(job.delivery, None)]
+        if self.gated:
+            self.gated.difference_update(dropped)
+        self.held_bytes -= sum([len(job.delivery.envelope.body) for job in dropped])
+        average = self._handler_time
+        for job in dropped:
+            if (duration := job.duration) is not None:
+                average = (
+                    duration if average is None else average + (duration - average) * _SMOOTHING
+                )
+        self._handler_time = average
+        return dropped
 
     def set_blocked(self, gate: object, count: int) -> None:
         """A gate may hold this many jobs for a long time, so fetch that many more meanwhile."""
@@ -94,6 +101,9 @@ class LocalQueue:
             # Even if other queues fill the process's memory, this one may hold one message.
             return None if self.held else Credit(self.name, 1, 1, depth)
         return Credit(self.name, count, room, depth)
+
+    def running_jobs(self, now: float) -> list[Job]:
+        return [job for job in self.held.values() if job.started_at <= now and job.outcome is None]
 
     def has_free_slot(self) -> bool:
         """Whether a slot is free, and no job is still waiting for a slot, a thread or a child."""

@@ -63,7 +63,7 @@ class MetricsRecorder:
     def heartbeat(self, queue: LocalQueue) -> QueueHeartbeat:
         self.catch_up()
         now = time.monotonic()
-        running = [job for job in queue.held.values() if job.is_running(now)]
+        running = queue.running_jobs(now)
         slowest = [
             RunningCall(job.delivery.envelope.id, job.delivery.envelope.tid, now - job.started_at)
             for job in nsmallest(_MAX_CALLS_SHOWN, running, key=lambda job: job.started_at)

@@ -10,6 +10,8 @@ from postroad.worker.context import ProcessContext
 from postroad.worker.job import Job
 from postroad.worker.local_queue import LocalQueue
 
+_SWEEP_INTERVAL = 0.25
+
 
 class Slots(Protocol):
     """A slot is the right to run one call. A queue has `concurrency` of them.
@@ -92,7 +94,9 @@ class TaskSlots:
         self._process = process
         self._run = run
         self._fail = fail
-        self._tasks: dict[asyncio.Task[None], Job] = {}
+        self._tasks: dict[Job, asyncio.Task[None]] = {}
+        self._is_starting = False
+        self._sweep_timer: asyncio.TimerHandle | None = None
 
     def fill(self) -> None:
         try:
@@ -101,24 +105,36 @@ class TaskSlots:
             self._queue.stop()
 
     def _start_tasks(self) -> None:
+        if self._is_starting:  # An eager task factory runs each task inside `create_task`.
+            return
         queue, process = self._queue, self._process
+        self._is_starting = True
         while queue.running < queue.options.concurrency and (job := queue.next_job()):
+            queue.running += 1
             try:
                 variables = process.new_variables()
-                task = process.loop.create_task(self._run(job), context=variables)
+                self._tasks[job] = process.loop.create_task(self._work(job), context=variables)
             except BaseException as error:  # The user may have set a task factory.
+                queue.running -= 1
                 self._fail(job, error)
-            else:
-                queue.running += 1
-                self._tasks[task] = job
-                task.add_done_callback(self._free_slot)
+        self._is_starting = False
+        if self._sweep_timer is None and self._tasks:
+            self._sweep_timer = process.loop.call_later(_SWEEP_INTERVAL, self._sweep)
 
-    def _free_slot(self, task: asyncio.Task[None]) -> None:
-        job = self._tasks.pop(task)
+    async def _work(self, job: Job) -> None:
+        await self._run(job)
+        self._tasks.pop(job, None)
         self._queue.running -= 1
-        if job.outcome is None:  # Other code on the loop cancelled the task before its first step.
-            if job.can_be_released:
-                job.release()
-            else:
+        self._start_tasks()
+
+    def _sweep(self) -> None:
+        """Free the slots of tasks that other code on the loop cancelled before their first step.
+
+        A done callback on each task would do the same, but would slow every message down.
+        """
+        self._sweep_timer = None
+        for job in [job for job, task in self._tasks.items() if task.done()]:
+            if self._tasks.pop(job).cancelled():
+                self._queue.running -= 1
                 self._queue.ready.appendleft(job)
         self._start_tasks()

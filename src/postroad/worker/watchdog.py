@@ -54,11 +54,7 @@ class Watchdog:
 
     async def _tick(self) -> float | None:
         now = time.monotonic()
-        running = {
-            watched: [job for job in watched.queue.held.values() if job.is_running(now)]
-            for watched in self._watched
-            if watched.queue.held
-        }
+        running = {w: w.queue.running_jobs(now) for w in self._watched if w.queue.held}
         local = [job for jobs in running.values() for job in jobs if not job.in_child]
         self._stalls.tick(now, local)
         for watched, jobs in running.items():
@@ -75,7 +71,7 @@ class Watchdog:
 
     def _watch_leases(self, watched: WatchedQueue, now: float) -> None:
         queue, jobs = watched.queue, watched.queue.held.values()
-        left = min(job.lease_ends for job in jobs) - now
+        left = min([job.lease_ends for job in jobs]) - now
         if left < queue.options.lease * 2 / 3:
             watched.fetcher.renew(queue)
         if now < self._stalls.thawed_at + _RENEWAL_ALLOWANCE:
