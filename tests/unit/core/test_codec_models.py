@@ -1,6 +1,7 @@
 """Unset fields, aliases and union members are kept, in bodies that anybody can read."""
 
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 import pydantic
@@ -10,6 +11,7 @@ from postroad import current, event
 from postroad.core.blob_refs import digest_of
 from postroad.core.codec.models import UNSET_HEADER
 from postroad.core.envelope import MAX_HEADER_BYTES
+from postroad.core.errors import InvalidPayload
 from tests.support.inline import work_until
 from tests.support.payloads import ByPickup, Change, Page, Shipping, deliver, taking
 
@@ -44,6 +46,56 @@ def test_the_member_of_an_ambiguous_union_reaches_the_handler(app):
     read.using(delay=0.01).enqueue(Path("a"))
     work_until(app, lambda: len(seen) == 2)
     assert set(seen) == {"a", Path("a")}
+
+
+class Crop(pydantic.BaseModel):
+    width: int
+
+
+class Fit(pydantic.BaseModel):
+    width: int
+
+
+class SmartCrop(Crop):
+    pass
+
+
+def send_in_model(annotation, value, default=...):
+    model = pydantic.create_model("Job", field=(annotation, default))
+    return deliver(model, model(field=value)).field
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [
+        (str | Path, Path("a")),
+        (dict[str, list[str | Path]], {"a": ["b", Path("c")]}),
+        (list[Crop | Fit], [Crop(width=1), Fit(width=1)]),
+        (list[Crop | SmartCrop], [Crop(width=1), SmartCrop(width=1)]),
+    ],
+)
+def test_an_ambiguous_union_inside_a_model_is_refused_with_the_reason(annotation, value):
+    with pytest.raises(InvalidPayload, match=r"pydantic picks the member.*one type.*Literal field"):
+        send_in_model(annotation, value)
+
+
+def test_the_remedies_for_an_ambiguous_union_inside_a_model_work():
+    class TaggedCrop(Crop):
+        kind: Literal["crop"] = "crop"
+
+    class TaggedFit(Fit):
+        kind: Literal["fit"] = "fit"
+
+    steps = [TaggedCrop(width=1), TaggedFit(width=1)]
+    assert send_in_model(list[TaggedCrop | TaggedFit], steps) == steps
+    assert send_in_model(Path, Path("a")) == Path("a")
+
+
+def test_an_optional_field_is_not_blamed_for_being_a_union():
+    with pytest.raises(InvalidPayload, match="Annotate it as SmartCrop"):
+        send_in_model(Crop | None, SmartCrop(width=1))
+    with pytest.raises(InvalidPayload, match="a serializer changes it"):
+        send_in_model(int | None, 1, pydantic.Field(None, exclude=True))
 
 
 def test_the_body_holds_unset_fields_for_readers_that_do_not_know_the_defaults():

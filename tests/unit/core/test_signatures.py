@@ -112,6 +112,31 @@ def test_a_decorator_may_supply_an_argument(app, supply, has_default):
     assert run(app, seen, app.task("report")(supply(report)), date.min) == (date.min, "db")
 
 
+def without_wraps(function):
+    def wrapper(*args, **kwargs):
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def add_up(*numbers): ...
+
+
+@pytest.mark.parametrize(
+    ("function", "is_likely"),
+    [
+        (without_wraps(print), True),
+        (by_position(without_wraps(print)), True),
+        (add_up, False),
+        (by_position(add_up), False),
+    ],
+)
+def test_functools_wraps_is_named_where_it_is_likely_to_be_missing(app, function, is_likely):
+    with pytest.raises(ConfigError, match="by position only") as refusal:
+        app.task("report")(function)
+    assert ("functools.wraps" in str(refusal.value)) == is_likely
+
+
 def test_a_decorator_may_supply_the_first_argument(app):
     seen = []
 

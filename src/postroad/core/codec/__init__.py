@@ -28,6 +28,8 @@ from postroad.core.text import summarise
 
 __all__ = ["ArgumentsCodec", "Codec", "is_pydantic", "to_json_value"]
 
+_WRAPS_HINT = " If this is a decorator's wrapper, put @functools.wraps(function) on it instead."
+
 
 class Codec:
     """Encodes and decodes one type of payload.
@@ -187,6 +189,7 @@ class ArgumentsCodec(Codec):
                 raise ConfigError(
                     f"{name} takes '{p}' by position only, but a task's arguments travel by name."
                     " Make it an ordinary parameter, with a list for several values."
+                    + (_WRAPS_HINT if signatures.is_bare_wrapper(function) else "")
                 )
         self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         self.rest = next((p.name for p in parameters if p.kind is p.VAR_KEYWORD), None)

@@ -119,6 +119,11 @@ def is_unbound_method(function: Callable[..., Any]) -> bool:
     return first.annotation is first.empty or not is_on_its_class
 
 
+def is_bare_wrapper(function: Callable[..., Any]) -> bool:
+    """Whether this looks like a decorator's wrapper that was made without `functools.wraps`."""
+    return "<locals>" in getattr(_layers(function)[-1], "__qualname__", "")
+
+
 def _is_wrapper(function: Any) -> bool:
     """Whether this is a function made with `functools.wraps` that states no signature itself."""
     if not (inspect.isfunction(function) and hasattr(function, "__wrapped__")):
