@@ -45,6 +45,7 @@ STATES = {
     "broken pipes": "r, w = os.pipe(); os.close(r); os.dup2(w, 1); os.dup2(w, 2)",
     "ignored signals": "signal(SIGCHLD, SIG_IGN); signal(SIGINT, SIG_IGN)",
     "blocked signals": "pthread_sigmask(SIG_BLOCK, valid_signals())",
+    "deleted directory": "os.mkdir('gone'); os.chdir('gone'); os.rmdir('../gone')",
     "strict Python": (
         "os.environ.update(LC_ALL='C', PYTHONUTF8='0', PYTHONOPTIMIZE='2', PYTHONWARNINGS='error')"
     ),

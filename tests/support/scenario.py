@@ -141,6 +141,14 @@ class Scenario:
                 case "program":  # It is left running. "program:detached" gets its own session.
                     program = subprocess.Popen(["sleep", "600"], start_new_session=bool(argument))
                     self._write("program", program=program.pid)
+                case "run_program":  # The first time, this waits for a program that never ends.
+                    if not current().redelivered:
+                        program = subprocess.Popen(["sleep", "600"])
+                        self._write("program", program=program.pid)
+                        if program.wait():
+                            self._write("program failed")
+                            yield 0.5  # A real program takes a moment to exit after a signal.
+                            raise ChildProcessError(program.returncode)
                 case "check_programs":  # Fails if any that an earlier call started still runs.
                     self._check_programs()
                 case "kill_group":  # As when a container runs out of memory.

@@ -94,7 +94,9 @@ def test_a_stop_lets_short_calls_finish_and_ends_the_others_at_no_cost(site, kin
     assert site.crash_counts() == [0]
 
 
-@pytest.mark.parametrize(("step", "how"), [("die:0", "exit code 0"), ("segfault", "signal 11")])
+@pytest.mark.parametrize(
+    ("step", "how"), [("die:0", "exit code 0"), ("segfault", "signal 11 (Segmentation fault)")]
+)
 def test_a_childs_death_is_one_failed_attempt_of_its_message_alone(site, step, how):
     site.deploy(isolate=True, attempts=2, recover=True)
     site.work.enqueue(1, script=["wait:go"])
@@ -223,3 +225,28 @@ def test_the_kit_runs_an_isolated_handler_in_the_tests_process(postroad_kit, app
     work.enqueue()
     postroad_kit.drain()
     assert pids == [os.getpid()]
+
+
+def test_a_child_does_not_outlive_its_program_when_the_worker_is_killed(site):
+    site.deploy(isolate=True, lease=1, concurrency=4)
+    for n in range(4):
+        site.work.enqueue(n, script=["run_program"])
+    worker = site.worker()
+    doomed = programs_of(site, 4) + [run.pid for run in site.runs()]
+    os.kill(worker.consumers[0], signal.SIGKILL)
+    until(lambda: not any(map(is_alive, doomed)))
+    site.wait_done(range(4))
+    assert site.records("program failed") == []
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+def test_ctrl_c_costs_no_attempt_though_it_ends_a_handlers_program(site, isolate):
+    site.deploy(isolate=isolate, attempts=1)
+    site.work.enqueue(1, script=["run_program"])
+    worker = site.worker()
+    programs_of(site, 1)
+    worker.send_to_group(signal.SIGINT)
+    assert worker.wait() == 0
+    assert len(site.records("program failed")) == 1
+    site.burst()
+    assert [(run.attempt, run.ok) for run in site.runs()] == [(1, False), (1, True)]

@@ -24,6 +24,7 @@ from postroad.telemetry.logs import log_message
 from postroad.worker.bridge import EnteredOnLoop, on_loop, on_thread
 from postroad.worker.context import ExecutionContext
 from postroad.worker.job import Interruption, Job
+from postroad.worker.process import programs
 
 
 class Call(Protocol):
@@ -215,6 +216,8 @@ def decide_outcome(job: Job, options: Options, now: float) -> Outcome:
         if log.isEnabledFor(logging.DEBUG):
             log_message(logging.DEBUG, delivery, f"Handled in {job.duration:.3f} s")
         return Ack(delivery)
+    if _may_be_due_to_a_stop_signal(job):
+        return Release(delivery)
     job.is_healthy, job.error_summary = is_healthy(job.error), summarise(job.error)
     outcome = after_failure(delivery, options, job.error)
     if isinstance(outcome, Dead):
@@ -234,6 +237,16 @@ def _was_cut_short(job: Job) -> bool:
     # The call ran to its end. Its own outcome is true, and the broker ignores that outcome if
     # another worker has the message now. But at a stop, an error may come from the stop itself.
     return job.interruption is Interruption.STOP and job.error is not None
+
+
+def _may_be_due_to_a_stop_signal(job: Job) -> bool:
+    """Ctrl-C reaches a handler's programs too, and a stop must not cost an attempt."""
+    is_deliberate = isinstance(job.error, Retry | Reject | PostroadError) or job.interruption
+    return (
+        job.can_be_released
+        and not is_deliberate
+        and programs.may_have_been_signalled(job.started_at)
+    )
 
 
 def interruption_error(job: Job, options: Options) -> TimeoutError:

@@ -90,8 +90,7 @@ class ChildProcess:
                 case Command.STOP:
                     self._orders.put(None)
         # The worker has died, and the lease with it, so the call must not go on.
-        programs.kill_own(self._job.started_at if self._job else None)
-        startup.exit_now(1)
+        programs.exit_with_own(1, self._job.started_at if self._job else None)
 
     async def _live(
         self,

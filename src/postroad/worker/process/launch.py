@@ -6,6 +6,7 @@ a pipe of its own. When stdin closes, the parent has gone, and so no process out
 
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -184,8 +185,15 @@ def open_missing_standard_streams() -> None:
 
 def import_path() -> list[str]:
     """Where users expect their modules to be found: in the working directory first."""
-    return [working_directory(), *sys.path]
+    # If that directory has been deleted, importing from a relative path would raise.
+    directory = working_directory()
+    if directory == os.curdir:
+        return [path for path in sys.path if Path(path).is_absolute()]
+    return [directory, *sys.path]
 
 
 def describe_exit(code: int) -> str:
-    return f"signal {-code}" if code < 0 else f"exit code {code}"
+    if code >= 0:
+        return f"exit code {code}"
+    meaning = "Killed, as when memory runs out" if code == -9 else signal.strsignal(-code)
+    return f"signal {-code} ({meaning})"

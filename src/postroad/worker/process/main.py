@@ -66,8 +66,7 @@ class WorkerProcess:
         self.stop(_ORPHAN_GRACE)
         # The supervisor has gone. Nobody is left to kill us if an import or a thread never ends.
         threading.Event().wait(_ORPHAN_LIFETIME)
-        programs.kill_own(None)
-        startup.exit_now(1)
+        programs.exit_with_own(1, None)
 
     def stop(self, grace: float | None) -> None:
         """Stop from any thread. With a grace of None, running calls take as long as they need."""
@@ -135,10 +134,11 @@ class WorkerProcess:
         await group.sign_off()  # This comes first, because nothing may delay the exit later.
         started_at = min((job.started_at for job in group.unfinished_jobs()), default=None)
         group.abandon()
-        programs.kill_own(started_at)
-        await group.close()
-        programs.kill_own(started_at)  # A call whose program was killed may have started its next.
-        startup.exit_now(0)
+        try:
+            programs.suspend_own(started_at)
+            await group.close()
+        finally:
+            programs.exit_with_own(0, started_at)
 
     def _limits(self) -> ProcessLimits:
         def on_reached(reason: str) -> None:

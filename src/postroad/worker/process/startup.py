@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import logging
 import os
 import signal
 import sys
@@ -12,7 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from importlib import import_module
-from typing import Any, NoReturn
+from typing import Any
 
 from postroad.client.registry import Registry
 from postroad.core.errors import PostroadError
@@ -22,6 +21,7 @@ from postroad.runtime import io_thread
 from postroad.telemetry.logs import log_to_stderr
 from postroad.worker.lifespans import refuse_gevent
 from postroad.worker.loading import load_registry, select_handlers
+from postroad.worker.process import programs
 from postroad.worker.process.launch import ExitCode, Launch, Pipe
 
 _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
@@ -53,6 +53,7 @@ def on_stop_signals(action: Callable[[], None]) -> None:
     forking = threading.local()
 
     def handle(*_: object) -> None:
+        programs.note_stop_signal()
         action()
 
     def block() -> None:
@@ -146,10 +147,3 @@ def run_main(main: Callable[[asyncio.AbstractEventLoop], int]) -> int:
     except Exception:
         print(printable(traceback.format_exc()), file=sys.stderr)
     return ExitCode.CANNOT_START
-
-
-def exit_now(code: int) -> NoReturn:
-    """Exit without waiting for any thread."""
-    with suppress(Exception):
-        logging.shutdown()
-    os._exit(code)
