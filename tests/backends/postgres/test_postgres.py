@@ -74,7 +74,7 @@ def test_a_newer_schema_is_refused(site, rig):
 def test_an_older_schema_is_upgraded_and_keeps_its_messages(site, rig, monkeypatch):
     monkeypatch.delitem(schema._STEPS, VERSION)
     rig.query(schema.migration_script())
-    message = site.work._compose((1,), {}, limit=1_000)
+    message = site.work._new_message((1,), {}, limit=1_000)
     rig.query(f"SELECT postroad.store($batch${to_batch([message])}$batch$)")
     site.burst()
     assert site.done() == [1]
