@@ -30,7 +30,7 @@ from postroad.worker.process.child_protocol import (
     CancelRequest,
     RecoverRequest,
 )
-from postroad.worker.process.launch import Command, Launch, Notice, Pipe
+from postroad.worker.process.launch import Launch, Notice, ParentCommand, Pipe
 from postroad.worker.process.limits import ProcessLimits
 
 
@@ -87,7 +87,7 @@ class ChildProcess:
                     self._orders.put(_Order(job, is_recovery=True))
                 case CancelRequest() if self._job is not None:
                     self._job.interrupt(request.why, time.monotonic())
-                case Command.STOP:
+                case ParentCommand.STOP:
                     self._orders.put(None)
         # The worker has died, and the lease with it, so the call must not go on.
         programs.exit_with_own(1, self._job.started_at if self._job else None)

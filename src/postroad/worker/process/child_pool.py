@@ -19,7 +19,7 @@ from postroad.runtime import io_thread
 from postroad.runtime.loops import SupervisedLoop, spawn
 from postroad.runtime.threads import run_blocking
 from postroad.worker.job import Job
-from postroad.worker.process.launch import Command, Launch, Notice, Subprocess, describe_exit
+from postroad.worker.process.launch import Launch, Notice, ParentCommand, Subprocess, describe_exit
 
 _START_TIMEOUT = 120.0
 _MAX_START_DELAY = 30.0
@@ -219,7 +219,7 @@ class ChildPool:
 
 
 def _stop(child: Subprocess) -> None:
-    child.commands.send(Command.STOP)
+    child.commands.send(ParentCommand.STOP)
     with suppress(subprocess.TimeoutExpired):
         child.process.wait(_STOP_TIMEOUT)
     if child.process.returncode != 0:

@@ -35,7 +35,7 @@ class ExitCode(IntEnum):
     DRAINED = 79
 
 
-class Command(Enum):
+class ParentCommand(Enum):
     """From a parent."""
 
     STOP = "finish the running calls within the grace, and exit"

@@ -17,7 +17,7 @@ from postroad.runtime.threads import run_blocking
 from postroad.worker.group import WorkerGroup
 from postroad.worker.process import programs, startup
 from postroad.worker.process.child_pool import ChildPool
-from postroad.worker.process.launch import Command, ExitCode, Launch, Notice, Pipe
+from postroad.worker.process.launch import ExitCode, Launch, Notice, ParentCommand, Pipe
 from postroad.worker.process.limits import SUCCESSOR_WAIT, ProcessLimits
 from postroad.worker.process.status import StatusReporter
 
@@ -62,7 +62,7 @@ class WorkerProcess:
 
     def listen(self, commands: Pipe) -> None:
         while (command := commands.receive()) is not None:
-            self.stop(self._launch.grace if command is Command.STOP else None)
+            self.stop(self._launch.grace if command is ParentCommand.STOP else None)
         self.stop(_ORPHAN_GRACE)
         # The supervisor has gone. Nobody is left to kill us if an import or a thread never ends.
         threading.Event().wait(_ORPHAN_LIFETIME)

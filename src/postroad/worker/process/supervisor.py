@@ -21,10 +21,10 @@ from postroad.core.log import log
 from postroad.telemetry.heartbeats import ProcessMetrics
 from postroad.worker.lifespans import refuse_gevent
 from postroad.worker.process.launch import (
-    Command,
     ExitCode,
     Launch,
     Notice,
+    ParentCommand,
     Subprocess,
     describe_exit,
 )
@@ -177,7 +177,7 @@ class Supervisor:
 
     def _retire(self, worker: _Supervised) -> None:
         worker.retire_at = math.inf
-        worker.process.commands.send(Command.RETIRE)
+        worker.process.commands.send(ParentCommand.RETIRE)
         if self._monitor is not None:
             self._monitor.retiring(worker.process.pid)
 
@@ -226,7 +226,7 @@ class Supervisor:
     def _stop_workers(self) -> None:
         deadline = time.monotonic() + self._launch.grace + _KILL_MARGIN
         for worker in self._workers:
-            worker.process.commands.send(Command.STOP)
+            worker.process.commands.send(ParentCommand.STOP)
             worker.kill_at = min(worker.kill_at, deadline)
 
     def _restart_all(self) -> None:
