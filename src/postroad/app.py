@@ -77,6 +77,9 @@ class App:
             name: The task's name. Defaults to the function's name.
             **options: How the task is retried, limited, ordered and scheduled. Among them are
                 `attempts`, `timeout`, `concurrency`, `key`, `once`, `rate`, `cron` and `isolate`.
+
+        Raises:
+            ValueError: The name or an option is invalid, or the queue already has a handler.
         """
         checked = read_options(options, TaskOptions)
 
@@ -99,6 +102,9 @@ class App:
                 and is required when there are several events.
             **options: How events are retried, limited and ordered. Among them are `attempts`,
                 `timeout`, `concurrency`, `ordered`, `start`, `once` and `rate`.
+
+        Raises:
+            ValueError: A class is not an event, an option is invalid, or the queue has a handler.
         """
         checked = read_options(options, SubscriptionOptions)
         event_types = [event_type_of(cls) for cls in events]
@@ -199,6 +205,7 @@ class App:
 
 
 def _history_ttl(history: Duration | bool | None) -> float | None:
+    """Seconds for which to keep history. 0 means keep none, and None means it was not set."""
     if isinstance(history, bool):
         return DEFAULT_KEEP if history else 0
     return None if history is None else to_seconds("history", history, least=0.001)

@@ -12,13 +12,18 @@ from postroad.core.errors import PostroadError
 from postroad.runtime.callers import ASYNC, BLOCKING, Caller, run_sync
 
 _MAX_UNCONFIRMED = 3
-"""How many pending sends a batch may have before its sender waits. This bounds its memory."""
+"""How many `PendingSend`s, each of many messages, a batch may have before its sender waits. This
+bounds the batch's memory."""
 
 open_batches: ContextVar[tuple["BatchSends", ...]] = ContextVar("postroad.batches", default=())
+"""The `app.batch()` blocks that the calling code is inside, innermost first."""
 
 
 class Batch:
-    """Use with `with` or `async with`. Tasks and threads that inherit it may send through it."""
+    """The block of `app.batch()`, for `with` or `async with`.
+
+    Asyncio tasks and threads that inherit the block's context variables send through it too.
+    """
 
     def __init__(self, get_buffer: Callable[[], SendBuffer]) -> None:
         self._get_buffer = get_buffer

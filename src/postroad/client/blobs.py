@@ -24,6 +24,7 @@ from postroad.core.specs import EventSpec
 from postroad.core.text import brief, summarise
 
 OFFLOAD_OVER = 256 * 2**10
+"""A body of more bytes than this is stored as a blob, if the app has a blobs URL."""
 MAX_BLOB_BYTES = 2**30
 
 _FOLDER = "postroad-1"
@@ -32,7 +33,7 @@ _ADDRESS = re.compile(r"(queue|event)/([\w-]+(?:\.[\w-]+)*)/([0-9]+)-([0-9]+)-[0
 
 @dataclass
 class Blob:
-    """What the names of a blob's folder and files say about it."""
+    """One stored blob, as described by the names of its folder and files."""
 
     address: str
     is_event: bool
@@ -43,7 +44,7 @@ class Blob:
 
 
 class Blobs:
-    """The blobs under one root URL."""
+    """Stores, fetches, lists and deletes the blobs under one root URL."""
 
     def __init__(self, url: str) -> None:
         self._url = url
@@ -109,7 +110,7 @@ class Blobs:
 
     def delete(self, blob: Blob) -> None:
         files, root = self._root
-        with suppress(FileNotFoundError):  # Another worker was first.
+        with suppress(FileNotFoundError):  # Another worker has deleted it already.
             files.rm(f"{root}/{blob.address}", recursive=True)
 
     def _write(self, name: str, data: bytes) -> None:
@@ -126,6 +127,7 @@ class Blobs:
 
     @cached_property
     def _root(self) -> tuple[Any, str]:
+        """The file system, and the path in it of the folder that holds all blobs."""
         if self._url.startswith("s3://"):
             from postroad.backends.sqs.s3 import S3Files
 
@@ -151,6 +153,7 @@ def _checked(address: str) -> str:
 
 
 def _sync(file: Path, up_to: Path) -> None:
+    """Call fsync on a file, and on each folder above it as far as `up_to`."""
     folders = [folder for folder in file.parents if folder.is_relative_to(up_to)]
     for path in [file, *(folders if os.name == "posix" else [])]:
         descriptor = os.open(path, os.O_RDWR if path == file else os.O_RDONLY)

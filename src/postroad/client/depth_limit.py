@@ -16,9 +16,10 @@ _UNKNOWN = -1
 
 
 class DepthLimit:
-    """Adds this process's sends to the depth that the broker last reported.
+    """Enforces one queue's `max_depth` for the sends of this process.
 
-    Other processes send in the meantime too, which is why the limit is a soft one.
+    It estimates the depth by adding this process's sends to the depth that the broker last
+    reported. Other processes send in the meantime too, so the queue can exceed the limit.
     """
 
     def __init__(self, buffer: SendBuffer, queue: QueueSpec, options: Options) -> None:

@@ -1,4 +1,4 @@
-"""What an app has declared. `App` is the public face of this, and workers read it."""
+"""What an app has declared. `App` writes to its registry, and workers read from it."""
 
 import os
 from collections.abc import Callable
@@ -24,7 +24,7 @@ class Registry:
     def __init__(
         self, name: str, addresses: ConnectionURLs, send_timeout: float, history: float | None
     ) -> None:
-        """`history` is how long to keep it: 0 for not at all, or None for the default."""
+        """`history` is in seconds. 0 keeps no history, and None keeps it for the default time."""
         self.name = name
         self._addresses = addresses
         self.handlers: dict[str, Handler] = {}
@@ -32,8 +32,8 @@ class Registry:
         self.lifespans: list[Hook] = []
         self.middleware: list[Hook] = []
         self.connection_limit: Callable[[], int | None] | None = None
-        """Set by a framework in which each running call holds a database connection. It asks the
-        database how many connections it allows, and so it blocks."""
+        """A blocking function that asks the database how many connections it allows. It is set by
+        a framework in which each running call holds a database connection."""
         self._ambient_transaction: AmbientTransaction | None = None
         self._send_timeout = send_timeout
         self._history = history
@@ -71,7 +71,7 @@ class Registry:
                 producer.connections.addresses if producer else self._addresses
             )
             fresh = self.new_producer(connections, self._new_history_recorder(connections))
-            if self._producer is producer:  # Another thread may have been first.
+            if self._producer is producer:  # Another thread may have made one meanwhile.
                 self._producer = fresh
             return self.producer()
         return producer

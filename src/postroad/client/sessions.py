@@ -22,14 +22,14 @@ _DIALECTS: dict[str, Dialect] = {"sqlite": "SQLite", "postgresql": "PostgreSQL"}
 
 
 class UserSession(ABC):
-    """A user's connection as a `Session` of the store port, with one savepoint."""
+    """Adapts a user's connection to the store's `Session` interface, and manages one savepoint."""
 
     dialect: Dialect
     is_async = False
 
     @abstractmethod
     async def begin(self) -> None:
-        """Make sure that a transaction is open, and that only the user will commit it."""
+        """Make sure that a transaction is open, and that the connection is not in autocommit."""
 
     @abstractmethod
     async def execute(self, sql: str, parameters: Any = ()) -> list[Row]: ...
@@ -108,7 +108,7 @@ class _Psycopg(_Driver):
 
     async def begin(self) -> None:
         if self._db.autocommit and not self._in_transaction():
-            raise _autocommit("with db.transaction()")
+            raise _autocommit_error("with db.transaction()")
 
     async def execute(self, sql: str, parameters: Any = ()) -> list[Row]:
         cursor = self._cursor
@@ -125,7 +125,7 @@ class _Asyncpg(_Driver):
 
     async def begin(self) -> None:
         if not self._in_transaction():
-            raise _autocommit("async with db.transaction()")
+            raise _autocommit_error("async with db.transaction()")
 
     async def execute(self, sql: str, parameters: Any = ()) -> list[Row]:
         if self._savepoint in sql:  # This keeps one-off SQL out of the statement cache.
@@ -135,7 +135,10 @@ class _Asyncpg(_Driver):
 
 
 class _SQLAlchemy(UserSession):
-    """Uses SQLAlchemy's own savepoints, so that a session forgets a failed block's objects too."""
+    """A SQLAlchemy session or connection.
+
+    It uses SQLAlchemy's own savepoints, so that a session also forgets a failed block's objects.
+    """
 
     def __init__(self, db: Any) -> None:
         self._db = db() if hasattr(db, "registry") else db  # A scoped session.
@@ -146,7 +149,8 @@ class _SQLAlchemy(UserSession):
 
     async def execute(self, sql: str, parameters: Any = ()) -> list[Row]:
         def run(db: Any) -> list[Row]:
-            result = _connection(db).exec_driver_sql(sql.replace("?", self._mark), parameters)
+            statement = sql.replace("?", self._placeholder)
+            result = _connection(db).exec_driver_sql(statement, parameters)
             return list(result) if result.returns_rows else []
 
         return await self._call(run)
@@ -160,11 +164,13 @@ class _SQLAlchemy(UserSession):
     def _begin(self, db: Any) -> None:
         connection = _connection(db)
         self.dialect = _dialect(connection.dialect.name)
-        self._mark = {"qmark": "?", "numeric_dollar": "$1"}.get(connection.dialect.paramstyle, "%s")
+        self._placeholder = {"qmark": "?", "numeric_dollar": "$1"}.get(
+            connection.dialect.paramstyle, "%s"
+        )
         if not connection.in_transaction():
             connection.begin()
         if self.dialect == "PostgreSQL" and connection.connection.dbapi_connection.autocommit:
-            raise _autocommit('an engine without isolation_level="AUTOCOMMIT"')
+            raise _autocommit_error('an engine without isolation_level="AUTOCOMMIT"')
         if self.dialect == "SQLite" and _needs_begin(connection.connection.driver_connection):
             connection.exec_driver_sql("BEGIN IMMEDIATE")
 
@@ -173,6 +179,8 @@ class _SQLAlchemy(UserSession):
 
 
 class _Django(UserSession):
+    """Django's connection, on which a savepoint is a nested `atomic()`."""
+
     def __init__(self, db: Any) -> None:
         self._db = db
         self.dialect = _dialect(db.vendor)
@@ -180,7 +188,7 @@ class _Django(UserSession):
 
     async def begin(self) -> None:
         if not self._db.in_atomic_block:
-            raise _autocommit("with transaction.atomic()")
+            raise _autocommit_error("with transaction.atomic()")
 
     async def execute(self, sql: str, parameters: Any = ()) -> list[Row]:
         if self.dialect == "SQLite":  # Django's cursor would not take SQLite's own parameters.
@@ -220,15 +228,15 @@ def session_for(db: Any) -> UserSession:
 
 
 def _needs_begin(db: Any) -> bool:
-    """sqlite3 begins a transaction only at the first write, so our savepoint needs one begun."""
+    """Whether we must send BEGIN. sqlite3 would do so only at a write, not at our savepoint."""
     if db.in_transaction:
         return False
     if db.isolation_level is None or getattr(db, "autocommit", None) is True:
-        raise _autocommit('db.execute("BEGIN IMMEDIATE")')
+        raise _autocommit_error('db.execute("BEGIN IMMEDIATE")')
     return True
 
 
-def _autocommit(remedy: str) -> ConfigError:
+def _autocommit_error(remedy: str) -> ConfigError:
     return ConfigError(
         "The connection given to app.transaction() would commit each statement by itself. Open a"
         f" transaction first: {remedy}."

@@ -9,6 +9,7 @@ from postroad.core.envelope import MAX_LABEL_BYTES
 from postroad.core.errors import InvalidMessage
 
 PREFIX = b'{"$postroad_blob":'
+"""A body that starts with these bytes is a `Reference` to a blob."""
 
 decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
@@ -31,7 +32,7 @@ def read_reference(body: bytes) -> Reference:
 
 
 def digest(field: msgspec.Raw) -> str | None:
-    """A short text that is the same for equal values, however they were written. None for null."""
+    """A short text that identifies a field's value, however its JSON was written. None for null."""
     try:
         value = msgspec.json.decode(field)
     except (ValueError, RecursionError):
@@ -47,7 +48,7 @@ def digest(field: msgspec.Raw) -> str | None:
 
 
 def digest_of(body: bytes, field: str) -> str | None:
-    """The digest of a body's field. None if it is missing or null, or the body is no object."""
+    """The digest of a body's field. None if it is missing or null, or the body is not an object."""
     try:
         if body.startswith(PREFIX):
             return read_reference(body).fields.get(field)

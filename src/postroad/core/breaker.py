@@ -11,6 +11,7 @@ from postroad.core.errors import ConfigError
 from postroad.core.log import log
 
 State = Literal["closed", "open", "probing"]
+""""closed" lets all calls run, "open" lets none, and "probing" lets one trial call: the probe."""
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,10 @@ class Breaker:
 
 
 class CircuitBreaker:
-    """The state of one queue's `Breaker`.
+    """The state of one queue's `Breaker` in this process.
 
     Handler threads update it directly, so that it opens before prefetched messages can fail too.
+    `on_open` is called with the cooldown in seconds.
     """
 
     def __init__(self, queue: str, breaker: Breaker, on_open: Callable[[float], None]) -> None:

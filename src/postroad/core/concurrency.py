@@ -8,12 +8,12 @@ _DEFAULT_MAX_THREADS = 256
 
 
 def default_max_threads(handlers: Collection[Handler]) -> int:
-    """The limit without `--threads`. It never undercuts the concurrency of a single handler."""
+    """The thread limit if `--threads` is not given. It is at least any handler's concurrency."""
     return max([_DEFAULT_MAX_THREADS, *(handler.options.concurrency for handler in handlers)])
 
 
 def max_calls(handlers: Collection[Handler], max_threads: int) -> int:
-    """The most calls of these handlers at once, in a process and its children together."""
+    """How many calls of these handlers can run at once, in a process and its children together."""
     total = sum(handler.options.concurrency for handler in handlers)
     on_threads = sum(
         handler.options.concurrency

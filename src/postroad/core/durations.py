@@ -1,4 +1,4 @@
-"""Durations and moments, as users give them."""
+"""Parsing the durations and points in time that users give."""
 
 import math
 import re
@@ -8,6 +8,7 @@ from datetime import datetime, timedelta
 from postroad.core.errors import ConfigError
 
 Duration = float | timedelta | str
+"""Seconds, a timedelta, or text such as "90s", "1h30m" or "7d"."""
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3_600, "d": 86_400, "w": 604_800}
 _PART = re.compile(r"\s*([0-9]+(?:\.[0-9]+)?|\.[0-9]+)\s*(ms|min|s|m|h|d|w|$)\s*")
@@ -15,6 +16,7 @@ _LONGEST = 100 * 365 * 86_400
 
 
 def to_seconds(what: str, value: object, *, least: float = 0) -> float:
+    """Convert a `Duration` of at least `least` seconds. `what` names the option in errors."""
     seconds = _read(value)
     if seconds is None:
         raise ConfigError(
@@ -48,7 +50,7 @@ def to_period(names: tuple[str, str], since: str, until: str | None) -> tuple[fl
 
 
 def _to_moment(what: str, text: str) -> float:
-    """A time without a zone is local time, as it is for other command-line tools."""
+    """Parse a date, a time or an age into a timestamp. A time without a zone is local time."""
     text = text.strip()
     if text == "earliest":
         return 0

@@ -15,7 +15,9 @@ from postroad.core.text import brief
 
 MAX_BODY_BYTES = 15 * 2**20
 MAX_DEPTH = 200
+"""How deeply the arrays and objects of a JSON body may nest."""
 MAX_LABEL_BYTES = 255
+"""The limit for a label: a message id, a TID or a key."""
 MAX_HEADER_BYTES = 4_096
 """The limit for each header that describes a payload. SQS has room for 16 KiB of metadata."""
 
@@ -28,7 +30,8 @@ class Envelope(Struct, gc=False):
     """The task's or event's name. It is empty if a producer other than Postroad gave none."""
     key: str | None
     tid: str
-    """The id of the whole flow. Whatever a handler sends inherits it."""
+    """The transaction id (TID). Every message that a handler sends inherits it, so it identifies a
+    whole flow of messages."""
     parent_id: str | None
     """The id of the message whose handler sent this one."""
     published_at: float
@@ -73,7 +76,8 @@ class Delivery(Struct, eq=False, gc=False):
     """How many workers died while holding the message, since its last finished attempt."""
     redelivered: bool
     receipt: Any
-    """The backend's proof of ownership. None if the message was acked on receipt."""
+    """What the backend needs to settle this delivery. None with `ack="before"`, where the message
+    was acked on receipt."""
 
 
 class DeadLetter(Struct):
@@ -85,6 +89,7 @@ class DeadLetter(Struct):
     attempts: int
     failed_at: float
     receipt: Any
+    """What the backend needs to redrive or discard this dead letter."""
 
 
 def new_id() -> str:
@@ -127,6 +132,8 @@ def to_key(field: str, value: object) -> str | None:
 
 
 class _ForeignBody(Struct):
+    """The one field that is read from a body which a producer other than Postroad sent."""
+
     tid: str | int = ""
 
 

@@ -1,4 +1,8 @@
-"""The exceptions. Each private one extends the built-in exception that users are told to catch."""
+"""The exceptions.
+
+Only `QueueFull` and `Reject` are public. Users catch a private one by the built-in exception that
+it extends, such as `ValueError` or `TimeoutError`.
+"""
 
 from collections.abc import Iterable
 
@@ -12,11 +16,11 @@ class ConfigError(PostroadError, ValueError):
 
 
 class InvalidPayload(PostroadError, TypeError, ValueError):
-    """A payload was refused at the send."""
+    """A send refused its payload, so nothing was sent."""
 
 
 class InvalidMessage(PostroadError, ValueError):
-    """A received body is not what its handler takes."""
+    """A received body cannot be decoded into the payload that its handler takes."""
 
 
 class WorkerKilled(PostroadError):
@@ -28,7 +32,10 @@ class ChildDied(PostroadError, ChildProcessError):
 
 
 class QueueFull(PostroadError):
-    """Raised by a send when its queue is at `max_depth`, or when the broker has no room."""
+    """Raised by a send when its queue is at `max_depth`, or when the broker has no room.
+
+    Try the send again later, or add workers.
+    """
 
 
 class SendTimeout(PostroadError, TimeoutError):
@@ -40,7 +47,7 @@ class Unavailable(PostroadError, ConnectionError):
 
 
 class QueueMissing(PostroadError):
-    """A queue was deleted under its consumer. The text is its name."""
+    """A queue was deleted while it was being consumed. The error's text is the queue's name."""
 
 
 class Reject(Exception):

@@ -48,7 +48,7 @@ def event(
             order_id: int
 
     Args:
-        name: The event's name on the broker, by convention `model.verbed`.
+        name: The event's name on the broker, such as `"order.created"`.
         key: The field to order by. Each subscription handles the events that have the same value
             in it one at a time, in the order in which they were published.
         topic: The log that stores the event. Events on one topic share one order. The default
@@ -87,6 +87,7 @@ def event(
 
 
 def event_type_of(cls: object) -> EventType:
+    """What `@event` recorded about a class. Raises `ConfigError` if it is not an event class."""
     # A subclass does not inherit the declaration, because its own fields would be lost.
     event_type: EventType | None = getattr(cls, "__dict__", {}).get("__postroad_event__")
     if event_type is None:

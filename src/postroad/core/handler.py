@@ -44,7 +44,11 @@ class Handler(ABC):
         """For each name of task or event, the JSON field that identifies duplicates."""
 
     def once(self, envelope: Envelope) -> Once | None:
-        """The deduplication key: the `once` field if it has a value, or else the message id."""
+        """The name under which the store records this message as done. None if it needs no record.
+
+        The name holds the value of the `once` field if there is one, and otherwise the message id.
+        Cron ticks are deduplicated even without `once`.
+        """
         queue, options = self.spec.name, self.options
         if not options.once:
             is_tick = envelope.id.startswith(TICK_ID_PREFIX)
@@ -52,7 +56,8 @@ class Handler(ABC):
         name = self.name_of(envelope)
         field = self._once_fields.get(name)
         value = field and digest_of(envelope.body, field)
-        # The name is included, or an order's cancellation would duplicate its creation.
+        # The event's name is included. Otherwise order.cancelled would count as a duplicate of
+        # order.created for the same order.
         identity = f"id {envelope.id}" if not value else f"{name}.{field} {value}"
         return Once(f"{queue} {identity}", options.once_for)
 
@@ -64,7 +69,7 @@ class Handler(ABC):
 
     @abstractmethod
     def name_of(self, envelope: Envelope) -> str:
-        """The name of the task or event, which a foreign producer may have left out."""
+        """The name of the task or event, which a producer other than Postroad may leave out."""
 
     @abstractmethod
     def check(self) -> None:

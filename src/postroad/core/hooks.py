@@ -17,7 +17,10 @@ Hook = Callable[..., AbstractContextManager[Any] | AbstractAsyncContextManager[A
 
 
 def to_hook(kind: str, function: Callable[..., Any], *parameters: str) -> Hook:
-    """`kind` is "lifespan" or "middleware", and `parameters` names what it is called with."""
+    """Check a user's generator, and turn it into a function that returns a context manager.
+
+    `kind` is "lifespan" or "middleware". `parameters` names the arguments that it is called with.
+    """
     name = getattr(function, "__name__", "wrap")
     try:
         signature_of(function).bind(*parameters)

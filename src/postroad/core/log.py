@@ -1,4 +1,4 @@
-"""The logger that all of Postroad writes to. No logging set-up can make a call to it raise."""
+"""The logger that all of Postroad writes to. It never raises, however logging is set up."""
 
 import logging
 import sys
@@ -10,7 +10,7 @@ from postroad.core.text import one_line, summarise
 
 
 class _SafeLogger(logging.LoggerAdapter[logging.Logger]):
-    """Guards against users' filters, handlers and record factories, which run inside log calls."""
+    """Catches errors from users' filters, handlers and record factories, which run in log calls."""
 
     def isEnabledFor(self, level: int) -> bool:
         # `dictConfig` disables every logger that it does not name, unless told otherwise. That

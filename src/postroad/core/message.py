@@ -15,7 +15,7 @@ class Receipt:
     """What a send returns.
 
     Attributes:
-        id: The id of the message.
+        id: The id of the message, which its handler sees as `current().id`.
         tid: The transaction id, which all messages of one flow share. `postroad trace` takes it.
     """
 
@@ -25,10 +25,11 @@ class Receipt:
 
 @dataclass(slots=True)
 class Once:
-    """The name under which the store records a message's work as done, and for how long."""
+    """One job's deduplication state. The store records its work as done under `name`."""
 
     name: str
     keep: float
+    """For how many seconds the store keeps that record."""
     token: str = field(default_factory=new_id)
     """Lets a handler with several transactions recognise the record that its first one wrote."""
     is_duplicate: bool = False
@@ -69,17 +70,17 @@ class Message:
 
     @property
     def tid(self) -> str:
-        """The transaction id, shared by every message of one flow."""
+        """The transaction id, which a message shares with all the messages that it causes."""
         return self._delivery.envelope.tid
 
     @property
     def parent_id(self) -> str | None:
-        """The id of the message whose handler sent this one."""
+        """The id of the message whose handler sent this one, or None if no handler sent it."""
         return self._delivery.envelope.parent_id
 
     @property
     def attempt(self) -> int:
-        """1 the first time, and one more after each failure."""
+        """The number of this attempt: 1 the first time, and one more after each failure."""
         return self._delivery.attempt
 
     @property
@@ -104,9 +105,14 @@ class Message:
 
     @property
     def cancelled(self) -> bool:
-        """Whether the handler should give up: it timed out, or its worker lost it or must stop."""
+        """Whether the handler should return early. A long sync handler can check this as it works.
+
+        It becomes true when the call times out, when the worker loses the message's lease, or when
+        a stopping worker's grace period ends.
+        """
         if self._cancelled:
-            # A handler that has seen this may return early, so its return proves nothing.
+            # A handler that has seen this may return with its work undone, so that return must not
+            # count as a success.
             self._saw_cancellation = True
             return True
         return False
@@ -116,7 +122,9 @@ class Message:
 
 
 handled_message: ContextVar[Message | None] = ContextVar("postroad.message", default=None)
+"""The message whose handler is running in this context, if any."""
 chosen_tid: ContextVar[str | None] = ContextVar("postroad.tid", default=None)
+"""The TID that an enclosing `use_tid` block has set, if any."""
 
 
 def current() -> Message:

@@ -1,6 +1,7 @@
 """The rules for the names of apps, tasks and events.
 
-Backends put other characters in the names that they make up, so those never collide with a user's.
+Backends use characters that these rules forbid in their own internal names, so those never collide
+with a user's.
 """
 
 import re

@@ -17,35 +17,66 @@ Recover = Callable[[Any, Any], object]
 
 
 class _CommonOptions(TypedDict, total=False):
+    """The options that both tasks and subscriptions take."""
+
     attempts: int | None
+    """How often a message is tried, the first time included. The default is 15. None has no
+    limit."""
     min_backoff: Duration
+    """The wait before the first retry, 1 s by default. It doubles with each further one."""
     max_backoff: Duration
+    """The wait at which the doubling stops, 1 h by default."""
     recover: Recover | None
+    """Called as `recover(message, error)` when a message is about to be dead-lettered."""
     timeout: Duration | None
+    """A call that runs longer is a failed attempt. The default is 30 min. None has no limit."""
     ack: Literal["after", "before"]
+    """Whether a message leaves its queue "after" the call, or "before" it and so runs at most
+    once."""
     lease: Duration
+    """How long a dead worker's messages stay hidden from other workers, 30 s by default."""
     concurrency: int
+    """How many calls run at once in each process, 10 by default."""
     prefetch: int | None
+    """How many messages each process holds, running ones included. The default is automatic."""
     prefetch_bytes: int
+    """How many bytes of messages each process holds, 64 MiB by default."""
     partitions: int
+    """How many workers can share an ordered queue on RabbitMQ, or a task on Kafka."""
     once: bool | str
+    """Skip duplicates. True compares message ids, and the name of a field compares its values."""
     once_for: Duration
+    """How long `once` remembers a handled message, 7 days by default."""
     rate: str | None
+    """How often calls may start, over all workers together, such as "100/s"."""
     breaker: Breaker | None
+    """Stops a process from taking messages for a while after several failures in a row."""
     isolate: bool
+    """Run each call in a child process, which is killed at its timeout."""
 
 
 class TaskOptions(_CommonOptions, total=False):
+    """The keyword arguments of `@app.task`. Their defaults are in `Options`."""
+
     key: str | None
+    """The parameter to order by. Calls with the same value in it run one at a time, in order."""
     max_depth: int | None
+    """How many messages may wait in the queue before `when_full` applies to a send."""
     when_full: Literal["reject", "block"]
+    """Whether a send to a full queue raises `QueueFull` at once, or first waits for room."""
     cron: str | None
+    """A schedule on which to run the task, such as "30 9 * * MON-FRI"."""
     timezone: str | tzinfo
+    """The time zone of `cron`, such as "Europe/Paris". The default is UTC."""
 
 
 class SubscriptionOptions(_CommonOptions, total=False):
+    """The keyword arguments of `@app.on`. Their defaults are in `Options`."""
+
     ordered: bool
+    """A subscription is ordered if its event has a key. False opts out."""
     start: Literal["now", "earliest"] | datetime
+    """Where in the event log a new subscription begins. The default is "now"."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,11 +109,13 @@ class Options:
 
 
 _REQUIRES = {"once_for": "once", "when_full": "max_depth", "timezone": "cron"}
+"""Each of these options is allowed only together with the option that it maps to."""
 
 
 def read_options(
     given: Mapping[str, Any], kind: type[TaskOptions] | type[SubscriptionOptions]
 ) -> Options:
+    """Check the options that a user gave, and fill in the defaults."""
     for name in given.keys() - kind.__annotations__.keys():
         raise _unknown(name, kind)
     values = {name: _READERS[name](name, value) for name, value in given.items()}

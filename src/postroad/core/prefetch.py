@@ -5,11 +5,15 @@ from postroad.core.options import Options
 MAX_PREFETCH = 2_000
 _PREFETCH_SECONDS = 0.1
 RATE_HORIZON = 0.2
-"""How many seconds ahead a worker reserves starts under a rate limit, and holds messages."""
+"""Under a rate limit, a worker fetches messages and reserves their start times only this many
+seconds ahead."""
 
 
 def prefetch_depth(options: Options, handler_time: float | None) -> int:
-    """The messages that can run at once, plus those that the handler will finish in 0.1 s."""
+    """How many messages to hold: those that can run at once, plus 0.1 s worth of work.
+
+    `handler_time` is the average duration of a call, or None before the first has ended.
+    """
     if options.prefetch is not None:
         return options.prefetch
     if handler_time is None:

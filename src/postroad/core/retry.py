@@ -9,6 +9,7 @@ from postroad.core.rng import rng
 from postroad.core.text import format_traceback, leaves_of, summarise
 
 _PERMANENT = Reject, InvalidMessage, WorkerKilled
+"""Errors for which another attempt cannot help, so the message is dead-lettered at once."""
 
 
 class Retry(Exception):
@@ -45,6 +46,7 @@ def unwrap_group(error: BaseException) -> BaseException:
 
 
 def after_failure(delivery: Delivery, options: Options, error: BaseException) -> RetryLater | Dead:
+    """The outcome of a failed attempt: a retry and its delay, or a dead letter."""
     attempt, allowed = delivery.attempt, options.attempts
     if isinstance(error, _PERMANENT) or (allowed is not None and attempt >= allowed):
         made = attempt - 1 if is_exhausted(delivery, options) else attempt
@@ -55,7 +57,7 @@ def after_failure(delivery: Delivery, options: Options, error: BaseException) ->
 
 
 def is_healthy(error: BaseException | None) -> bool | None:
-    """What the end of a call tells a circuit breaker. None if the message itself was at fault."""
+    """Whether a circuit breaker counts a call as a success. None if the message was at fault."""
     return None if isinstance(error, _PERMANENT) else error is None
 
 

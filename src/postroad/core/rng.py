@@ -1,7 +1,7 @@
 """Postroad's own random generator, for ids and jitter.
 
-Users may seed the global generator, which would repeat ids. `os.urandom` releases the GIL at each
-call, which would slow every send.
+The global generator will not do, because a user who seeds it would get repeated ids. `os.urandom`
+will not do either, because it releases the GIL at each call, which would slow every send.
 """
 
 import os

@@ -23,7 +23,8 @@ _ALIASES = {
 _WEEKDAYS = "SUNDAY MONDAY TUESDAY WEDNESDAY THURSDAY FRIDAY SATURDAY"
 _MONTHS = "JANUARY FEBRUARY MARCH APRIL MAY JUNE JULY AUGUST SEPTEMBER OCTOBER NOVEMBER DECEMBER"
 _CYCLES = {-1: (range(7), _WEEKDAYS), -2: (range(1, 13), _MONTHS), -4: (range(24), "")}
-"""The fields in which a range may wrap around, by index from the end, with values and names."""
+"""The values and names of weekday, month and hour, in which a range such as FRI-MON may wrap
+around. They are indexed from the end, because an expression may start with a field for seconds."""
 
 
 class Schedule:
@@ -43,7 +44,8 @@ class Schedule:
 
     def next_after(self, moment: float) -> float:
         ticks = CronSim(self._expression, datetime.fromtimestamp(moment, self._zone))
-        # In the hour that a clock change repeats, the first tick found may lie in its first pass.
+        # When the clocks go back, an hour occurs twice. cronsim may then return a tick from its
+        # first occurrence, which is already past.
         return next(at for tick in ticks if (at := tick.timestamp()) > moment)
 
     def fingerprint(self) -> str:

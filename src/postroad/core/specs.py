@@ -27,7 +27,8 @@ class QueueSpec(Struct, frozen=True):
     ordered: bool = False
     partitions: int = DEFAULT_PARTITIONS
     start: float | None = None
-    """Where in the log a new subscription begins, as a timestamp. None is now."""
+    """Where in the log a new subscription begins, as a timestamp. With None it gets only new
+    events."""
 
 
 class Catalog(Struct, frozen=True):

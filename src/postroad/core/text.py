@@ -30,11 +30,12 @@ def printable(text: str) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """A count with its noun, such as "1 attempt" or "2 attempts"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def span(seconds: float) -> str:
-    """A duration, to two or three digits."""
+    """A duration as short text for people, such as "250 ms" or "3 h"."""
     for unit, length in (("d", 86_400), ("h", 3_600), ("min", 60)):
         if seconds >= 2 * length:
             return f"{seconds / length:.0f} {unit}"
@@ -49,7 +50,7 @@ def to_json(value: object, indent: int = 2) -> str:
 
 
 def summarise(error: BaseException) -> str:
-    """An exception's class and text. For an exception group, those of what it holds as well."""
+    """An exception's class and text. For an exception group, this includes its members."""
     summary = _class_and_text(error)
     if isinstance(error, BaseExceptionGroup):
         summary += f": {'; '.join(dict.fromkeys(map(_class_and_text, leaves_of(error)[:10])))}"
@@ -87,6 +88,7 @@ def _class_and_text(error: BaseException) -> str:
 
 
 def _storable(text: str, limit: int) -> str:
+    """Shorten text to about `limit` characters, and escape those that a database would refuse."""
     if len(text) > limit:
         text = f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
     return _UNSTORABLE.sub(_escape, text)

@@ -24,9 +24,10 @@ _TRACEPARENT = re.compile(
 
 
 class TIDMiddleware:
-    """Gives all that a request sends one TID, and returns it as `X-Request-ID`.
+    """Gives every message that a request sends the same transaction id (TID).
 
-    The TID is the request's `X-Request-ID`, or else the trace id of its `traceparent`, or else new.
+    The TID is the request's `X-Request-ID`, or else the trace id of its `traceparent`, or else a
+    new id. The response carries it as `X-Request-ID`.
 
     Args:
         app: The ASGI app to wrap. `api.add_middleware(TIDMiddleware)` passes it for you.

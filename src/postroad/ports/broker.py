@@ -18,7 +18,7 @@ from postroad.ports.store import Store
 
 
 class Features(Struct, frozen=True, kw_only=True):
-    """Where brokers differ. The worker's checks and the contract tests' skips depend on it."""
+    """How a broker differs from others. Workers adapt to it, and contract tests skip by it."""
 
     remote: bool
     """Whether one worker can be cut off while others go on. If so, a worker that could not renew a
@@ -29,17 +29,17 @@ class Features(Struct, frozen=True, kw_only=True):
     replay: bool = True
     """Whether events stay in a log, for `start=` and `replay`."""
     max_body_bytes: int = MAX_BODY_BYTES
-    """The largest body that it takes with its default settings."""
+    """The largest body that the broker takes with its default settings."""
     max_hold: float | None = None
     """How long a worker can hold a message before the broker takes it back."""
     expiry: float | None = None
     """How long a message or dead letter can wait before the broker drops it."""
     stand_in: str | None = None
-    """What it is tested against, if that is not the real service."""
+    """The imitation that the backend is tested against, if it is not tested on the real service."""
 
 
 class ConsumerSpec(Struct, frozen=True):
-    """A queue to consume, and how."""
+    """A queue to consume, with the length of its leases in seconds and the time of its acks."""
 
     spec: QueueSpec
     lease: float
@@ -76,7 +76,10 @@ Severity = Literal["problem", "warning", "note"]
 
 
 class Finding(Struct, frozen=True):
-    """What `doctor` reports, in whole sentences. Only a problem makes it exit non-zero."""
+    """One thing that `doctor` reports, in whole sentences.
+
+    Only the severity "problem" makes the command exit with a non-zero code.
+    """
 
     severity: Severity
     check: str
@@ -91,10 +94,13 @@ class ConsumerListener(Protocol):
     """How a consumer calls back its worker, on the I/O thread."""
 
     def wake(self) -> None:
-        """`settle_and_fetch` may now deliver something, or has an error or other work waiting."""
+        """Ask the worker to call `settle_and_fetch`: a message, an error or other work waits."""
 
     def lost(self, deliveries: Sequence[Delivery]) -> None:
-        """Another worker may have these now. Their outcomes still follow, and must be ignored."""
+        """Tell the worker that another worker may have these messages now.
+
+        The worker still passes their outcomes to `settle_and_fetch`, which must ignore them.
+        """
 
 
 class Consumer(Protocol):
@@ -117,7 +123,7 @@ class Consumer(Protocol):
         """Whether no consumer holds a message, and none is due within `horizon` seconds."""
 
     async def stop(self) -> None:
-        """The worker will ask for no more. Give back what was prefetched but not delivered."""
+        """The worker will fetch no more. Give back what was prefetched but not delivered to it."""
 
     async def close(self) -> None:
         """Disconnect, once every outcome has reached the broker."""
@@ -135,7 +141,8 @@ class ConsumerFactory(Protocol):
         live events. That must hold if the process dies midway and another declares it again.
         """
 
-    def consumer(self, sources: Sequence[ConsumerSpec], listener: ConsumerListener) -> Consumer: ...
+    def consumer(self, sources: Sequence[ConsumerSpec], listener: ConsumerListener) -> Consumer:
+        """Create a consumer of these queues, which calls back `listener`."""
 
 
 class Inspector(Protocol):
@@ -144,7 +151,8 @@ class Inspector(Protocol):
     async def catalog(self) -> Catalog:
         """Every queue and event that has been declared or sent to."""
 
-    async def stats(self, queues: Sequence[QueueSpec]) -> list[QueueStats]: ...
+    async def stats(self, queues: Sequence[QueueSpec]) -> list[QueueStats]:
+        """The message counts of each of these queues."""
 
     async def check_health(self) -> list[Finding]:
         """What `doctor` should say of the broker's own settings and state."""
@@ -154,10 +162,13 @@ class Inspector(Protocol):
         """The dead letters that exist now, oldest first. Reading them changes nothing."""
 
     async def redrive(self, queue: QueueSpec, letters: Sequence[DeadLetter]) -> int:
-        """Requeue letters of the page being read, at attempt 1, and return how many were moved."""
+        """Requeue dead letters at attempt 1, and return how many were moved.
+
+        They must be from the page that an open `dead_letters` generator has just yielded.
+        """
 
     async def discard(self, queue: QueueSpec, letters: Sequence[DeadLetter]) -> int:
-        """Delete letters of the page being read, and return how many were deleted."""
+        """Delete dead letters, chosen as for `redrive`, and return how many were deleted."""
 
     def read_log(
         self, queue: QueueSpec, since: float, until: float
@@ -165,7 +176,7 @@ class Inspector(Protocol):
         """The logged events of a subscription with since <= published_at < until, in order."""
 
     def purge(self, queue: QueueSpec) -> AsyncGenerator[int, None]:
-        """Delete what waits in the queue, delays included. Yield how many went at each step."""
+        """Delete the queue's ready and delayed messages. Yield how many each step deleted."""
 
     async def remove(self, queue: QueueSpec) -> None:
         """Delete the queue with its messages, dead letters and subscriptions."""
@@ -177,7 +188,7 @@ class Broker(ConsumerFactory, Protocol):
     inspector: Inspector
     store: Store | None = None
     backpressure: str | None = None
-    """Why the broker is holding sends back for lack of room, while it is."""
+    """While the broker holds sends back for lack of room, a sentence that says why."""
 
     async def send(self, messages: Sequence[Outgoing]) -> dict[int, Exception]:
         """Store messages durably and in order. Return the errors of refused ones, by index.
@@ -189,4 +200,5 @@ class Broker(ConsumerFactory, Protocol):
     async def prune(self) -> None:
         """Delete what has expired, and free its storage. Any process may call it at any time."""
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """Close the connections to the broker."""

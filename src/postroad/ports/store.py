@@ -80,10 +80,14 @@ class Session(Protocol):
     dialect: Dialect
 
     async def execute(self, sql: str, parameters: Any = ()) -> list[Row]:
-        """Run one statement. Write its parameters as SQLite does; PostgreSQL takes one `?`."""
+        """Run one statement, and return its rows.
+
+        On SQLite, placeholders are written as usual. On PostgreSQL a statement takes at most one
+        parameter, written as `?`.
+        """
 
     async def on_io_thread(self, work: Coroutine[Any, Any, T]) -> T:
-        """Run something that needs our own connection."""
+        """Run a coroutine on the I/O thread, where the store's own connection lives."""
 
 
 class Outbox(Protocol):
@@ -96,22 +100,24 @@ class Outbox(Protocol):
     """The kind of database that a session must be on. If None, `join` alone decides."""
 
     async def join(self, session: Session) -> bool:
-        """Make the session ready. False if it is on another database."""
+        """Prepare the session for the calls below. False if it is not on the store's database."""
 
     async def record(self, session: Session, name: str, keep: float, token: str) -> bool:
-        """Record work as done. False if it already is, under another token."""
+        """Record `once` work as done, for `keep` seconds. False if another token has done so."""
 
     async def send(
         self, session: Session, subscriptions: Sequence[QueueSpec], message: Outgoing
     ) -> None:
         """Put a message straight into its queues. This is for a store that is also the broker."""
 
-    async def add(self, session: Session, backend: str, content: bytes) -> None: ...
+    async def add(self, session: Session, backend: str, content: bytes) -> None:
+        """Add an encoded message to the outbox, inside the session's transaction."""
 
     async def read(self, backend: str) -> list[OutboxEntry]:
         """A page of the committed entries, earliest first."""
 
-    async def delete(self, backend: str, entries: Sequence[OutboxEntry]) -> None: ...
+    async def delete(self, backend: str, entries: Sequence[OutboxEntry]) -> None:
+        """Delete entries that have been relayed."""
 
     async def has_entries(self, backend: str) -> bool: ...
 
@@ -124,13 +130,20 @@ class Store(Protocol):
     outbox: Outbox | None
 
     async def lock(self, owner: str, leases: dict[str, float]) -> list[LockResult]:
-        """Take or renew locks by name, each for its lease, unless the name is done."""
+        """Take or renew locks for `owner`, and return a result for each, in order.
+
+        `leases` maps each lock's name to the seconds for which to hold it. A name that is recorded
+        as done cannot be locked.
+        """
 
     async def unlock(self, owner: str, names: dict[str, float | None]) -> None:
-        """Free locks. A name that comes with a duration is first recorded as done for that long."""
+        """Free locks. A name that maps to seconds is first recorded as done for that long."""
 
     async def reserve(self, name: str, count: int, interval: float, horizon: float) -> Reservation:
-        """Reserve up to `count` starts, `interval` apart, that fall within `horizon` seconds."""
+        """Reserve start times for up to `count` calls under the rate limit `name`.
+
+        They are `interval` seconds apart, and all fall within the next `horizon` seconds.
+        """
 
     async def marks(self, kind: str) -> Marks:
         """The marks of one kind that have not expired."""
@@ -138,10 +151,13 @@ class Store(Protocol):
     async def mark(
         self, kind: str, name: str, value: str | None, keep: float | None = None
     ) -> None:
-        """Set a mark, for `keep` seconds or for ever. None deletes it."""
+        """Set a mark, for `keep` seconds or for ever. A `value` of None deletes it."""
 
     async def add_history(self, page: str, labels: list[str], keep: float) -> None:
-        """Keep a text for `keep` seconds, to be found by each of its distinct labels."""
+        """Keep a page of history for `keep` seconds.
+
+        The labels are the distinct TIDs, message ids and keys by which `find_history` finds it.
+        """
 
     async def find_history(self, label: str, limit: int) -> list[str]:
         """The pages with this label, the latest first."""

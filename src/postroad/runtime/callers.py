@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class Caller(Protocol):
-    """The ways to wait that suit the code which called us."""
+    """How an operation waits: by blocking its thread, or by yielding to an event loop."""
 
     is_async: bool
 

@@ -1,4 +1,4 @@
-"""What differs in a program that gevent has monkey-patched. No other program imports this."""
+"""Support for programs that gevent has monkey-patched. Other programs never import this module."""
 
 import asyncio
 from collections.abc import Callable

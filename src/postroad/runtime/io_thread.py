@@ -74,6 +74,7 @@ def is_started() -> bool:
 
 
 def submit(work: Coroutine[Any, Any, T]) -> Future[T]:
+    """Start a coroutine on the I/O thread, from any thread, without waiting for it."""
     return asyncio.run_coroutine_threadsafe(work, loop())
 
 
@@ -105,7 +106,10 @@ async def arun(work: Coroutine[Any, Any, T]) -> T:
 
 
 def after_next_request(step: Callable[..., object], *args: object) -> None:
-    """On the I/O thread: delay CPU work a moment, so that the next broker request goes first."""
+    """Call `step` in a few milliseconds, so that the next broker request goes out first.
+
+    Use this on the I/O thread, for CPU work that is not urgent.
+    """
     loop().call_later(_DEFERRAL, step, *args)
 
 

@@ -41,7 +41,7 @@ class SupervisedLoop:
         return self._task is None
 
     def start(self) -> None:
-        """`wake` the loop the first time. Later calls do nothing, so they cut no delay short."""
+        """Call `wake` once. Later calls do nothing, so they never shorten a step's delay."""
         if not self._is_started:
             self._is_started = True
             self.wake()
@@ -50,13 +50,14 @@ class SupervisedLoop:
         """Run the step as soon as possible. If it is running now, run it once more afterwards."""
         self._is_due = True
         if self._task is None and not self._is_stopped:
-            # The empty context keeps the waker's message and transaction out of the step.
+            # The step gets an empty context, so that it does not inherit the handled message or the
+            # open transaction of the code that woke it.
             context = Context()
             self._task = asyncio.create_task(self._run(), context=context)
             self._task.add_done_callback(self._restart_if_dead, context=context)
 
     def wake_threadsafe(self) -> None:
-        """`wake` from any thread. All calls before the next step cost one switch of threads."""
+        """Like `wake`, from any thread. Calls made before the next step are merged into one."""
         if not self._wake_is_posted:
             loop = io_thread.loop()  # This may fail to start the thread, so it comes first.
             self._wake_is_posted = True
@@ -111,7 +112,7 @@ class SupervisedLoop:
 
 
 def spawn(activity: str, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-    """Start a job that runs once, in the background, and log it if it fails."""
+    """Start a coroutine that runs once, in the background, and log it if it fails."""
 
     def report(task: asyncio.Task[None]) -> None:
         _spawned.discard(task)

@@ -36,9 +36,10 @@ class ThreadPool:
         max_threads: float = math.inf,
         on_shortage: Callable[[], None] | None = None,
     ) -> None:
-        """`on_shortage` is called if the system refuses a thread, and the call is then kept.
+        """`on_shortage` is called if the system refuses to start a thread.
 
-        The pool's owner should go on to call `start_missing_threads` until that succeeds.
+        The submitted call then stays queued, and the pool's owner should call
+        `start_missing_threads` until that succeeds.
         """
         self._on_shortage = on_shortage
         self._name = name
@@ -50,8 +51,8 @@ class ThreadPool:
 
     @cached_property
     def _changed(self) -> threading.Condition:
-        # This is made on first use, because gevent may patch `threading` after we are imported.
-        # `setdefault` gives the same object to two threads that both come first.
+        # This is made on first use, because gevent may patch `threading` after we are imported. If
+        # two threads get here at once, `setdefault` gives both the same object.
         changed: threading.Condition = vars(self).setdefault("_changed", threading.Condition())
         return changed
 

@@ -43,6 +43,7 @@ class Histogram(Struct, omit_defaults=True):
         self.add(Histogram(Counter(map(_bucket_of, seconds)), sum(seconds)))
 
     def add(self, other: "Histogram", sign: int = 1) -> None:
+        """Add another histogram's counts to this one, or subtract them if `sign` is -1."""
         self.total += sign * other.total
         for bucket, count in other.buckets.items():
             self.buckets[bucket] = self.buckets.get(bucket, 0) + sign * count
@@ -53,9 +54,13 @@ class Totals(Struct, omit_defaults=True):
 
     outcomes: dict[str, int] = {}
     broker_wait: Histogram = field(default_factory=Histogram)
+    """From when a message was due until a worker received it. First attempts only."""
     worker_wait: Histogram = field(default_factory=Histogram)
+    """From when a worker received a message until its call started."""
     handling: Histogram = field(default_factory=Histogram)
+    """How long the call took."""
     to_ack: Histogram = field(default_factory=Histogram)
+    """From when a worker received a message until the broker stored its outcome."""
 
     @classmethod
     def of(cls, parts: Iterable["Totals"]) -> "Totals":
@@ -136,9 +141,10 @@ class ProcessMetrics(Struct):
     reports: list[Heartbeat]
     stats: list[QueueStats]
     outbox: int | None
+    """How many messages wait in the outbox, or None if this process has not measured that."""
 
 
 async def read_heartbeats(store: Store) -> list[Heartbeat]:
     marks = await store.marks(WORKERS)
-    reports = [msgspec.json.decode(text, type=Heartbeat) for text in marks.values.values()]
-    return sorted(reports, key=lambda report: (report.app, report.process))
+    heartbeats = [msgspec.json.decode(text, type=Heartbeat) for text in marks.values.values()]
+    return sorted(heartbeats, key=lambda heartbeat: (heartbeat.app, heartbeat.process))

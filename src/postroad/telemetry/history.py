@@ -33,10 +33,14 @@ _FLUSH_TIMEOUT = 1.0
 _PUBLISHER_TTL = 30 * 86_400.0
 
 Ending = Literal["ok", "duplicate", "retried", "dead", "returned"]
+"""How an attempt ended. "returned" means that the message went back to its queue unfinished."""
 
 
 class HistoryRecord(Struct, array_like=True, gc=False):
-    """Stored as a JSON array, so a new field must go at the end and have a default."""
+    """The fields that all records share.
+
+    A record is stored as a JSON array, so a new field must go at the end and have a default.
+    """
 
     tid: str
     id: str
@@ -82,7 +86,10 @@ def process_name() -> str:
 
 
 class HistoryRecorder:
-    """Takes one app's records from any thread. While the store is down, it drops the oldest."""
+    """Collects one app's records from any thread, and writes them to the store in the background.
+
+    If too many pile up, as when the store is down, it drops the oldest.
+    """
 
     def __init__(self, app: str, store: Store, keep: float) -> None:
         self._app = app
@@ -92,13 +99,14 @@ class HistoryRecorder:
         self._unwritten: deque[Sent | Attempt] = deque(maxlen=_MAX_UNWRITTEN)
         self._lock = native.Lock()
         self._is_busy = False
-        self._writer = SupervisedLoop("Writing history", self._write_or_rest)
+        self._writer = SupervisedLoop("Writing history", self._write_if_any)
         self._writing = asyncio.Lock()
         self._published_events: set[str] = set()
         self._announced_events: set[str] = set()
         _recorders.add(self)
 
     def describe(self, message: Outgoing, *, in_transaction: bool = False) -> Sent:
+        """Make the record of a send. For an event, also note that the app publishes it."""
         e, to = message.envelope, message.destination
         queue = None if isinstance(to, EventSpec) else to.name
         if queue is None:
@@ -115,12 +123,12 @@ class HistoryRecorder:
             self._writer.wake_threadsafe()
 
     async def flush(self) -> None:
-        """Write what is left, unless the store is failing or slow. That must not delay an exit."""
+        """Write the remaining records, unless a failing or slow store would delay the exit."""
         if self._writer.backoff.error is None:
             with suppress(Exception):
                 await asyncio.wait_for(self._write(), _FLUSH_TIMEOUT)
 
-    async def _write_or_rest(self) -> float | None:
+    async def _write_if_any(self) -> float | None:
         with self._lock:
             self._is_busy = bool(self._unwritten)
             if not self._is_busy:

@@ -42,7 +42,10 @@ def log_to_stderr(*, as_json: bool) -> None:
 
 
 def _discard_unwritable_output() -> None:
-    """If Python cannot flush a stream at exit, it replaces our exit code with 120."""
+    """Redirect a broken stdout or stderr to the null device.
+
+    If Python cannot flush a stream at exit, it replaces our exit code with 120.
+    """
     for stream in filter(None, (sys.stdout, sys.stderr)):
         with suppress(ValueError):  # The stream is closed, and Python skips it too.
             try:
@@ -62,7 +65,7 @@ class _TracebackFormatter(logging.Formatter):
 
 
 class _Formatter(_TracebackFormatter):
-    """Adds the handled message to users' own lines, and escapes terminal control codes."""
+    """Formats text lines. It escapes control codes, and adds the ids of the handled message."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         line = one_line(super().formatMessage(record))
@@ -76,6 +79,8 @@ class _Formatter(_TracebackFormatter):
 
 
 class _JsonFormatter(_TracebackFormatter):
+    """Formats each record as one line of JSON."""
+
     def format(self, record: logging.LogRecord) -> str:
         extras = {name: value for name, value in vars(record).items() if name not in _STANDARD}
         text = record.getMessage()

@@ -15,6 +15,7 @@ _SYSTEMS = {"sqs": "aws_sqs", "postgres": "postgresql"}
 
 
 def is_set_up() -> bool:
+    """Whether the user has set up a tracer provider. Asking does not import OpenTelemetry."""
     trace = sys.modules.get("opentelemetry.trace")
     return trace is not None and not isinstance(
         trace.get_tracer_provider(), trace.ProxyTracerProvider | trace.NoOpTracerProvider
@@ -23,6 +24,7 @@ def is_set_up() -> bool:
 
 @contextmanager
 def sending(backend: str, message: Outgoing) -> Iterator[None]:
+    """A span around a send. Its context is added to the message's headers."""
     from opentelemetry import propagate, trace
 
     destination, envelope = message.destination.name, message.envelope
@@ -40,6 +42,7 @@ def sending(backend: str, message: Outgoing) -> Iterator[None]:
 
 @contextmanager
 def processing(backend: str, message: Message) -> Iterator[None]:
+    """A span around a handler's call, which continues the sender's trace."""
     from opentelemetry import context, propagate, trace
 
     envelope = message._delivery.envelope

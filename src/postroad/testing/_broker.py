@@ -18,6 +18,8 @@ _BRING_FORWARD = "UPDATE postroad_messages SET due = due - ? WHERE state <> 1"
 
 
 class KitBroker(SQLiteBroker):
+    """Keeps lists of what was sent and dead-lettered, for `Kit.sent` and `Kit.dead`."""
+
     def __init__(self, path: str) -> None:
         super().__init__(path)
         self.sent: list[Outgoing] = []
@@ -46,7 +48,7 @@ class KitBroker(SQLiteBroker):
         return _Consumer(self, sources, listener)
 
     async def waits(self) -> dict[str, float]:
-        """For each queue with a message that is not held: seconds until one is due."""
+        """The seconds until each queue's next message is due. Messages in a worker do not count."""
         rows, now = await self._database.read(_NEXT_DUE), time.time()
         return {queue: due - now for queue, due in rows}
 
@@ -58,6 +60,7 @@ class KitBroker(SQLiteBroker):
         await self._database.write(lambda db: db.execute(_BRING_FORWARD, (seconds,)).rowcount)
 
     def settled_as(self, outcome: Outcome) -> Outcome:
+        """The outcome to store. With `twice`, a message's first ack is turned into a release."""
         delivery = outcome.delivery
         if isinstance(outcome, Dead):
             self.dead.append(outcome)
@@ -73,6 +76,8 @@ class KitBroker(SQLiteBroker):
 
 
 class _Consumer(SQLiteConsumer):
+    """Passes each outcome through `KitBroker.settled_as`, and counts deliveries."""
+
     def __init__(
         self, broker: KitBroker, sources: Sequence[ConsumerSpec], listener: ConsumerListener
     ) -> None:

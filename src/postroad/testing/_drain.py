@@ -29,7 +29,7 @@ async def drain(
 
 
 class _KitWorkerGroup(WorkerGroup):
-    """Has no child processes, so that a test's mocks reach isolated handlers too."""
+    """The workers of a drain. They use no child processes, so mocks reach isolated handlers too."""
 
     def __init__(self, environment: KitEnvironment, registries: Sequence[Registry]) -> None:
         super().__init__(select_handlers(registries), _GRACE)
@@ -40,6 +40,7 @@ class _KitWorkerGroup(WorkerGroup):
         """Start none, because a cron tick would make a test depend on the time of day."""
 
     async def work(self, may_skip: float, timeout: float) -> None:
+        """Run until no message is left, skipping at most `may_skip` seconds of waiting in all."""
         await self.start()
         try:
             async with asyncio.timeout(timeout):
@@ -60,15 +61,15 @@ class _KitWorkerGroup(WorkerGroup):
         broker = self._environment.broker
         while True:
             deliveries = broker.deliveries
-            if await self._hold_nothing():
+            if await self._workers_are_idle():
                 await self._environment.relay()
                 wait = min((await self._waits()).values(), default=math.inf)
-                # A message that was fetched during these checks would have escaped them all.
-                if wait > 0 and await self._hold_nothing() and broker.deliveries == deliveries:
+                # A message that was fetched during these checks may have been missed by each.
+                if wait > 0 and await self._workers_are_idle() and broker.deliveries == deliveries:
                     return wait
             await asyncio.sleep(_POLL_INTERVAL)
 
-    async def _hold_nothing(self) -> bool:
+    async def _workers_are_idle(self) -> bool:
         return all([await worker.is_drained(-math.inf) for worker in self._workers.values()])
 
     async def _waits(self) -> dict[str, float]:
@@ -88,6 +89,7 @@ class _KitWorkerGroup(WorkerGroup):
         return {queue.name: queue.breaker for queue in queues if queue.breaker}
 
     async def _busy(self) -> str:
+        """The names of the queues that still have work, for an error's text."""
         held = [queue for r in self.heartbeats() for queue, each in r.queues.items() if each.held]
         stored = await self._environment.broker.queues_with_messages()
         return ", ".join(sorted({*held, *stored} & {*self._queues})) or "the workers"

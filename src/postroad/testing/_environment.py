@@ -54,8 +54,8 @@ class KitEnvironment:
         await self.relay()  # This creates the store's tables, before a test can lock the database.
 
     async def relay(self) -> None:
-        """Bring all that has been committed to the broker."""
-        async with self._relaying:  # Leader election does not keep one relay from running twice.
+        """Move every committed message from the outbox to the broker."""
+        async with self._relaying:  # Leader election excludes only other relay objects.
             while not await self._relay.is_done():
                 await self._relay.step()
                 await asyncio.sleep(0.001)  # The worker of an `app.running()` may hold the lock.
@@ -68,7 +68,7 @@ class KitEnvironment:
 
 
 class _KitSendBuffer(SendBuffer):
-    """Lets no send overtake a transaction that committed before it."""
+    """Relays the outbox before each send, so that no send overtakes an earlier transaction."""
 
     def __init__(self, environment: KitEnvironment, timeout: float) -> None:
         super().__init__(environment.connection, timeout, subscriptions=tuple, history=None)
@@ -80,7 +80,7 @@ class _KitSendBuffer(SendBuffer):
 
 
 class _KitConnection(BrokerConnection):
-    """Unlike other connections it is not shared, and the kit closes it."""
+    """A connection that belongs to one kit, which closes it. Other apps' connections are shared."""
 
     def __init__(self, url: BrokerURL, broker: Broker) -> None:
         self.url, self.broker, self.pid = url, broker, os.getpid()
@@ -90,7 +90,7 @@ class _KitConnection(BrokerConnection):
 
 
 class _KitConnections(Connections):
-    """These ignore environment variables, and keep a large body in its message."""
+    """An app's connections inside a kit. They ignore environment variables, and store no blobs."""
 
     def __init__(self, environment: KitEnvironment, has_blobs: bool) -> None:
         self.connection, self.store_connection = (

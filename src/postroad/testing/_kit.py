@@ -1,4 +1,4 @@
-"""The public face of the test kit."""
+"""The test kit's public classes, `Kit` and `DeadLetter`."""
 
 import asyncio
 import math
@@ -49,6 +49,8 @@ class DeadLetter:
 class Kit:
     """Inside `with Kit() as kit:`, every app of this process sends to a temporary broker.
 
+    `drain` runs the handlers. `sent` and `dead` show what happened.
+
     Args:
         store: The URL of the test's own database, if the code uses `app.transaction(db)`.
     """
@@ -85,8 +87,8 @@ class Kit:
         Args:
             *apps: The apps whose handlers run. Defaults to all that were used in the block.
             twice: Deliver each handled message a second time, to test that repeats are harmless.
-            skip: The most simulated time to pass over. Messages due after that stay queued.
-            timeout: The most real time to take before raising `TimeoutError`.
+            skip: How much simulated time may pass. Messages due after that stay queued.
+            timeout: How much real time the drain may take before it raises `TimeoutError`.
         """
         try:
             asyncio.get_running_loop()
@@ -146,9 +148,9 @@ class Kit:
                 f"sent() cannot look for {brief(what)}. Give a task, an event class, or the name of"
                 " a queue or an event."
             )
-        contract = event_type_of(what)
-        envelopes = [m.envelope for m in messages if m.destination.name == contract.spec.name]
-        return [contract.codec.decode(envelope.body, envelope.headers) for envelope in envelopes]
+        event_type = event_type_of(what)
+        envelopes = [m.envelope for m in messages if m.destination.name == event_type.spec.name]
+        return [event_type.codec.decode(envelope.body, envelope.headers) for envelope in envelopes]
 
     def dead(self) -> list[DeadLetter]:
         """The messages that have been given up so far, in order."""
@@ -172,7 +174,9 @@ class Kit:
     def _payload_of(self, dead: Dead) -> Any:
         queue, envelope = dead.delivery.queue, dead.delivery.envelope
         handler = next(
-            s.handlers[queue] for s in list(self._environment.producers) if queue in s.handlers
+            registry.handlers[queue]
+            for registry in list(self._environment.producers)
+            if queue in registry.handlers
         )
         try:
             return handler.decode(envelope, envelope.body)

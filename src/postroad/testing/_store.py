@@ -27,7 +27,11 @@ from postroad.runtime import io_thread
 
 
 class KitStore(Store):
-    """`own` is in the kit's temporary file, and `shared` is in the test's database."""
+    """Splits a store's work between two databases.
+
+    `shared` is the test's database, and holds the outbox and the `once` locks and records. `own` is
+    the kit's temporary file, and holds the rest.
+    """
 
     def __init__(self, broker: SQLiteBroker, own: Store, shared: Store) -> None:
         self._own = own
@@ -42,7 +46,7 @@ class KitStore(Store):
         await self._store_for(names).unlock(owner, self._prefixed(names))
 
     async def reserve(self, name: str, count: int, interval: float, horizon: float) -> Reservation:
-        """No rate limit applies. Starts are granted one by one, as a worker spaces out several."""
+        """Ignore the rate limit. Grant one start, because a worker would space out several."""
         return Reservation(1, 0)
 
     async def marks(self, kind: str) -> Marks:
@@ -70,7 +74,11 @@ class KitStore(Store):
 
 
 class KitOutbox(Outbox):
-    """For Django it uses `on_commit`, so the test database needs no URL and may be in memory."""
+    """The outbox in the test's database.
+
+    On Django it uses `on_commit` instead of the table, so that database needs no URL and may be in
+    memory.
+    """
 
     dialect = None
 
@@ -121,7 +129,10 @@ class KitOutbox(Outbox):
         return page
 
     async def delete(self, backend: str, entries: Sequence[OutboxEntry]) -> None:
-        """Only note the entries. The test may hold the write lock while it waits for the relay."""
+        """Only remember the entries as relayed.
+
+        Deleting them could block, because the test may hold the write lock while it waits for us.
+        """
         self._relayed |= {entry.seq: entry for entry in entries}
 
     async def delete_relayed(self) -> None:

@@ -15,7 +15,7 @@ _MAX_THREADS = 32
 
 
 class BlobFinalizer:
-    """The blob cleaner deletes a blob once each of its queues has left this record."""
+    """Marks a blob as handled by one queue. The blob cleaner deletes it once all queues have."""
 
     def __init__(self, blobs: Blobs) -> None:
         self._blobs = blobs

@@ -58,7 +58,10 @@ async def on_thread(threads: ThreadPool, work: Callable[[], T]) -> T:
 
 
 class EnteredOnLoop:
-    """From a thread: `async with manager`. The thread sees the context variables that it sets."""
+    """Lets a thread use an async context manager in a plain `with`, by running it on the loop.
+
+    The thread sees the context variables that the manager sets.
+    """
 
     def __init__(
         self, loop: asyncio.AbstractEventLoop, manager: AbstractAsyncContextManager[Any]

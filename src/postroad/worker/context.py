@@ -1,4 +1,4 @@
-"""What handlers run with: the things that a process shares, and each app's own."""
+"""The state that handlers run with: some is shared by a whole process, and some is one app's."""
 
 import asyncio
 import decimal
@@ -35,9 +35,10 @@ class ProcessContext:
         retry_later = self.thread_starter.wake_threadsafe
         self.threads = ThreadPool("postroad-handler", self.max_threads, retry_later)
         self.child_threads = ThreadPool("postroad-child", on_shortage=retry_later)
-        """One for each call that runs in a child process. They only wait for the child."""
+        """Each call in a child process has one of these threads, which only waits for the child."""
 
-        # Calls see what the lifespans have set, but no flow, batch or transaction of the host.
+        # Calls see the context variables that lifespans have set. They must not inherit the
+        # message, TID, batch or transaction of the code that started the worker.
         self._variables = variables = copy_context()
         variables.run(handled_message.set, None)
         variables.run(chosen_tid.set, None)
@@ -65,7 +66,7 @@ class ProcessContext:
 
 @dataclass(frozen=True)
 class ExecutionContext:
-    """What one app's handlers run with."""
+    """What one app's handlers run with: its middleware and blobs, and the process's state."""
 
     process: ProcessContext
     middleware: Sequence[Hook]
@@ -83,11 +84,11 @@ class PrefetchBudget:
     """Bounds the bytes that all the workers of a process hold together."""
 
     def __init__(self, handlers: Iterable[Handler]) -> None:
-        # The bound never undercuts the prefetch_bytes that a single handler was given.
+        # The bound is at least the prefetch_bytes of any single handler.
         self._max_bytes = max([_MAX_PREFETCH_BYTES, *(h.options.prefetch_bytes for h in handlers)])
         self._held: dict[object, int] = {}
 
     def spare_bytes(self, holder: object, held: int) -> int:
-        """What is left, now that `holder` holds this much."""
+        """Record that `holder` holds `held` bytes, and return how many the process has left."""
         self._held[holder] = held
         return self._max_bytes - sum(self._held.values())

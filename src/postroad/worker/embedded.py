@@ -1,4 +1,4 @@
-"""`app.running()`: a worker inside the user's own process, which it never exits."""
+"""`app.running()`: a worker inside the user's own process. It never makes that process exit."""
 
 import asyncio
 import sys
@@ -34,6 +34,7 @@ async def running(registry: Registry, grace: float = DEFAULT_GRACE) -> AsyncIter
 
 
 async def stop(group: WorkerGroup, grace: float) -> None:
+    """Stop the workers. If a call is stuck, finish closing in the background."""
     group.limit_grace(grace)
     if await group.drain():
         await _close(group)

@@ -27,7 +27,7 @@ from postroad.worker.slots import Slots, TaskSlots, ThreadSlots
 
 
 class Gate(Protocol):
-    """Something that jobs must pass before they start. It runs on the I/O thread."""
+    """A check that jobs must pass before they start. It runs on the I/O thread."""
 
     def applies_to(self, queue: LocalQueue) -> bool: ...
 
@@ -41,7 +41,7 @@ class Gate(Protocol):
 
 
 class Finalizer(Protocol):
-    """Something that must be done between a job's outcome and its settlement."""
+    """A step that runs after a job has its outcome, and before the broker is told."""
 
     def applies_to(self, queue: LocalQueue) -> bool: ...
 
@@ -104,7 +104,8 @@ class Executor:
                     self._fail(job, error)
 
     def make_ready(self, jobs: list[Job]) -> None:
-        # A stop takes jobs past the gates. A gate may then pass the same jobs a second time.
+        # At a stop, `Worker.drain` moves some jobs here while a gate still has them. That gate may
+        # pass them again later, so keep only those that are still gated.
         jobs = [job for job in jobs if job in self._queue.gated]
         self._queue.gated.difference_update(jobs)
         self._queue.ready += jobs
@@ -174,7 +175,7 @@ class Executor:
         return outcome
 
     def _run_in_child(self, job: Job) -> None:
-        """This leaves the job unfinished if it must run in this process."""
+        """Run and finish the job in a child. If no child can run it, the job is left unfinished."""
         if self._children is not None:
             with ChildCall(self._children, self._queue, job) as call:
                 job.in_child = call.is_possible
@@ -212,7 +213,7 @@ class Executor:
                 job.outcome = self._outcome_of_failure(job, error)
             self._settle(job)
 
-    # An error in the worker itself fails the attempt. That way it cannot repeat for ever.
+    # An error in the worker's own code counts as a failed attempt, so it cannot repeat for ever.
 
     def _fail(self, job: Job, error: BaseException) -> None:
         self._report_failure(job, error)

@@ -25,7 +25,7 @@ _SETTLE_RETRY_DELAY = 1.0
 
 
 class Fetcher:
-    """Runs on the I/O thread, and makes one call to the broker at a time.
+    """Makes all of one worker's calls to its consumer, one at a time, on the I/O thread.
 
     `on_delivered` gets a queue's name, its new deliveries, and the time from which their leases
     count. `on_settled` gets a queue's name and the jobs whose outcomes the broker has stored.
@@ -171,6 +171,7 @@ class Fetcher:
         return {name: self._queues[name].drop(jobs) for name, jobs in finished.items()}
 
     def _settle_later(self, jobs: list[Job]) -> None:
+        """Take back jobs whose outcomes the broker did not store, to send those again."""
         # Acks go first and alone, because a full broker refuses dead letters until it has room.
         for job in jobs:
             self._queues[job.delivery.queue].hold([job])

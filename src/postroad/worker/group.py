@@ -35,7 +35,10 @@ BURST_HORIZON = 30.0
 
 
 class WorkerGroup:
-    """`lifespans` runs on the handlers' event loop, and every other method on the I/O thread."""
+    """Starts and stops the workers of a process, together with their maintenance tasks.
+
+    `lifespans` runs on the handlers' event loop, and every other method on the I/O thread.
+    """
 
     def __init__(
         self,
@@ -142,7 +145,7 @@ class WorkerGroup:
         self._process.close()
 
     async def sign_off(self) -> None:
-        """Stop the child processes, write the last history, and leave the list of workers."""
+        """Stop the child processes, write the last history, and delete the heartbeats."""
         histories = filter(None, (registry.producer().history for registry in self._handlers))
         await asyncio.gather(
             *([self._children.close()] if self._children else []),
@@ -151,15 +154,17 @@ class WorkerGroup:
         )
 
     def _is_out_of_time(self, drain_began: float) -> bool:
+        """Whether `drain` should stop waiting for the calls that are left."""
         now, jobs = time.monotonic(), self.unfinished_jobs()
         stuck = [job for job in jobs if job.is_stuck]
         if now >= self._deadline or not stuck or self._deadline < math.inf:
             return now >= self._deadline
-        # Only stuck calls may be left, and the calls that wait behind them.
-        loop_is_lost = any(map(self._process.stalls.is_blocking_the_loop, stuck))
+        # There is no deadline, so wait until all that is left is stuck, or waits behind a stuck
+        # call.
+        loop_is_blocked = any(map(self._process.stalls.is_blocking_the_loop, stuck))
         for job in jobs:
             if job.is_running(now):
-                if not job.is_stuck and not (job.uses_loop and loop_is_lost):
+                if not job.is_stuck and not (job.uses_loop and loop_is_blocked):
                     return False
             elif not job.can_be_released and now < drain_began + self._grace:
                 return False

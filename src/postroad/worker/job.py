@@ -18,9 +18,10 @@ class Interruption(Enum):
 
 
 class Job:
-    """Shared by the I/O thread, which watches the clock, and the thread that runs the handler.
+    """The state of one delivery in a worker, from its arrival until it is settled.
 
-    All times are by `time.monotonic()`, and are infinite until the thing has happened.
+    It is shared by the I/O thread, which watches its lease and timeout, and the thread that runs
+    the handler. All times are by `time.monotonic()`. One that is not known yet is infinite.
     """
 
     __slots__ = (
@@ -80,7 +81,7 @@ class Job:
         # If this is set before the job starts, the attempt fails without calling the handler.
         self.error: BaseException | None = None
         self.error_summary: str | None = None
-        # What the attempt tells a circuit breaker.
+        # Whether a circuit breaker counts the attempt as a success. With None it does not count.
         self.is_healthy: bool | None = None
         # The outcome that is already decided while `recover` runs.
         self.dead_letter: Dead | None = None
@@ -107,10 +108,11 @@ class Job:
             self._on_finish(self)
 
     def release(self) -> None:
-        """Give the message back to the broker, at no cost in attempts."""
+        """Give the message back to the broker, without using up an attempt."""
         self.finish(Release(self.delivery))
 
     def interrupt(self, why: Interruption, now: float) -> None:
+        """Ask the call to end early, and set `message.cancelled`. Only the first reason counts."""
         if self.interruption is None:
             self.interruption, self.interrupted_at = why, now
             self.message._cancelled = True

@@ -21,8 +21,8 @@ from postroad.runtime import native
 
 T = TypeVar("T")
 
-_DJANGO_SWITCH = "DJANGO_ALLOW_ASYNC_UNSAFE"
-_LOOP_COMPLAINT = re.compile("(event|asyncio) loop")
+_DJANGO_VARIABLE = "DJANGO_ALLOW_ASYNC_UNSAFE"
+_RUNNING_LOOP_ERROR = re.compile("(event|asyncio) loop")
 
 
 @asynccontextmanager
@@ -52,11 +52,11 @@ def refuse_gevent() -> None:
 def _enter_sync(
     stack: AsyncExitStack, lifespan: Hook, manager: AbstractContextManager[Any]
 ) -> None:
-    """A sync lifespan stays on the loop's thread, because async handlers may use what it opens."""
+    """Enter a sync lifespan on the loop's thread, because async handlers may use what it opens."""
     try:
         _allowing_django_queries(manager.__enter__)
     except Exception as error:
-        if not _LOOP_COMPLAINT.search(summarise(error)):
+        if not _RUNNING_LOOP_ERROR.search(summarise(error)):
             raise
     else:
         stack.push(partial(_allowing_django_queries, manager.__exit__))
@@ -69,17 +69,18 @@ def _enter_sync(
 
 
 def _allowing_django_queries(function: Callable[..., T], *args: Any) -> T:
-    """Django refuses to block a running loop, but here no handler is waiting for that loop."""
-    if _DJANGO_SWITCH in os.environ:
+    """Call with Django's ban on queries in an event loop lifted. No handler needs the loop now."""
+    if _DJANGO_VARIABLE in os.environ:
         return function(*args)
-    os.environ[_DJANGO_SWITCH] = "true"
+    os.environ[_DJANGO_VARIABLE] = "true"
     try:
         return function(*args)
     finally:
-        os.environ.pop(_DJANGO_SWITCH, None)
+        os.environ.pop(_DJANGO_VARIABLE, None)
 
 
 def _without_running_loop(function: Callable[..., T], *args: Any) -> T:
+    """Call with this thread's event loop hidden, so that the function can run one of its own."""
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     assert task is not None
     asyncio._leave_task(loop, task)  # Python 3.14 allows only one current task on a thread.

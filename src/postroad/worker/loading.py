@@ -13,6 +13,7 @@ from postroad.core.handler import Handler
 
 
 def load_registry(target: str) -> Registry:
+    """Import the app that MODULE:APP names, and return its registry."""
     module_name, _, attribute = target.partition(":")
     if module_name.endswith(".py") or not all(map(str.isidentifier, module_name.split("."))):
         dotted = ".".join(Path(module_name.removesuffix(".py")).parts) or "shop"

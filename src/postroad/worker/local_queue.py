@@ -15,13 +15,17 @@ from postroad.worker.job import Job
 from postroad.worker.process.limits import ProcessLimits
 
 _SMOOTHING = 0.05
+"""The weight of the latest call in the moving average of a handler's duration."""
 
 
 class LocalQueue:
-    """Belongs to the I/O thread, except that handler threads take from `ready` and set `running`.
+    """One queue's jobs and state inside a worker.
 
     A job is in `held` from its delivery to its settlement. Before it starts, it is also in `gated`
-    and then in `ready`.
+    while it passes the gates, and then in `ready` while it waits for a slot.
+
+    The object belongs to the I/O thread, except that handler threads take from `ready` and set
+    `running`.
     """
 
     def __init__(
@@ -44,6 +48,7 @@ class LocalQueue:
         self.is_paused = False
         self.is_fetching = True
         self.is_starting = True
+        """Whether jobs may still start. A stop turns this off."""
         breaker = options.breaker
         self.breaker = CircuitBreaker(self.name, breaker, on_open=fetch_in) if breaker else None
         self.fetch_in = fetch_in
@@ -85,7 +90,7 @@ class LocalQueue:
         return dropped
 
     def set_blocked(self, gate: object, count: int) -> None:
-        """A gate may hold this many jobs for a long time, so fetch that many more meanwhile."""
+        """Note that a gate may hold `count` jobs for long, so that as many others are fetched."""
         if self._blocked[gate] != count:
             self._blocked[gate] = count
             self.fetch_in(0)
@@ -128,13 +133,14 @@ class LocalQueue:
         return True
 
     def take_surplus(self, handler_time: float) -> Iterator[Job]:
-        """Calls now take at least this long. Yield the jobs that we would not have prefetched."""
+        """Remove and yield the ready jobs that are too many, now that calls take `handler_time`."""
         self._handler_time = max(handler_time, self._handler_time or 0)
         with suppress(IndexError):
             while len(self.ready) > prefetch_depth(self.options, self._handler_time):
                 yield self.ready.pop()
 
     def _depth(self) -> int:
+        """How many jobs this queue should hold now."""
         if not self.is_fetching or self.is_closed:
             return 0
         if self.breaker and self.breaker.state == "probing":

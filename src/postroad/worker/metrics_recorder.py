@@ -20,7 +20,10 @@ _SLOW_CALL = 1.0
 
 
 class MetricsRecorder:
-    """Works a batch at a time, and only after the next request to the broker has gone out."""
+    """Keeps the totals of one worker's queues, and adds each attempt to history.
+
+    It counts jobs in batches, and only after the next request to the broker has gone out.
+    """
 
     def __init__(self, queues: Iterable[str], history: HistoryRecorder | None) -> None:
         self._totals = {queue: Totals() for queue in queues}
@@ -43,7 +46,7 @@ class MetricsRecorder:
                 log.exception("Some calls of %s are missing from metrics and history", batch[0])
 
     def _count(self, queue: str, jobs: list[Job], now: float) -> None:
-        epoch = time.time() - time.monotonic()
+        epoch = time.time() - time.monotonic()  # Adding this makes a monotonic time a timestamp.
         totals, endings = self._totals[queue], list(map(_ending, jobs))
         counts = Counter[str](filter(None, endings))
         counts["redelivered"] = sum([job.delivery.redelivered for job in jobs])
@@ -97,7 +100,7 @@ def _observe_times(totals: Totals, jobs: list[Job], now: float, epoch: float) ->
 
 
 def _ending(job: Job) -> Ending | None:
-    """None for a job that went back untouched."""
+    """How the job ended, or None if it went back to the broker without having started."""
     kind = type(job.outcome)
     if kind is Ack:
         return "duplicate" if job.is_duplicate else "ok"

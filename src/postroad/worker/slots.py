@@ -25,7 +25,10 @@ class Slots(Protocol):
 
 
 class ThreadSlots:
-    """Each queue waits for at most one thread at a time, so queues take turns at a full pool."""
+    """Runs a queue's jobs on the threads of a shared pool.
+
+    Each queue waits for at most one thread at a time, so queues take turns when the pool is full.
+    """
 
     def __init__(
         self,
@@ -81,7 +84,10 @@ class ThreadSlots:
 
 
 class TaskSlots:
-    """Each call is a task of its own, so that it has its own context and can be cancelled."""
+    """Runs a queue's jobs on the handlers' event loop.
+
+    Each call is a task of its own, so that it has its own context and can be cancelled.
+    """
 
     def __init__(
         self,
@@ -101,7 +107,7 @@ class TaskSlots:
     def fill(self) -> None:
         try:
             self._process.loop.call_soon_threadsafe(self._start_tasks)
-        except RuntimeError:  # The host has closed its loop, so another worker must run the jobs.
+        except RuntimeError:  # The user's loop is closed, so another worker must run the jobs.
             self._queue.stop()
 
     def _start_tasks(self) -> None:

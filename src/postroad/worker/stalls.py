@@ -24,11 +24,14 @@ _BLOCKED_AFTER = 0.1
 _FROZEN_AFTER = 0.3
 _LOG_AFTER = 1.0
 _MAX_ALLOWANCE = 60.0
-"""The most by which many stalls together can extend a timeout. A hung call must still time out."""
+"""Stalls together extend a timeout by at most this long, because a hung call must still time
+out."""
 
 
 @dataclass
 class _Stall:
+    """A period in which the event loop was blocked, or the process was frozen."""
+
     start: float
     end: float
     is_freeze: bool
@@ -38,7 +41,11 @@ class _Stall:
 
 
 class StallMonitor:
-    """Create it on the handlers' event loop. The watchdog calls `tick` while there are jobs."""
+    """Records stalls, and leaves them out when it decides whether a call has timed out.
+
+    Create it on the handlers' event loop. The watchdog calls `tick` while there are jobs. A late
+    tick reveals a freeze, and a ping that the loop does not answer reveals that it is blocked.
+    """
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
@@ -54,7 +61,7 @@ class StallMonitor:
         """When the process last came out of a freeze."""
 
     def resume(self) -> None:
-        """Ticks begin again after a time without jobs."""
+        """Call after a time without ticks, so that this time is not taken for a freeze."""
         self._ticked_at, self._running_at_tick = time.monotonic(), 0
 
     def tick(self, now: float, running: list[Job]) -> None:
@@ -76,7 +83,8 @@ class StallMonitor:
             # A child runs on through our freeze, and its reply may be waiting to be read.
             has_just_thawed = now < self.thawed_at + _FROZEN_AFTER
             return now - job.started_at > timeout + (_MAX_ALLOWANCE if has_just_thawed else 0)
-        # The watchdog may be waking from a freeze just now. In this order we cannot miss it.
+        # The watchdog may be recording a freeze at this moment. Looking for an unrecorded freeze
+        # before copying the list finds it either way.
         freeze, stalls = self._freeze_until(now), list(self._stalls)
         if freeze and not any(each.is_freeze and each.start == freeze.start for each in stalls):
             stalls.append(freeze)
@@ -99,11 +107,15 @@ class StallMonitor:
         self._pinged_at = None
 
     def _freeze_until(self, now: float) -> _Stall | None:
-        """Nothing tells which call held the GIL. So all are excused, unless only one ran."""
+        """The freeze since the last tick, if there was one that should extend timeouts.
+
+        We cannot tell which call held the GIL, so a freeze extends the timeout of every call. If
+        only one call was running, it is taken to be the cause, and gets no extension.
+        """
         since = self._ticked_at
         calls = self._running_at_tick + sum(at > since for at in list(self.recent_starts))
-        is_excuse = now - since > _FROZEN_AFTER and calls > 1
-        return _Stall(since, now, is_freeze=True) if is_excuse else None
+        extends_timeouts = now - since > _FROZEN_AFTER and calls > 1
+        return _Stall(since, now, is_freeze=True) if extends_timeouts else None
 
     def _note_freeze(self, now: float) -> None:
         self.thawed_at = now
@@ -129,7 +141,7 @@ class StallMonitor:
             self._log_blocked_loop(message)
 
     def _message_on_loop(self) -> Message | None:
-        """The message whose handler the loop is running now, or started the task that it is."""
+        """The message whose handler is running on the loop, or started the task that is."""
         task = asyncio.current_task(self._loop)
         # This finds the task's context, for which `Task.get_context` needs Python 3.12.
         contexts = [each for each in gc.get_referents(task) if isinstance(each, Context)]
@@ -149,5 +161,5 @@ class StallMonitor:
 
 
 def _identity(message: Message) -> tuple[str, str]:
-    """The id is not enough, because an event has the same one in each of its subscriptions."""
+    """The queue and the id. An event has the same id in each subscription, so both are needed."""
     return message.queue, message.id

@@ -23,7 +23,11 @@ _RENEWAL_ALLOWANCE = 1.0
 
 @dataclass(frozen=True)
 class WatchedQueue:
-    """A queue, and whether its leases and locks can pass to another worker behind our back."""
+    """A queue, and whether its broker and its store are servers.
+
+    A worker can be cut off from a server. A lease or lock that it could not renew in time may then
+    belong to another worker.
+    """
 
     queue: LocalQueue
     fetcher: Fetcher
@@ -32,7 +36,10 @@ class WatchedQueue:
 
 
 class Watchdog:
-    """`on_stuck` is called when a call ignores its interruption for `grace` seconds."""
+    """Checks the held jobs many times a second, to renew leases and interrupt overdue calls.
+
+    `on_stuck` is called when a call ignores its interruption for `grace` seconds.
+    """
 
     def __init__(self, stalls: StallMonitor, grace: float, on_stuck: Callable[[], None]) -> None:
         self._stalls = stalls
@@ -46,7 +53,7 @@ class Watchdog:
         self._watched += queues
 
     def start_ticking(self) -> None:
-        """Call when jobs arrive. The watchdog rests while the process holds none."""
+        """Call when jobs arrive. The watchdog does not tick while the process holds none."""
         if not self._is_ticking:
             self._is_ticking = True
             self._stalls.resume()
@@ -82,6 +89,7 @@ class Watchdog:
             watched.fetcher.lost([job.delivery for job in jobs if job.lock_ends < now])
 
     def _release_unwanted(self, queue: LocalQueue) -> None:
+        """Give back waiting jobs that may not start, as after a pause, a stop or a lost lease."""
         if queue.spec.ack_first:
             return
         is_closed = queue.is_closed
@@ -110,6 +118,7 @@ class Watchdog:
                 log_message(logging.ERROR, job.delivery, text)
 
     def _release_surplus(self, queue: LocalQueue, running: list[Job], now: float) -> None:
+        """Give back prefetched jobs when calls have become slow, so that other workers get them."""
         if running and queue.ready and not queue.spec.ack_first:
             shortest = now - max(job.started_at for job in running)
             if shortest > _SLOW_CALL:

@@ -44,7 +44,10 @@ _EXIT_MARGIN = 1.0
 
 
 class Worker:
-    """Lives on the I/O thread. Stop it in phases: `stop_taking`, `drain`, `abandon`, `close`."""
+    """Consumes the queues of one app, on the I/O thread.
+
+    Stop it in phases: `stop_taking`, `drain`, `abandon` if calls are still running, and `close`.
+    """
 
     def __init__(
         self,
@@ -105,7 +108,7 @@ class Worker:
         return {name: self._metrics.heartbeat(queue) for name, queue in self.queues.items()}
 
     def trouble(self) -> str | None:
-        """Why it is not consuming all that it should. A pause or an open breaker is no trouble."""
+        """Why it is not consuming as it should, if so. Pauses and open breakers do not count."""
         if self._stopping is not None:
             return "It is stopping."
         troubles = [loop.backoff.trouble for loop in self._loops]

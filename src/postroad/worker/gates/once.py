@@ -1,4 +1,8 @@
-"""`once`: a job runs only while it holds the lock on its name, and never if that name is done."""
+"""`once`: running a job only if no duplicate of it is running or has been handled.
+
+Duplicates share a name, which `Handler.once` gives. A job must hold the store's lock on that name
+while it runs. It is skipped if the store has recorded the name as done.
+"""
 
 import logging
 import math
@@ -21,6 +25,8 @@ _POLL_INTERVAL = 0.1
 
 
 class _Entry(NamedTuple):
+    """A job in this gate, with the function that passes it to the next gate."""
+
     job: Job
     once: Once
     queue: LocalQueue
@@ -62,7 +68,10 @@ class OnceGate:
             proceed(others)
 
     def finalize(self, job: Job, proceed: Callable[[Job], None]) -> None:
-        """The record comes before the ack. Otherwise a crash between them would forget the work."""
+        """Record the work as done, and unlock.
+
+        This comes before the ack. Otherwise a crash between the two would lose the record.
+        """
         entry = job.message._once and self._locked.get(job.message._once.name)
         if entry and entry.job is job:
             self._finished.append((entry, proceed))

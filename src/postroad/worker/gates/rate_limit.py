@@ -12,7 +12,7 @@ from postroad.worker.job import Job
 from postroad.worker.local_queue import LocalQueue
 
 _MAX_SLEEP = 1.0
-_WHILE_SLOTS_ARE_BUSY = 0.002
+_BUSY_SLOTS_POLL_INTERVAL = 0.002
 
 
 class RateLimitGate:
@@ -43,7 +43,7 @@ class RateLimitGate:
             return None
         if not self._queue.has_free_slot():
             # Jobs admitted now would pile up behind the busy handlers, and then start in a burst.
-            return _WHILE_SLOTS_ARE_BUSY
+            return _BUSY_SLOTS_POLL_INTERVAL
         reserved = await self._store.reserve(
             self._queue.name, len(self._jobs), self._interval, RATE_HORIZON
         )

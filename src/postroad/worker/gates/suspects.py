@@ -1,7 +1,8 @@
-"""Finding the message that kills workers, without harming those that were merely beside it.
+"""Finding the message that kills workers, without blaming others that those workers also held.
 
-When a worker dies, the broker adds one to the crash count of every message that it held. The more
-crashes a message has, the more care it gets. The constants below are the stages.
+When a worker dies, the broker adds one to the crash count of every message that it held. The higher
+a message's count, the more it is kept apart from others. Each constant below that ends in `_AT` is
+the count at which a stage begins.
 """
 
 import logging
@@ -23,19 +24,23 @@ from postroad.worker.local_queue import LocalQueue
 from postroad.worker.process.child_pool import ChildPool
 
 _SUSPECT_AT = 2
-"""The message is a suspect, and runs in a child process. If it kills that, it is guilty."""
+"""The message is a suspect, and runs in a child process. If it keeps killing those, it is
+dead-lettered (see child_call.py)."""
 _STAGGER_AT = 4
-"""Workers die although it ran in a child, so some suspect may be killing the whole container.
-These suspects start one after another in random order, so that the innocent get to finish."""
+"""Workers die although the message ran in a child, so some suspect may be killing the whole
+container. These suspects start one after another in random order, so that harmless ones get to
+finish."""
 _PROTECT_AT = 10
-"""While it runs, every other call runs in a child too. Then no other message can kill the worker
-and add to its count."""
+"""While the message runs, every other call runs in a child too. Then no other message can kill the
+worker and add to this one's count."""
 _GIVE_UP_AT = 20
-"""It is dead-lettered without another attempt. `recover` still runs."""
+"""The message is dead-lettered without another attempt. `recover` still runs."""
 _SKIP_RECOVER_AT = 22
-"""Even decoding it or `recover` kills the worker, so none of the user's code runs."""
+"""Even decoding the message or calling `recover` kills the worker, so none of the user's code
+runs."""
 
 _MAX_HEAD_START = 300.0
+"""A staggered suspect's head start is the time for which it runs before the next one may start."""
 _MAX_JITTER = 2.0
 """A staggered suspect first waits for a random time up to this. Otherwise the one whose lease runs
 out a moment before the others' would go first every time."""
@@ -43,6 +48,8 @@ _POLL_INTERVAL = 0.02
 
 
 class _Waiting(NamedTuple):
+    """A staggered suspect that has not started yet."""
+
     job: Job
     queue: LocalQueue
     proceed: Callable[[list[Job]], None]
@@ -119,10 +126,10 @@ class SuspectGate:
 
     def _latest_has_head_start(self) -> bool:
         """Whether the suspect that started last should still run without the others."""
-        # Having finished is not enough. Until the broker knows, a crash would mark it again.
+        # Having finished is not enough. Until it is settled, a crash would still add to its count.
         if self._latest is None or self._latest not in self._unsettled():
             return False
-        # The head start doubles with each crash, until it is long enough for the innocent.
+        # The head start doubles with each crash, until it is long enough for a harmless call.
         doubled = min(2.0 ** (self._latest.delivery.crashes - _STAGGER_AT + 1), _MAX_HEAD_START)
         head_start = doubled if self._can_isolate(self._latest) else math.inf
         return time.monotonic() - self._latest_at < head_start

@@ -14,7 +14,7 @@ from postroad.runtime.loops import SupervisedLoop
 from postroad.worker.maintenance.task import MaintenanceTask
 
 _MAX_SLEEP = 30.0
-_WHILE_ANOTHER_WORKER_SENDS = 0.1
+_LOCK_RETRY_DELAY = 0.1
 _MAX_CONCURRENT_SENDS = 8
 _MAX_CLOCK_STEP = 60.0
 """A stored time that is further in the future than this was written by a wrong clock."""
@@ -37,7 +37,7 @@ class _CronTask:
         self.loop = SupervisedLoop(f"Sending the cron tick of {self.queue}", partial(send, self))
 
     def next_tick(self, marks: Marks) -> float | None:
-        """None if the schedule must start afresh, and so has missed nothing."""
+        """The time of the first unsent tick. None if the store has no usable time to count from."""
         stored = marks.values.get(self.queue)
         if stored is None or float(stored) > marks.now + _MAX_CLOCK_STEP:
             return None
@@ -45,7 +45,10 @@ class _CronTask:
 
 
 class CronScheduler(MaintenanceTask):
-    """Every worker of a task runs this. For each tick, the one that gets the lock sends it."""
+    """Sends the cron ticks of an app's tasks.
+
+    Every worker of a task runs this. For each tick, the worker that gets the lock sends it.
+    """
 
     def __init__(self, producer: Producer, store: Store, handlers: Sequence[TaskHandler]) -> None:
         super().__init__("Sending cron ticks")
@@ -86,7 +89,7 @@ class CronScheduler(MaintenanceTask):
             task.loop.cancel()
 
     async def _restart_changed_schedules(self) -> None:
-        """A stored time that another schedule left says nothing about what ours has missed.
+        """Make each changed schedule count from now, so that it sends no tick for the past.
 
         This is done only as a worker starts. Old and new workers overlap during a deploy, and would
         otherwise keep restarting each other's schedules.
@@ -115,7 +118,7 @@ class CronScheduler(MaintenanceTask):
                     await self._store.mark(TICKS, task.queue, repr(marks.now))
                     await self._store.mark(SCHEDULES, task.queue, task.fingerprint)
         if not leads:
-            await asyncio.sleep(_WHILE_ANOTHER_WORKER_SENDS)
+            await asyncio.sleep(_LOCK_RETRY_DELAY)
         self.loop.wake()
 
     async def _send(self, task: _CronTask, tick: float) -> None:

@@ -42,17 +42,17 @@ class MaintenanceTask(ABC):
             asked_at = asyncio.get_running_loop().time()
             if await store.lock(self._owner, {name: LEADER_LEASE}) != [LockResult.OURS]:
                 return False
-            term.reschedule(asked_at + LEADER_LEASE)
+            lease_timeout.reschedule(asked_at + LEADER_LEASE)
             return True
 
         async def keep_renewing() -> None:
             while True:
                 await asyncio.sleep(LEADER_LEASE / 4)
-                with suppress(Exception):  # If every renewal fails, the term runs out.
+                with suppress(Exception):  # If every renewal fails, the timeout ends the block.
                     await lock()
 
         try:
-            async with asyncio.timeout(None) as term:
+            async with asyncio.timeout(None) as lease_timeout:
                 if not await lock():
                     yield False
                     return
@@ -62,7 +62,7 @@ class MaintenanceTask(ABC):
                 finally:
                     renewing.cancel()
         except TimeoutError:
-            if not term.expired():
+            if not lease_timeout.expired():
                 raise
             raise Unavailable(f"The lock on {name} could not be renewed in time.") from None
         await store.unlock(self._owner, {name: None})

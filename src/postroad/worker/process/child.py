@@ -34,18 +34,20 @@ from postroad.worker.process.launch import Launch, Notice, ParentCommand, Pipe
 from postroad.worker.process.limits import ProcessLimits
 
 
-class _Order(NamedTuple):
+class _PendingCall(NamedTuple):
+    """An attempt or a `recover` that the worker has asked for, and that has not started yet."""
+
     job: Job
     is_recovery: bool
 
 
 class ChildProcess:
-    """Loads the app as a worker does, and runs its lifespans, but never talks to the broker."""
+    """Loads the app and runs its lifespans as a worker does, but never consumes a queue."""
 
     def __init__(self, launch: Launch, replies: Pipe) -> None:
         self._launch = launch
         self._replies = replies
-        self._orders: SimpleQueue[_Order | None] = SimpleQueue()
+        self._pending: SimpleQueue[_PendingCall | None] = SimpleQueue()
         self._job: Job | None = None
         self._calls: dict[str, tuple[Handler, LocalCall]] = {}
         self._limit_reached: str | None = None
@@ -58,7 +60,7 @@ class ChildProcess:
             os.chdir(self._launch.directory)
         handlers = startup.load_handlers(self._launch)
         started, finished = loop.create_future(), Future[None]()
-        living = loop.create_task(self._live(handlers, started, finished))
+        lifespan_task = loop.create_task(self._keep_lifespans_open(handlers, started, finished))
         startup.run_loop_until(loop, started)
         if started.result():
             # Sync isolated handlers get the main thread, where they may use `signal` as a script
@@ -66,33 +68,34 @@ class ChildProcess:
             if all(h.options.isolate and not h.is_async for h, _ in self._calls.values()):
                 asyncio.set_event_loop(None)  # The loop is about to leave this thread.
                 served = loop.create_future()
-                looping = _start_thread(lambda: startup.run_loop_until(loop, served))
+                loop_thread = _start_thread(lambda: startup.run_loop_until(loop, served))
                 self._serve(lambda: loop.call_soon_threadsafe(served.set_result, None))
-                looping.join()
+                loop_thread.join()
                 finished.set_result(None)
             else:
                 _start_thread(lambda: self._serve(lambda: finished.set_result(None)))
-        startup.run_loop_until(loop, living)
-        living.result()
+        startup.run_loop_until(loop, lifespan_task)
+        lifespan_task.result()
         return 0
 
     def listen(self, commands: Pipe) -> None:
+        """On a thread of its own: read the worker's requests, and exit if the worker dies."""
         while (request := commands.receive()) is not None:
             match request:
                 case AttemptRequest():
-                    self._orders.put(_Order(self._new_job(request), is_recovery=False))
+                    self._pending.put(_PendingCall(self._new_job(request), is_recovery=False))
                 case RecoverRequest(failed_attempt=failed):
                     job = self._job if failed is None else self._new_job(failed)
                     assert job is not None
-                    self._orders.put(_Order(job, is_recovery=True))
+                    self._pending.put(_PendingCall(job, is_recovery=True))
                 case CancelRequest() if self._job is not None:
                     self._job.interrupt(request.why, time.monotonic())
                 case ParentCommand.STOP:
-                    self._orders.put(None)
+                    self._pending.put(None)
         # The worker has died, and the lease with it, so the call must not go on.
         programs.exit_with_own(1, self._job.started_at if self._job else None)
 
-    async def _live(
+    async def _keep_lifespans_open(
         self,
         handlers: dict[Registry, list[Handler]],
         started: asyncio.Future[bool],
@@ -115,21 +118,22 @@ class ChildProcess:
         self._replies.send(Notice.READY)
         previous, variables = None, Context()
         try:
-            while order := self._orders.get():
-                if order.job is not previous:
-                    previous, variables = order.job, self._process.new_variables()
-                if order.is_recovery:
-                    self._recover(order.job, variables)
+            while pending := self._pending.get():
+                if pending.job is not previous:
+                    previous, variables = pending.job, self._process.new_variables()
+                if pending.is_recovery:
+                    self._recover(pending.job, variables)
                     self._replies.send(True)
                 else:
-                    self._replies.send(self._attempt(order.job, variables))
+                    self._replies.send(self._attempt(pending.job, variables))
         finally:
             on_done()
 
     def _attempt(self, job: Job, variables: Context) -> AttemptReply:
         handler, call = self._calls[job.delivery.queue]
         job.in_child = handler.options.isolate
-        self._process.stalls.resume()  # No watchdog ticks here, which must not pass for a freeze.
+        # A child has no watchdog, and the lack of its ticks must not be taken for a freeze.
+        self._process.stalls.resume()
         if handler.is_async:
             outcome: Outcome = on_loop(self._process.loop, call.attempt_async(job), variables)
         else:

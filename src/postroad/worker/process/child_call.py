@@ -29,7 +29,7 @@ from postroad.worker.process.child_protocol import (
 )
 from postroad.worker.process.launch import Subprocess, describe_exit
 
-_GUILTY_AFTER = 2
+_MAX_CHILD_DEATHS = 2
 """How many children a suspect must kill before it is given up. One death could be bad luck."""
 _POLL_INTERVAL = 0.1
 
@@ -73,7 +73,7 @@ class ChildCall:
         return bool(self._child or self._options.isolate or self._job.interruption)
 
     def attempt(self, job: Job) -> Outcome:
-        for deaths in range(1, _GUILTY_AFTER + 1):
+        for deaths in range(1, _MAX_CHILD_DEATHS + 1):
             if not self._acquire() or job.interruption or self._must_go_back():
                 return self._outcome_without_call(job)
             reply = self._ask(self._attempt_request(job))
@@ -85,7 +85,7 @@ class ChildCall:
                 pass
             elif self._options.isolate:
                 job.error = ChildDied(f"the process that ran this call died, with {self._death}")
-            elif deaths < _GUILTY_AFTER and job.can_be_released:
+            elif deaths < _MAX_CHILD_DEATHS and job.can_be_released:
                 log_message(logging.WARNING, job.delivery, f"Its process died, with {self._death}")
                 job.started_at = math.inf
                 continue
@@ -118,7 +118,7 @@ class ChildCall:
         return self._child is not None
 
     def _must_go_back(self) -> bool:
-        """Much can change while a job waits for a child."""
+        """Whether a lease ran out, or the queue was paused or its breaker opened, as we waited."""
         job, queue = self._job, self._queue
         return job.can_be_released and (
             time.monotonic() > min(job.lease_ends, job.lock_ends)
@@ -128,7 +128,8 @@ class ChildCall:
 
     def _attempt_request(self, job: Job) -> AttemptRequest:
         delivery = replace(job.delivery, receipt=job.can_be_released or None)
-        # Each call has its own token, or it could repeat a transaction that a dead child committed.
+        # Each call gets a new token. With the old one, it would take the record that a dead child
+        # committed for its own, and repeat that transaction.
         once = job.message._once and dataclasses.replace(job.message._once, token=new_id())
         return AttemptRequest(delivery, once, job.error)
 
@@ -163,7 +164,7 @@ class ChildCall:
         io_thread.submit(_kill_in_background(child, self._job.started_at))
 
     def _cancel(self, child: Subprocess) -> None:
-        """A suspect gets the same chance to end by itself as it would in the worker."""
+        """Ask the child to interrupt a suspect's call, as the worker would its own."""
         with self._lock:
             if not self._awaits_reply:
                 return

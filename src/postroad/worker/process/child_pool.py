@@ -38,18 +38,20 @@ class _Kind(NamedTuple):
 
 @dataclass
 class _StartFailure:
-    """Children of one kind cannot start. Each try loads the app, so the tries grow rarer."""
+    """Children of one kind cannot start. Each try loads the app, so tries are spaced out."""
 
     delay: float
     retry_at: float
     trouble: str | None
-    """It is None while the messages are handled nevertheless."""
+    """What the heartbeat reports. None while messages are still handled, in spite of the
+    failure."""
 
 
 class ChildPool:
     """Lends children to the threads that run jobs. A child starts when a job finds none idle.
 
-    Each isolated queue has children of its own, which stay. The suspects of an app share theirs.
+    Each isolated queue has children of its own, which keep running while they are idle. The
+    suspects of an app share other children, which are stopped soon after they become idle.
     """
 
     def __init__(self, launch: Launch, handlers: dict[Registry, list[Handler]]) -> None:

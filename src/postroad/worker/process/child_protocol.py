@@ -19,6 +19,8 @@ class AttemptRequest(Struct):
 
 
 class AttemptReply(Struct):
+    """How an attempt ended, with the fields of the child's `Job` that the worker needs."""
+
     outcome: Outcome
     """Its `delivery` is left out, so that the body does not travel back."""
     error_summary: str | None

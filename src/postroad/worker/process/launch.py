@@ -29,21 +29,25 @@ CAN_PASS_PIPES = hasattr(os, "fork")
 
 
 class ExitCode(IntEnum):
-    """Codes that a handler's own `os._exit` is unlikely to use. Any other counts as a death."""
+    """The exit codes that tell the supervisor why a worker process ended.
+
+    They are numbers that a handler's own `os._exit` is unlikely to use.
+    """
 
     CANNOT_START = 78
     DRAINED = 79
+    """With `--burst`, no work was left."""
 
 
 class ParentCommand(Enum):
-    """From a parent."""
+    """What a supervisor tells a worker process, or a worker tells its child, to end it."""
 
     STOP = "finish the running calls within the grace, and exit"
     RETIRE = "a successor has taken over, so finish the running calls and exit"
 
 
 class Notice(Enum):
-    """To a parent."""
+    """What a process tells its parent about its own state."""
 
     READY = "the apps are loaded and the lifespans have started"
     NEEDS_SUCCESSOR = "this process should be replaced"
@@ -63,11 +67,11 @@ class Launch(Struct, frozen=True):
     """Apps, as MODULE:APP."""
     import_path: list[str]
     modules: list[str] = []
-    """More to import, where an app's own module does not import all its handlers."""
+    """Further modules to import, for an app whose own module does not import all its handlers."""
     directory: str = field(default_factory=working_directory)
     """Where a child starts, even if its worker has moved. Relative paths in URLs depend on it."""
     addresses: ConnectionURLs = ConnectionURLs()
-    """Those that are given override the apps' own."""
+    """The URLs that override the apps' own. One that is None overrides nothing."""
     only: list[str] = []
     excluded: list[str] = []
     burst: bool = False
@@ -94,7 +98,10 @@ class Pipe:
         _pipes.add(self)
 
     def send(self, value: object) -> None:
-        """A dead peer is no error here. Its owner finds out when it waits for the process."""
+        """Send an object. If the other process has died, this does nothing.
+
+        The parent finds out about a death when it waits for the process.
+        """
         data = pickle.dumps(value)
         with self._lock, suppress(OSError, ValueError):
             self._file.write(data)
@@ -177,7 +184,10 @@ class Subprocess:
 
 
 def open_missing_standard_streams() -> None:
-    """If stdin, stdout or stderr is closed, a pipe or a socket would take its number."""
+    """Open the null device for a closed stdin, stdout or stderr.
+
+    Otherwise the next pipe or socket would get that stream's descriptor number.
+    """
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)

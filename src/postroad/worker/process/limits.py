@@ -5,8 +5,8 @@ from collections.abc import Callable
 from itertools import count
 
 SUCCESSOR_WAIT = 1.0
-"""A process at its limit starts no calls for this long. If its successor takes longer to start,
-the process serves its queues again meanwhile."""
+"""A process at its limit starts no calls for this long, while its successor (the process that will
+replace it) starts. If that takes longer, the old process handles messages again meanwhile."""
 _MEMORY_CHECK_INTERVAL = 0.01
 
 

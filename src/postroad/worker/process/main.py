@@ -22,7 +22,9 @@ from postroad.worker.process.limits import SUCCESSOR_WAIT, ProcessLimits
 from postroad.worker.process.status import StatusReporter
 
 _ORPHAN_GRACE = 1.0
+"""How long running calls get to finish once the supervisor has gone."""
 _ORPHAN_LIFETIME = 10.0
+"""How long after the supervisor has gone this process exits, whatever still runs."""
 _TEARDOWN_TIMEOUT = 2.0
 """How long lifespans get to end while a handler is stuck, since it may be blocking their loop."""
 
@@ -81,7 +83,7 @@ class WorkerProcess:
         self._io.call_soon_threadsafe(begin)
 
     async def _serve(self, group: WorkerGroup) -> None:
-        """On the main thread."""
+        """On the main thread: keep the lifespans open until `_manage` lets them end."""
         async with group.lifespans():
             managing = io_thread.submit(self._manage(group))
             await startup.despite_cancellation(self._may_tear_down)
@@ -89,7 +91,7 @@ class WorkerProcess:
         await startup.despite_cancellation(managing)
 
     async def _manage(self, group: WorkerGroup) -> None:
-        """On the I/O thread."""
+        """On the I/O thread: start the workers, wait for a reason to stop, and stop them."""
         working = asyncio.create_task(self._work(group))
         working.add_done_callback(lambda _: self._stopping.set())
         try:
@@ -158,7 +160,10 @@ class WorkerProcess:
                 self._stopping.set()
 
     async def _guard_against_freezing(self) -> float | None:
-        """Exit if a call holds the GIL past every timeout. Only C code can notice that."""
+        """Have the process exit if a call holds the GIL past every timeout.
+
+        No Python code can run then, so this keeps resetting faulthandler's timer, which runs in C.
+        """
         timeouts = [h.options.timeout for each in self._handlers.values() for h in each]
         if None in timeouts:
             return None

@@ -127,7 +127,7 @@ def run_loop_until(loop: asyncio.AbstractEventLoop, future: asyncio.Future[Any])
 
 
 async def despite_cancellation(future: Future[None]) -> None:
-    """A handler that cancels every task of its loop must not end the worker."""
+    """Await a future, ignoring cancellation, since a handler may cancel every task of its loop."""
     waiting = asyncio.wrap_future(future)
     while not waiting.done():
         with suppress(asyncio.CancelledError):

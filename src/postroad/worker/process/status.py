@@ -17,7 +17,7 @@ _REPORT_INTERVAL = 1.0
 
 
 class StatusReporter:
-    """Use it on the I/O thread."""
+    """Sends notices and metrics through the pipe to the supervisor. Use it on the I/O thread."""
 
     def __init__(self, pipe: Pipe) -> None:
         self._pipe = pipe
@@ -53,7 +53,8 @@ class StatusReporter:
             await self._report()
 
     async def _report(self) -> float:
-        # A notice follows figures that are no older than it, so a ready process looks healthy.
+        # Fresh metrics go before any notice, so that a process never looks unhealthy once it has
+        # said that it is ready.
         notices = len(self._notices)
         if self._heartbeats is not None:
             metrics = ProcessMetrics(self._heartbeats(), self._stats, self._outbox)

@@ -30,6 +30,8 @@ from postroad.worker.process.launch import (
 )
 
 _HEALTHY_AFTER = 10.0
+"""A process that dies sooner than this after its start doubles the delay before the next
+restart."""
 _MAX_RESTART_DELAY = 5.0
 _KILL_MARGIN = 10.0
 """The time after the grace in which a process cancels handlers, settles and ends its lifespans."""
@@ -51,7 +53,7 @@ class Monitor(Protocol):
 
 @dataclass(eq=False)
 class _Slot:
-    """One of the `--processes` places, which the supervisor keeps filled."""
+    """A position for one worker process. The supervisor keeps `--processes` of them filled."""
 
     number: int
     start_at: float = 0
@@ -70,11 +72,17 @@ class _Supervised:
     is_outgoing: bool = False
     """Whether it has given up its slot to a successor."""
     retire_at: float = math.inf
+    """When to tell it to exit, even if its successor is not ready."""
     kill_at: float = math.inf
+    """When to kill it. This is infinite until it has been told to stop."""
 
 
 class Supervisor:
-    """All state changes on the main thread. Signals and other threads only post actions to it."""
+    """Starts, restarts and stops the worker processes of `postroad worker`.
+
+    Its state changes only on the main thread. Signals and other threads post actions to that
+    thread.
+    """
 
     def __init__(
         self, launch: Launch, processes: int, reload: bool, monitor: Monitor | None
@@ -89,7 +97,7 @@ class Supervisor:
         self._exit_code = 0
 
     def run(self) -> int:
-        refuse_gevent()  # A manage.py that patches does so in this process only.
+        refuse_gevent()  # If manage.py has patched this process, no worker would notice.
         self._handle_signals()
         done = threading.Event()
         if self._reload:
