@@ -159,7 +159,7 @@ class SendBuffer:
             isinstance(message.destination, EventSpec) for message in messages
         ):
             # Otherwise an app would miss its own events until its first worker has started.
-            await broker.declare(subscriptions)
+            await broker.declare(subscriptions, by_sender=True)
             self._declared = subscriptions
         refused = await broker.send(messages)
         self.connection.start_pruning()

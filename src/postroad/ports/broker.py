@@ -134,11 +134,14 @@ class ConsumerFactory(Protocol):
 
     features: Features
 
-    async def declare(self, queues: Sequence[QueueSpec]) -> None:
+    async def declare(self, queues: Sequence[QueueSpec], *, by_sender: bool = False) -> None:
         """Create or update queues. A subscription gains events and never loses one.
 
         A new subscription with a `start` gets the log from there, each key's history before its
         live events. That must hold if the process dies midway and another declares it again.
+
+        A process that only sends passes `by_sender`. It may run older or newer code than the
+        workers, so it creates missing queues and adds events, but changes nothing else.
         """
 
     def consumer(self, sources: Sequence[ConsumerSpec], listener: ConsumerListener) -> Consumer:

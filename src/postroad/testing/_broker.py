@@ -31,10 +31,11 @@ class KitBroker(SQLiteBroker):
     async def open(self) -> None:
         await self._database.read("PRAGMA synchronous = OFF")
 
-    async def declare(self, queues: Sequence[QueueSpec]) -> None:
+    async def declare(self, queues: Sequence[QueueSpec], *, by_sender: bool = False) -> None:
         # A subscription starts at the beginning of the log, as if deployed before the test began.
         await super().declare(
-            [replace(queue, start=queue.start or 0) if queue.events else queue for queue in queues]
+            [replace(queue, start=queue.start or 0) if queue.events else queue for queue in queues],
+            by_sender=by_sender,
         )
 
     async def send(self, messages: Sequence[Outgoing]) -> dict[int, Exception]:

@@ -34,7 +34,7 @@ class KafkaBroker(Broker):
         self._router = KafkaRouter(cluster, self._topology, producer)
         self.inspector = KafkaInspector(cluster, catalog, self._topology, self._router)
 
-    async def declare(self, queues: Sequence[QueueSpec]) -> None:
+    async def declare(self, queues: Sequence[QueueSpec], *, by_sender: bool = False) -> None:
         await self._topology.declare(queues)
 
     async def send(self, messages: Sequence[Outgoing]) -> dict[int, Exception]:

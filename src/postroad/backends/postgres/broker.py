@@ -1,6 +1,7 @@
 """The PostgreSQL broker: declaring queues, sending messages and pruning what has expired."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from msgspec import json
 
@@ -29,9 +30,10 @@ class PostgresBroker(Broker):
         self._locking = PostgresConnection(url, timeout=2)
         self._notifier = PostgresNotifier(self._connection)
         self.inspector = PostgresInspector(self._slow)
-        self.store = PostgresStore(self._locking, self._connection, self._slow, self.declare)
+        declare = partial(self.declare, by_sender=True)
+        self.store = PostgresStore(self._locking, self._connection, self._slow, declare)
 
-    async def declare(self, queues: Sequence[QueueSpec]) -> None:
+    async def declare(self, queues: Sequence[QueueSpec], *, by_sender: bool = False) -> None:
         replaying = None
         # The answer is null if another process has changed a queue since we read it.
         while replaying is None:

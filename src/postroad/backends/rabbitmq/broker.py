@@ -39,7 +39,7 @@ class RabbitMQBroker(Broker):
     def backpressure(self) -> str | None:  # type: ignore[override]
         return self._publisher.backpressure
 
-    async def declare(self, queues: Sequence[QueueSpec]) -> None:
+    async def declare(self, queues: Sequence[QueueSpec], *, by_sender: bool = False) -> None:
         await self._topology.declare(queues)
 
     async def send(self, messages: Sequence[Outgoing]) -> dict[int, Exception]:

@@ -34,7 +34,7 @@ class RedisBroker(Broker):
         The epoch is a value on the server that changes when the server has lost all its data.
         """
 
-    async def declare(self, queues: Sequence[QueueSpec]) -> None:
+    async def declare(self, queues: Sequence[QueueSpec], *, by_sender: bool = False) -> None:
         while queues:
             queues = await self._declare(queues)
 

@@ -30,7 +30,7 @@ class SQLiteBroker(Broker):
         self.inspector = SQLiteInspector(self._database)
         self.store = SQLiteStore(self._database, path)
 
-    async def declare(self, queues: Sequence[QueueSpec]) -> None:
+    async def declare(self, queues: Sequence[QueueSpec], *, by_sender: bool = False) -> None:
         while queues:
             queues = await self._database.write(_declare, queues)
 

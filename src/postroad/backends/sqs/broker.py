@@ -38,7 +38,7 @@ class SQSBroker(Broker):
         self._sender = SQSSender(queues, topics, topology, names)
         self.inspector = SQSInspector(queues, topics, topology, self._sender, names)
 
-    async def declare(self, queues: Sequence[QueueSpec]) -> None:
+    async def declare(self, queues: Sequence[QueueSpec], *, by_sender: bool = False) -> None:
         await map_concurrently(self._topology.declare, queues)
 
     async def send(self, messages: Sequence[Outgoing]) -> dict[int, Exception]:

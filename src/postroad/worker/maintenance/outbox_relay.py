@@ -41,7 +41,7 @@ class OutboxRelay(MaintenanceTask):
     async def _relay(self, entries: list[OutboxEntry]) -> None:
         messages = [_decode(entry.content) for entry in entries]
         if new := {queue for each in messages for queue in each.subscriptions} - self._declared:
-            await self._broker.declare(list(new))
+            await self._broker.declare(list(new), by_sender=True)
             self._declared |= new
         refused = await self._broker.send([each.message() for each in messages])
         # Deleting comes last. After a crash before it, they are sent again under the same ids.
