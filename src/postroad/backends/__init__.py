@@ -24,6 +24,11 @@ _BACKENDS = {
 
 def backend_of(url: BrokerURL) -> str:
     backend = _BACKENDS.get(url.scheme)
+    if url.scheme == "sentinel":
+        raise ConfigError(
+            "sentinel:// does not name the primary."
+            " Write redis+sentinel://host:26379,host:26379/name-of-the-primary/0."
+        )
     if backend is None:
         raise ConfigError(
             f"{url.scheme}:// is not a broker that Postroad knows. Use one of"
