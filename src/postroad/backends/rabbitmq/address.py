@@ -5,6 +5,7 @@ import ssl
 
 import pika
 
+from postroad.backends.shared.tls import tls_context
 from postroad.backends.shared.url_options import check_option_names
 from postroad.core.errors import ConfigError
 from postroad.core.urls import BrokerURL
@@ -62,14 +63,9 @@ class RabbitMQAddress:
 
     def _tls_context(self) -> ssl.SSLContext:
         files = self._url.query
-        try:
-            context = ssl.create_default_context(cafile=files.get("cacertfile"))
-            if "certfile" in files:
-                # Without a password, OpenSSL would ask for one on the terminal.
-                context.load_cert_chain(files["certfile"], files.get("keyfile"), password="")
-        except OSError as error:
-            raise ConfigError(
-                f"The TLS files of {self} ({', '.join(files.values())}) cannot be used: {error}."
-                " Name readable PEM files, with a key that is not encrypted."
-            ) from None
-        return context
+        return tls_context(
+            self._url,
+            ca_file=files.get("cacertfile"),
+            cert_file=files.get("certfile"),
+            key_file=files.get("keyfile"),
+        )
