@@ -1,6 +1,7 @@
 """URLs, logins, TLS, unsupported servers and failover. Each test starts its own servers."""
 
 import shutil
+import ssl
 import subprocess
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -57,6 +58,11 @@ def assert_works(site):
         ("redis://127.0.0.1:1?ssl_ca_certs=ca.pem", "Write rediss://"),
         ("rediss://127.0.0.1:1?ssl_ca_certs=missing.pem", "is not a file"),
         ("redis+sentinel://127.0.0.1:1", "Add its name"),
+        ("redis://127.0.0.1:1/1?db=2", "the databases 1 and 2"),
+        ("redis://127.0.0.1:1?db=orders", "Give a number"),
+        ("redis://127.0.0.1:1?ssl_cert_reqs=required", "Write rediss://"),
+        ("rediss://127.0.0.1:1?ssl_cert_reqs=maybe", "required or none"),
+        ("unix://relative/missing.sock", "its absolute path"),
     ],
 )
 def test_a_bad_url_is_refused_with_the_remedy(url, remedy):
@@ -71,6 +77,25 @@ def test_an_encoded_password_connects_and_a_wrong_one_is_refused_without_being_s
             with pytest.raises(ConfigError, match="refused the login") as refusal:
                 send(url)
             assert "hunter2" not in str(refusal.value)
+
+
+def test_the_options_of_redis_py_choose_the_database_and_the_login():
+    ignored = "socket_timeout=5&health_check_interval=30&decode_responses=True&protocol=3"
+    with Node(f"user app on >a+b {LEAST_RIGHTS}") as node:
+        send(f"{node.url}?db=3&username=app&password=a+b&{ignored}")
+        assert list(node.ask("INFO", "keyspace")) == ["db3"]
+        with pytest.raises(ConfigError, match="refused the login") as refusal:
+            send(f"{node.url}?username=app&password=hunter2")
+        assert "hunter2" not in str(refusal.value)
+
+
+def test_a_server_on_a_unix_socket_works(tmp_path):
+    with Node("unixsocket redis.sock") as node:
+        path = node.folder / "redis.sock"
+        with site_at(f"unix://{path}?db=2", node, tmp_path) as site:
+            assert_works(site)
+        send(f"redis+socket://{path}?virtual_host=3")
+        assert list(node.ask("INFO", "keyspace")) == ["db2", "db3"]
 
 
 def test_a_needless_password_and_a_missing_database_are_refused():
@@ -150,9 +175,42 @@ def test_tls_checks_both_ends(tmp_path):
     with Node(f"tls-port {port}", *files) as node:
         with site_at(f"rediss://127.0.0.1:{port}?{query}", node, tmp_path) as site:
             assert_works(site)
-        for url in (f"valkeys://127.0.0.1:{port}", f"rediss://localhost:{port}?{query}"):
+        unknown = f"valkeys://127.0.0.1:{port}?ssl_certfile={cert}&ssl_keyfile={key}"
+        misnamed = f"rediss://localhost:{port}?{query}"
+        send(f"{unknown}&ssl_cert_reqs=none")
+        send(f"{unknown}&ssl_cert_reqs=CERT_NONE")
+        send(f"{misnamed}&ssl_cert_reqs=required&ssl_check_hostname=False")
+        for url in (
+            unknown,
+            misnamed,
+            f"{unknown}&ssl_cert_reqs=optional",
+            f"{unknown}&ssl_check_hostname=false",
+        ):
             with pytest.raises(ConfigError, match="is not trusted"):
                 send(url)
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificate")
+def test_an_authority_without_key_usage_is_trusted(tmp_path, monkeypatch):
+    def create_strict(create=ssl.create_default_context, **options):
+        context = create(**options)
+        context.verify_flags |= ssl.VERIFY_X509_STRICT  # The default from Python 3.13.
+        return context
+
+    monkeypatch.setattr(ssl, "create_default_context", create_strict)
+    port = free_port()
+    request = "openssl req -x509 -newkey rsa:2048 -nodes"
+    for options in (
+        "-subj /CN=authority -out ca.pem -keyout ca.key",
+        "-subj /CN=test -out cert.pem -keyout key.pem -CA ca.pem -CAkey ca.key"
+        " -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE",
+    ):
+        command = f"{request} {options}".split()
+        subprocess.run(command, check=True, capture_output=True, cwd=tmp_path)
+    files = [f"tls-cert-file {tmp_path}/cert.pem", f"tls-key-file {tmp_path}/key.pem"]
+    with Node(f"tls-port {port}", "tls-auth-clients no", *files) as node:
+        send(f"rediss://127.0.0.1:{port}?ssl_ca_certs={tmp_path}/ca.pem")
+        assert node.ask("XLEN", "postroad:{a.t}:back") == 1
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from typing import Any
 
 import hiredis
 import msgspec
-from redis.asyncio import Connection
+from redis.asyncio.connection import AbstractConnection
 
 from postroad.backends.redis.errors import CLIENT_ERRORS
 from postroad.backends.redis.scripts import LuaScript, ScriptCall, milliseconds
@@ -29,7 +29,7 @@ class RedisConnection:
         self._server = server
         self._timeout = timeout
         self._lock = asyncio.Lock()
-        self._connection: Connection | None = None
+        self._connection: AbstractConnection | None = None
         self._loaded: set[LuaScript] = set()
 
     async def run(self, call: ScriptCall, *, durably: bool = False) -> Any:
@@ -59,7 +59,7 @@ class RedisConnection:
         if connection is not None:
             await connection.disconnect(nowait=True)
 
-    async def _connect(self) -> Connection:
+    async def _connect(self) -> AbstractConnection:
         if self._connection is not None and await _was_closed(self._connection):
             await self.close()
         if self._connection is None:
@@ -75,7 +75,9 @@ class RedisConnection:
         self._loaded.add(script)
         return ("EVAL", script.source, 0, named, *call.raw)
 
-    async def _round_trip(self, connection: Connection, commands: list[Command]) -> list[Any]:
+    async def _round_trip(
+        self, connection: AbstractConnection, commands: list[Command]
+    ) -> list[Any]:
         # The quick reply to PING shows that the connection is alive, even if the rest is slow.
         packed = b"".join(map(hiredis.pack_command, [("PING",), *commands]))
         upload = len(packed) / _MIN_UPLOAD_RATE
@@ -105,7 +107,7 @@ class RedisConnection:
                 )
 
 
-async def _was_closed(connection: Connection) -> bool:
+async def _was_closed(connection: AbstractConnection) -> bool:
     """Whether the server has dropped this idle connection.
 
     This is checked before a write. After a write, we could not tell whether it had been stored.

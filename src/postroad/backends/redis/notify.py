@@ -5,7 +5,7 @@ Notifications are only hints. If one is lost, the worker finds the message at it
 
 from collections.abc import Callable, Collection
 
-from redis.asyncio import Connection
+from redis.asyncio.connection import AbstractConnection
 
 from postroad.backends.redis.connection import DEFAULT_TIMEOUT
 from postroad.backends.redis.errors import CLIENT_ERRORS
@@ -48,7 +48,7 @@ class RedisNotifyListener:
             self._warn_if_refused(error)
         return DEFAULT_TIMEOUT if self._has_warned else _RECONNECT_INTERVAL
 
-    async def _listen(self, connection: Connection) -> None:
+    async def _listen(self, connection: AbstractConnection) -> None:
         """Return when the server stops answering."""
         try:
             await connection.send_command("SUBSCRIBE", *self._channels)
@@ -66,7 +66,7 @@ class RedisNotifyListener:
             log.warning("New messages are found by polling alone, up to a second late: %s", refusal)
 
 
-async def _read_message(connection: Connection) -> list[bytes] | None:
+async def _read_message(connection: AbstractConnection) -> list[bytes] | None:
     """The next message. None if the connection is silent and does not answer a PING either."""
     message: list[bytes] | None = await connection.read_response(timeout=DEFAULT_TIMEOUT)
     if message is None:

@@ -6,12 +6,14 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from redis.asyncio import Connection, SSLConnection
+from redis.asyncio import Connection, SSLConnection, UnixDomainSocketConnection
+from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import ResponseError
 
 from postroad.backends.redis.errors import CLIENT_ERRORS, cluster_error, translate_error
 from postroad.backends.redis.health import check_health
 from postroad.backends.redis.settings import Address, RedisSettings
+from postroad.backends.shared.tls import tls_context
 from postroad.core.errors import ConfigError, PostroadError, Unavailable
 from postroad.core.log import log
 from postroad.core.urls import BrokerURL
@@ -31,7 +33,7 @@ class RedisServer:
         self._run_id: str | None = None
         self._warned: set[str] = set()
 
-    async def connect(self, timeout: float) -> Connection:
+    async def connect(self, timeout: float) -> AbstractConnection:
         """Connect to the primary. The timeout applies to it and to each Sentinel separately."""
         settings = self.settings
         address = await self._ask_sentinels(timeout) if settings.service else settings.addresses[0]
@@ -52,12 +54,26 @@ class RedisServer:
     def translate_error(self, error: Exception) -> PostroadError:
         return translate_error(error, self.url, self.settings.redact(str(error)))
 
-    def _new_connection(self, address: Address, **options: Any) -> Connection:
+    def _new_connection(self, address: Address, **options: Any) -> AbstractConnection:
         host, port = address
-        tls = self.settings.tls
         # Callers put a timeout on each whole round trip, so the socket needs none.
-        options |= {"socket_timeout": None, "socket_connect_timeout": None, **(tls or {})}
-        return (SSLConnection if tls else Connection)(host=host, port=port, protocol=2, **options)
+        options |= {"socket_timeout": None, "socket_connect_timeout": None, "protocol": 2}
+        if path := self.settings.socket_path:
+            return UnixDomainSocketConnection(path=path, **options)
+        if (tls := self.settings.tls) is None:
+            return Connection(host=host, port=port, **options)
+        # The files are read for each connection, since certificates are renewed in place.
+        context = tls_context(
+            self.url,
+            ca_file=tls.ca_file,
+            cert_file=tls.cert_file,
+            key_file=tls.key_file,
+            verify=tls.verify,
+        )
+        context.check_hostname = tls.check_hostname
+        connection = SSLConnection(host=host, port=port, **options)
+        connection.ssl_context.context = context
+        return connection
 
     async def _ask_sentinels(self, timeout: float) -> Address:
         sentinels, failures = self.settings.addresses, []
@@ -127,7 +143,7 @@ class RedisServer:
             raise Unavailable(f"{url} leads to a replica. Name the primary, or wait for failover.")
 
 
-async def _read_info(connection: Connection) -> dict[str, str]:
+async def _read_info(connection: AbstractConnection) -> dict[str, str]:
     """Settings come from INFO, since hosted servers forbid CONFIG. Empty if INFO is forbidden."""
     await connection.send_command("INFO")
     with suppress(ResponseError):
