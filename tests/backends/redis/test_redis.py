@@ -5,6 +5,8 @@ import time
 import pytest
 
 from postroad import QueueFull
+from postroad.core.envelope import Envelope, Outgoing
+from postroad.core.specs import EventSpec, QueueSpec
 from postroad.runtime import io_thread
 from tests.support.scenario import Changed
 from tests.support.waiting import until
@@ -85,6 +87,50 @@ def test_a_full_server_refuses_sends_while_workers_start_and_drain_it(site, rig)
             site.app.publish(Changed(4))
         site.burst()
         assert (site.done(), site.stats().dead) == ([0, 2], 1)
+
+
+def test_keys_are_kept_when_senders_gain_a_key_before_the_workers(site):
+    site.worker()
+    site.deploy(key="key")
+    for n in range(5):
+        site.work.enqueue(n, key="k", script=["wait:go"])
+    site.work.enqueue(5, key="other")
+    site.wait_done([5])
+    assert [run.n for run in site.runs(key="k")] in ([], [0])
+    site.open("go")
+    site.wait_done(range(5))
+    site.assert_key_order(key="k")
+
+
+def test_a_sender_does_not_turn_off_the_order_that_a_worker_declared(site, rig):
+    site.worker(groups={"a": {}})
+    site.deploy(groups={"a": {"ordered": False}})
+    for n in range(3):
+        site.app.publish(Changed(n, "k", ["wait:go"]))
+    assert rig.ask("XLEN", "postroad:{shop.a}:parked") == 2
+    site.open("go")
+    site.wait_done(range(3))
+    site.assert_key_order()
+
+
+def test_only_a_worker_shortens_the_retention_of_an_event_with_subscribers(site, rig):
+    broker = site.app._registry.connection().broker
+
+    def declare(retention, **options):
+        queue = QueueSpec("a.q", (EventSpec("e", "t", retention=retention),))
+        io_thread.run(broker.declare([queue], **options))
+
+    def publish(retention):
+        envelope = Envelope("id", "e", None, "tid", None, 1e9, b"{}")
+        io_thread.run(broker.send([Outgoing(EventSpec("e", "t", retention=retention), envelope)]))
+        return int(rig.ask("HGET", "postroad:{topic:t}:retention", "e")) / 1000
+
+    assert [publish(20), publish(10)] == [20, 10]
+    declare(60)
+    declare(10, by_sender=True)
+    assert [publish(10), publish(90)] == [60, 90]
+    declare(10)
+    assert publish(10) == 10
 
 
 def test_handled_messages_and_dead_consumers_leave_nothing_behind(site, rig):

@@ -36,12 +36,12 @@ class RedisBroker(Broker):
 
     async def declare(self, queues: Sequence[QueueSpec], *, by_sender: bool = False) -> None:
         while queues:
-            queues = await self._declare(queues)
+            queues = await self._declare(queues, by_sender)
 
     async def send(self, messages: Sequence[Outgoing]) -> dict[int, Exception]:
         # The script stores nothing if the epoch has changed. Subscribe again, and then retry.
         while not await self._sending.run(self._to_send(messages), durably=True):
-            await self.declare(list(self._subscriptions.values()))
+            await self.declare(list(self._subscriptions.values()), by_sender=True)
         return {}
 
     def consumer(
@@ -60,14 +60,18 @@ class RedisBroker(Broker):
         await self._admin.close()
         await self._store.close()
 
-    async def _declare(self, queues: Sequence[QueueSpec]) -> list[QueueSpec]:
+    async def _declare(self, queues: Sequence[QueueSpec], by_sender: bool) -> list[QueueSpec]:
         """Declare queues. Return those that another process changed meanwhile, for another try."""
         stored = await self._admin.run_all([ScriptCall("find_queue", queue=q.name) for q in queues])
         queues = [
-            merged(decode_queue(known), queue) if known else queue
+            merged(decode_queue(known), queue, by_sender=by_sender) if known else queue
             for queue, known in zip(queues, stored, strict=True)
         ]
-        replies = await self._admin.run_all(list(map(self._to_declare, queues, stored)))
+        calls = [
+            self._to_declare(queue, known, by_sender)
+            for queue, known in zip(queues, stored, strict=True)
+        ]
+        replies = await self._admin.run_all(calls)
         changed = []
         for queue, reply in zip(queues, replies, strict=True):
             if reply is None:
@@ -75,11 +79,11 @@ class RedisBroker(Broker):
             elif queue.events:
                 epoch, is_behind = reply
                 if is_behind:
-                    await self._catch_up(queue)
+                    await self._catch_up(queue, by_sender)
                 self._remember(queue, epoch.decode())
         return changed
 
-    def _to_declare(self, queue: QueueSpec, known: bytes | None) -> ScriptCall:
+    def _to_declare(self, queue: QueueSpec, known: bytes | None, by_sender: bool) -> ScriptCall:
         return ScriptCall(
             "declare",
             queue=_describe_queue(queue),
@@ -87,13 +91,16 @@ class RedisBroker(Broker):
             events=list(map(_describe_event, queue.events)),
             start=repr(max(queue.start, 0)) if queue.events and queue.start is not None else None,
             epoch=self._epochs.get(queue.name),
+            by_sender=by_sender,
         )
 
-    async def _catch_up(self, queue: QueueSpec) -> None:
+    async def _catch_up(self, queue: QueueSpec, by_sender: bool) -> None:
         """Copy past events from the log into a new subscription, one batch at a time."""
         events = list(map(_describe_event, queue.events))
         topics = sorted({event.topic for event in queue.events})
-        step = ScriptCall("catch_up", queue=queue.name, events=events, topics=topics)
+        step = ScriptCall(
+            "catch_up", queue=queue.name, events=events, topics=topics, by_sender=by_sender
+        )
         while await self._admin.run(step):
             pass
 
@@ -120,7 +127,7 @@ class RedisBroker(Broker):
                 timing = b"%a" % (envelope.published_at if is_event else delay)
                 raw += to_meta(envelope), envelope.body, to_lane(envelope.key).encode(), timing
         epochs = set(self._epochs.values()) if any("event" in run for run in runs) else ()
-        return ScriptCall("send", *raw, runs=runs, epochs=epochs)
+        return ScriptCall("send", *raw, runs=runs, epochs=epochs, by_sender=True)
 
 
 def _describe_queue(queue: QueueSpec) -> dict[str, object]:

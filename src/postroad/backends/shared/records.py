@@ -14,12 +14,16 @@ def to_json(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
-def merged(known: QueueSpec, declared: QueueSpec) -> QueueSpec:
+def merged(known: QueueSpec, declared: QueueSpec, *, by_sender: bool = False) -> QueueSpec:
     """The spec to store when a known queue is declared again.
 
     The queue keeps all its events. Otherwise a process that runs old code would unsubscribe the
-    queue from an event that newer code has added.
+    queue from an event that newer code has added. A sender only ever adds events.
     """
+    if by_sender:
+        known_names = {event.name for event in known.events}
+        added = (event for event in declared.events if event.name not in known_names)
+        return msgspec.structs.replace(known, events=(*known.events, *added))
     events = {event.name: event for event in (*known.events, *declared.events)}
     return msgspec.structs.replace(declared, events=tuple(events.values()), start=known.start)
 

@@ -24,6 +24,9 @@ end
 local function send_tasks(declared, count)
   local queue = destination(declared.name)
   if call('HEXISTS', QUEUES, queue.name) == 0 then save_queue(queue, declared) end
+  -- A sender whose task has gained a key may be deployed before the workers are. They keep the
+  -- order of any message that has a lane.
+  if declared.ordered == 1 then queue.ordered = true end
   for _ = 1, count do
     local meta, body, lane, delay = next_message()
     enqueue(queue, meta, body, lane, tonumber(delay))

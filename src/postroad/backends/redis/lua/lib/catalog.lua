@@ -42,8 +42,16 @@ local function save_queue(queue, declared)
   call('HSET', QUEUES, queue.name, declared.spec)
 end
 
+-- A shorter retention also deletes events that are in the log already. So a sender, which may run
+-- older code than the workers, leaves that change to them if the event has subscribers.
+local function must_keep_retention(event)
+  if not ARGS.by_sender or call('EXISTS', SUBSCRIBERS .. event.name) == 0 then return false end
+  local stored = tonumber(call('HGET', open_topic(event.topic).retention, event.name))
+  return stored and stored > event.retention
+end
+
 local function save_event(event)
-  if call('HGET', EVENTS, event.name) ~= event.spec then
+  if call('HGET', EVENTS, event.name) ~= event.spec and not must_keep_retention(event) then
     call('SADD', TOPICS, event.topic)
     call('HSET', open_topic(event.topic).retention, event.name, event.retention)
     call('HSET', EVENTS, event.name, event.spec)
