@@ -89,6 +89,36 @@ def test_a_full_server_refuses_sends_while_workers_start_and_drain_it(site, rig)
         assert (site.done(), site.stats().dead) == ([0, 2], 1)
 
 
+def test_a_full_server_drains_although_its_subscribers_enqueue_tasks(site, rig):
+    site.deploy(groups={"a": {"attempts": 1}})
+    with site.app.batch():
+        for n in range(0, 100, 2):
+            site.app.publish(Changed(n, script=["enqueue"]))
+    with rig.refusing_writes():
+        site.burst()
+        with pytest.raises(QueueFull, match="maxmemory"):
+            site.work.enqueue(100)
+    assert sorted(site.done()) == list(range(100))
+
+
+def test_a_full_server_takes_only_what_handlers_send_in_key_order_and_within_a_limit(site, rig):
+    broker = site.app._registry.connection().broker
+
+    def send(*messages):
+        queue = QueueSpec("a.q", ordered=True)
+        envelopes = [
+            Envelope("id", "q", key, "tid", parent, 1e9, b"{}") for key, parent in messages
+        ]
+        return list(io_thread.run(broker.send([Outgoing(queue, each) for each in envelopes])))
+
+    with rig.refusing_writes():
+        assert send(("a", None), ("a", "parent"), ("b", "parent"), (None, None)) == [0, 1, 3]
+    rig.ask("SETRANGE", "ballast", 17 * 2**20, "x")
+    with rig.refusing_writes(), pytest.raises(QueueFull, match="maxmemory"):
+        send(("c", "parent"))
+    assert rig.ask("XLEN", "postroad:{a.q}:back") == 1
+
+
 def test_keys_are_kept_when_senders_gain_a_key_before_the_workers(site):
     site.worker()
     site.deploy(key="key")

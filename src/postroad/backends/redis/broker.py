@@ -13,6 +13,7 @@ from postroad.backends.redis.server import RedisServer
 from postroad.backends.redis.store import RedisStore
 from postroad.backends.shared.records import decode_queue, merged, to_json
 from postroad.core.envelope import Outgoing
+from postroad.core.errors import QueueFull
 from postroad.core.log import log
 from postroad.core.specs import EventSpec, QueueSpec
 from postroad.ports.broker import Broker, ConsumerListener, ConsumerSpec, Features
@@ -39,9 +40,16 @@ class RedisBroker(Broker):
             queues = await self._declare(queues, by_sender)
 
     async def send(self, messages: Sequence[Outgoing]) -> dict[int, Exception]:
-        # The script stores nothing if the epoch has changed. Subscribe again, and then retry.
-        while not await self._sending.run(self._to_send(messages), durably=True):
-            await self.declare(list(self._subscriptions.values()), by_sender=True)
+        try:
+            await self._send("send", messages)
+        except QueueFull as error:
+            # A handler that cannot send cannot finish, and then the server would never drain.
+            refused = _refused_when_full(messages)
+            if len(refused) == len(messages):
+                raise
+            admitted = [message for at, message in enumerate(messages) if at not in refused]
+            await self._send("send_when_full", admitted)
+            return dict.fromkeys(sorted(refused), error)
         return {}
 
     def consumer(
@@ -59,6 +67,11 @@ class RedisBroker(Broker):
         await self._sending.close()
         await self._admin.close()
         await self._store.close()
+
+    async def _send(self, script: str, messages: Sequence[Outgoing]) -> None:
+        # The script stores nothing if the epoch has changed. Subscribe again, and then retry.
+        while not await self._sending.run(self._to_send(script, messages), durably=True):
+            await self.declare(list(self._subscriptions.values()), by_sender=True)
 
     async def _declare(self, queues: Sequence[QueueSpec], by_sender: bool) -> list[QueueSpec]:
         """Declare queues. Return those that another process changed meanwhile, for another try."""
@@ -109,7 +122,7 @@ class RedisBroker(Broker):
             log.warning("%s lost its data, so %s is subscribed again", self._server.url, queue.name)
         self._subscriptions[queue.name], self._epochs[queue.name] = queue, epoch
 
-    def _to_send(self, messages: Sequence[Outgoing]) -> ScriptCall:
+    def _to_send(self, script: str, messages: Sequence[Outgoing]) -> ScriptCall:
         """Encode the messages as runs. A run is consecutive messages with the same destination."""
         runs: list[dict[str, object]] = []
         raw: list[bytes] = []
@@ -127,7 +140,20 @@ class RedisBroker(Broker):
                 timing = b"%a" % (envelope.published_at if is_event else delay)
                 raw += to_meta(envelope), envelope.body, to_lane(envelope.key).encode(), timing
         epochs = set(self._epochs.values()) if any("event" in run for run in runs) else ()
-        return ScriptCall("send", *raw, runs=runs, epochs=epochs, by_sender=True)
+        return ScriptCall(script, *raw, runs=runs, epochs=epochs, by_sender=True)
+
+
+def _refused_when_full(messages: Sequence[Outgoing]) -> set[int]:
+    """The indexes of the messages that no handler sent, and of those behind them in key order."""
+    refused: set[int] = set()
+    blocked_keys: set[str] = set()
+    for at, message in enumerate(messages):
+        key = message.envelope.key
+        if message.envelope.parent_id is None or key in blocked_keys:
+            refused.add(at)
+            if key is not None:
+                blocked_keys.add(key)
+    return refused
 
 
 def _describe_queue(queue: QueueSpec) -> dict[str, object]:
