@@ -67,6 +67,7 @@ class RedisBroker(Broker):
         await self._sending.close()
         await self._admin.close()
         await self._store.close()
+        await self._server.close()
 
     async def _send(self, script: str, messages: Sequence[Outgoing]) -> None:
         # The script stores nothing if the epoch has changed. Subscribe again, and then retry.
@@ -84,7 +85,8 @@ class RedisBroker(Broker):
             self._to_declare(queue, known, by_sender)
             for queue, known in zip(queues, stored, strict=True)
         ]
-        replies = await self._admin.run_all(calls)
+        # If a failover lost a sender's subscription, the events that follow would miss it.
+        replies = await self._admin.run_all(calls, durably=by_sender)
         changed = []
         for queue, reply in zip(queues, replies, strict=True):
             if reply is None:

@@ -9,8 +9,9 @@ import msgspec
 from redis.asyncio.connection import AbstractConnection
 
 from postroad.backends.redis.errors import CLIENT_ERRORS
+from postroad.backends.redis.failover import FailoverGuard
 from postroad.backends.redis.scripts import LuaScript, ScriptCall, milliseconds
-from postroad.backends.redis.server import RedisServer
+from postroad.backends.redis.server import RedisServer, address_of
 from postroad.core.errors import Unavailable
 
 DEFAULT_TIMEOUT = 5.0
@@ -31,6 +32,9 @@ class RedisConnection:
         self._lock = asyncio.Lock()
         self._connection: AbstractConnection | None = None
         self._loaded: set[LuaScript] = set()
+        self._guard: FailoverGuard | None = None
+        if server.sentinels and server.settings.guards_failover:
+            self._guard = FailoverGuard(server.url, server.sentinels, timeout)
 
     async def run(self, call: ScriptCall, *, durably: bool = False) -> Any:
         return (await self.run_all([call], durably=durably))[0]
@@ -38,13 +42,18 @@ class RedisConnection:
     async def run_all(self, calls: Sequence[ScriptCall], *, durably: bool = False) -> list[Any]:
         """Run scripts in one round trip. After an error, any of them may have taken effect.
 
-        `durably` also waits for the replicas and the fsync that the URL asks for.
+        `durably` also waits for the replicas and the fsync that the URL asks for, and makes sure
+        that no planned failover drops the write.
         """
-        waits = self._waits() if durably else []
+        guard = self._guard if durably else None
         async with self._lock:
             try:
                 connection = await self._connect()
+                waits = self._waits() if durably else []
+                waits += [guard.before_write()] if guard else []
                 replies = await self._round_trip(connection, [*map(self._command, calls), *waits])
+                if guard:
+                    await guard.after_write(address_of(connection), replies.pop())
                 self._check_waits(replies[len(calls) :])
             except BaseException as error:
                 # Start afresh: replies may still be on their way, or the primary may have changed.
@@ -60,7 +69,9 @@ class RedisConnection:
             await connection.disconnect(nowait=True)
 
     async def _connect(self) -> AbstractConnection:
-        if self._connection is not None and await _was_closed(self._connection):
+        if self._connection is not None and (
+            await _was_closed(self._connection) or self._server.is_replaced(self._connection)
+        ):
             await self.close()
         if self._connection is None:
             self._loaded.clear()

@@ -42,3 +42,18 @@ def check_health(url: BrokerURL, info: dict[str, str]) -> Iterator[Finding]:
             f"{url} uses {used / 2**20:,.0f} MiB of its maxmemory of {limit / 2**20:,.0f} MiB.",
             "Raise maxmemory, drain the deepest queues, or shorten the events' retention.",
         )
+
+
+def check_failover(url: BrokerURL, info: dict[str, str]) -> Iterator[Finding]:
+    """For a URL whose sends do not wait for any replica."""
+    if replicas := int(info.get("connected_slaves", 0)):
+        remedy = f"Add ?replicas={replicas} to the URL, or ?replicas=0 to accept the risk."
+        if url.variant == "sentinel":
+            remedy = "Grant the Sentinels' user +sentinel|master and +sentinel|replicas."
+        yield Finding(
+            "problem",
+            "unsafe-setting",
+            "A failover can lose the latest sends.",
+            f"{url} has replicas, but a send does not wait for them, so a failover can lose it.",
+            remedy,
+        )

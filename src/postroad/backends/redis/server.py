@@ -4,14 +4,16 @@ import asyncio
 import re
 import time
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from redis.asyncio import Connection, SSLConnection, UnixDomainSocketConnection
 from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import ResponseError
 
-from postroad.backends.redis.errors import CLIENT_ERRORS, cluster_error, translate_error
-from postroad.backends.redis.health import check_health
+from postroad.backends.redis.errors import cluster_error, translate_error
+from postroad.backends.redis.health import check_failover, check_health
+from postroad.backends.redis.sentinels import Sentinels
 from postroad.backends.redis.settings import Address, RedisSettings
 from postroad.backends.shared.tls import tls_context
 from postroad.core.errors import ConfigError, PostroadError, Unavailable
@@ -26,6 +28,10 @@ class RedisServer:
     def __init__(self, url: BrokerURL) -> None:
         self.url = url
         self.settings = RedisSettings(url)
+        to_sentinel = partial(self._new_connection, **self.settings.sentinel_login)
+        self.sentinels = (
+            Sentinels(url, self.settings, to_sentinel) if self.settings.service else None
+        )
         self.first_seen_at = 0.0
         """When this process first reached the server since its last restart or failover."""
         self.findings: list[Finding] = []
@@ -34,13 +40,15 @@ class RedisServer:
         self._warned: set[str] = set()
 
     async def connect(self, timeout: float) -> AbstractConnection:
-        """Connect to the primary. The timeout applies to it and to each Sentinel separately."""
+        """Connect to the primary. The timeout applies to it and to the Sentinels separately."""
         settings = self.settings
-        address = await self._ask_sentinels(timeout) if settings.service else settings.addresses[0]
+        address = settings.addresses[0]
+        if self.sentinels:
+            address = (await self.sentinels.refresh(timeout)).primary
         connection = self._new_connection(address, **settings.login)
         try:
             async with asyncio.timeout(timeout):
-                self._inspect(await _read_info(connection))
+                self._inspect(address, await _read_info(connection))
                 # SELECT comes after the checks, because its error would hide that this is a
                 # Cluster.
                 if settings.database:
@@ -50,6 +58,14 @@ class RedisServer:
             await connection.disconnect(nowait=True)
             raise
         return connection
+
+    def is_replaced(self, connection: AbstractConnection) -> bool:
+        """Whether the Sentinels name another primary than the one that this connection leads to."""
+        return self.sentinels is not None and self.sentinels.view.primary != address_of(connection)
+
+    async def close(self) -> None:
+        if self.sentinels:
+            await self.sentinels.close()
 
     def translate_error(self, error: Exception) -> PostroadError:
         return translate_error(error, self.url, self.settings.redact(str(error)))
@@ -75,42 +91,20 @@ class RedisServer:
         connection.ssl_context.context = context
         return connection
 
-    async def _ask_sentinels(self, timeout: float) -> Address:
-        sentinels, failures = self.settings.addresses, []
-        for sentinel in list(sentinels):
-            try:
-                return await self._ask(sentinel, timeout)
-            except (*CLIENT_ERRORS, ConfigError) as error:
-                failures.append(
-                    error if isinstance(error, ConfigError) else self.translate_error(error)
-                )
-                self._try_last(sentinel)
-        # Prefer an error that is retried: a Sentinel that was down may yet know the primary.
-        raise next((f for f in failures if isinstance(f, Unavailable)), failures[0])
-
-    async def _ask(self, sentinel: Address, timeout: float) -> Address:
-        service = self.settings.service
-        connection = self._new_connection(sentinel, **self.settings.sentinel_login)
-        try:
-            async with asyncio.timeout(timeout):
-                await connection.send_command("SENTINEL", "GET-MASTER-ADDR-BY-NAME", service)
-                primary = await connection.read_response()
-        finally:
-            await connection.disconnect(nowait=True)
-        if primary is None:
-            raise ConfigError(
-                f"The Sentinels of {self.url} monitor no primary named {service!r}. Use the name"
-                " that `sentinel monitor` gives it."
-            )
-        return primary[0].decode(), int(primary[1])
-
-    def _try_last(self, sentinel: Address) -> None:
-        self.settings.addresses.sort(key=sentinel.__eq__)
-
-    def _inspect(self, info: dict[str, str]) -> None:
+    def _inspect(self, address: Address, info: dict[str, str]) -> None:
         """Refuse an unsupported server, warn of unsafe settings once, and notice a restart."""
         self._refuse_unsupported(info)
+        if info.get("role") == "slave":
+            if self.sentinels:
+                self.sentinels.demoted = address
+            # This error is retried, because DNS and Sentinels lag behind during a failover.
+            raise Unavailable(
+                f"{self.url} leads to a replica. Name the primary, or wait for failover."
+            )
         self.findings = list(check_health(self.url, info))
+        is_guarded = self.sentinels is not None and self.sentinels.view.is_complete
+        if not is_guarded and "replicas" not in self.url.query:
+            self.findings += check_failover(self.url, info)
         for finding in self.findings:
             if finding.finding not in self._warned:
                 self._warned.add(finding.finding)
@@ -137,10 +131,11 @@ class RedisServer:
             )
         if self.settings.fsync and info.get("aof_enabled") == "0":
             raise ConfigError(f"{url} has AOF off, but fsync=true needs it. Set appendonly yes.")
-        if info.get("role") == "slave":
-            # This error is retried, because DNS and Sentinels lag behind during a failover.
-            self._try_last(self.settings.addresses[0])
-            raise Unavailable(f"{url} leads to a replica. Name the primary, or wait for failover.")
+
+
+def address_of(connection: AbstractConnection) -> Address:
+    assert isinstance(connection, Connection), "Sentinels never name a Unix socket"
+    return connection.host, connection.port
 
 
 async def _read_info(connection: AbstractConnection) -> dict[str, str]:

@@ -67,6 +67,8 @@ class RedisSettings:
         self.sentinel_login = _login(*map(url.query.get, _SENTINEL_OPTIONS))
         self.tls = _read_tls(url)
         self.replicas = int(read_option(url, "replicas", "[0-9]{1,3}", "a number") or 0)
+        self.guards_failover = self.replicas > 0 or "replicas" not in url.query
+        """With Sentinel, whether a send waits for the replicas that are in sync."""
         self.fsync = read_option(url, "fsync", "true|false", "true or false") == "true"
 
     def redact(self, text: str) -> str:
