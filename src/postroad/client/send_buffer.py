@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from typing import TypeVar
 
 from postroad.client.connections import BrokerConnection
 from postroad.core.envelope import Outgoing
@@ -14,6 +15,8 @@ from postroad.runtime import io_thread, native
 from postroad.runtime.callers import Caller
 from postroad.runtime.loops import SupervisedLoop
 from postroad.telemetry.history import HistoryRecorder
+
+_E = TypeVar("_E", bound=Exception)
 
 DEFAULT_SEND_TIMEOUT = 30
 _MAX_MESSAGES = 1_000
@@ -40,7 +43,7 @@ class PendingSend:
 
     def finish(self, error: Exception | None) -> None:
         self.messages = []
-        self.result.set_result(error)
+        self.result.set_result(error and _from_broker(error))
 
     def is_confirmed(self) -> bool:
         return self.result.done() and self.result.result() is None
@@ -108,7 +111,7 @@ class SendBuffer:
             " it may still have been stored."
         )
         if backpressure := self.connection.broker.backpressure:
-            return QueueFull(f"{summary} {backpressure}")
+            return _from_broker(QueueFull(f"{summary} {backpressure}"))
         cause = self._flusher.backoff.error or (
             "Check that the broker is up. If you have a transaction open on its database, send"
             " inside app.transaction(db)."
@@ -170,6 +173,13 @@ class SendBuffer:
 
 def _is_task_of_io_thread() -> bool:
     return asyncio._get_running_loop() is io_thread.loop() and asyncio.current_task() is not None
+
+
+def _from_broker(error: _E) -> _E:
+    """Mark a lack of room as the broker's, so that it costs a handler no attempt."""
+    if isinstance(error, QueueFull):
+        error._is_from_broker = True
+    return error
 
 
 def _is_full(messages: int, size: int) -> bool:

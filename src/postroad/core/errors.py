@@ -37,6 +37,9 @@ class QueueFull(PostroadError):
     Try the send again later, or add workers.
     """
 
+    _is_from_broker = False
+    """Set once the broker has refused a send. A limit of the user's own leaves it False."""
+
 
 class SendTimeout(PostroadError, TimeoutError):
     """A send was not confirmed in time. It may still have been stored."""

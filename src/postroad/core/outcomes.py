@@ -24,8 +24,9 @@ class RetryLater(Struct, tag=True, gc=False):
 class Release(Struct, tag=True, gc=False):
     """The message goes back unfinished. It counts as redelivered, but not as an attempt or a crash.
 
-    A `delay` means that its handler is still running in a process that is about to exit. The
-    message must then stay hidden for that long, or until the process has gone.
+    With a `delay`, the message must stay hidden for that long, or until this process has gone.
+    Either the broker had no room for what its handler sent, or the handler is still running in a
+    process that is about to exit.
     """
 
     delivery: Delivery

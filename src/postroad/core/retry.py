@@ -1,15 +1,18 @@
 """Deciding what follows a failed attempt: a retry after a backoff, or a dead letter."""
 
+import time
+
 from postroad.core.durations import Duration, to_seconds
-from postroad.core.envelope import Delivery
-from postroad.core.errors import InvalidMessage, Reject, WorkerKilled
+from postroad.core.envelope import Delivery, ready_at
+from postroad.core.errors import InvalidMessage, QueueFull, Reject, WorkerKilled
 from postroad.core.options import Options
-from postroad.core.outcomes import Dead, RetryLater
+from postroad.core.outcomes import Dead, Release, RetryLater
 from postroad.core.rng import rng
 from postroad.core.text import format_traceback, leaves_of, summarise
 
 _PERMANENT = Reject, InvalidMessage, WorkerKilled
 """Errors for which another attempt cannot help, so the message is dead-lettered at once."""
+_MIN_WAIT_FOR_ROOM, _MAX_WAIT_FOR_ROOM = 1.0, 30.0
 
 
 class Retry(Exception):
@@ -56,9 +59,26 @@ def after_failure(delivery: Delivery, options: Options, error: BaseException) ->
     return RetryLater(delivery, backoff(attempt, options, rng.random()))
 
 
+def is_broker_full(error: BaseException) -> bool:
+    """Whether a call failed only because the broker had no room for what it sent."""
+    return all(isinstance(leaf, QueueFull) and leaf._is_from_broker for leaf in leaves_of(error))
+
+
+def wait_for_room(delivery: Delivery) -> Release:
+    """Give a message back at no cost in attempts.
+
+    Nothing counts these tries, so the wait grows with the message's age instead.
+    """
+    age = time.time() - ready_at(delivery.envelope)
+    wait = min(max(age / 2, _MIN_WAIT_FOR_ROOM), _MAX_WAIT_FOR_ROOM)
+    return Release(delivery, wait * (1 + rng.random() / 4))
+
+
 def is_healthy(error: BaseException | None) -> bool | None:
-    """Whether a circuit breaker counts a call as a success. None if the message was at fault."""
-    return None if isinstance(error, _PERMANENT) else error is None
+    """Whether a circuit breaker counts a call as a success. None if the handler is blameless."""
+    if error is None:
+        return True
+    return None if isinstance(error, _PERMANENT) or is_broker_full(error) else False
 
 
 def is_exhausted(delivery: Delivery, options: Options) -> bool:

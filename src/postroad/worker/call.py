@@ -17,7 +17,14 @@ from postroad.core.log import log
 from postroad.core.message import handled_message
 from postroad.core.options import Options
 from postroad.core.outcomes import Ack, Dead, Outcome, Release
-from postroad.core.retry import Retry, after_failure, is_healthy, unwrap_group
+from postroad.core.retry import (
+    Retry,
+    after_failure,
+    is_broker_full,
+    is_healthy,
+    unwrap_group,
+    wait_for_room,
+)
 from postroad.core.text import counted, summarise
 from postroad.runtime.threads import run_blocking
 from postroad.telemetry.logs import log_message
@@ -219,7 +226,8 @@ def decide_outcome(job: Job, options: Options, now: float) -> Outcome:
     if _may_be_due_to_a_stop_signal(job):
         return Release(delivery)
     job.is_healthy, job.error_summary = is_healthy(job.error), summarise(job.error)
-    outcome = after_failure(delivery, options, job.error)
+    waits = job.can_be_released and is_broker_full(job.error)
+    outcome = wait_for_room(delivery) if waits else after_failure(delivery, options, job.error)
     if isinstance(outcome, Dead):
         level, text = logging.ERROR, f"Dead-lettered after {counted(outcome.attempts, 'attempt')}"
     else:

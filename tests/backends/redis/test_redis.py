@@ -119,6 +119,30 @@ def test_a_full_server_takes_only_what_handlers_send_in_key_order_and_within_a_l
     assert rig.ask("XLEN", "postroad:{a.q}:back") == 1
 
 
+@pytest.mark.parametrize("isolate", [False, True])
+def test_a_send_that_the_broker_has_no_room_for_costs_no_attempt(site, rig, isolate):
+    site.deploy(key="key", attempts=1, breaker=[1, 3600], isolate=isolate)
+    site.work.enqueue(1, key="k", script=["enqueue"])
+    site.work.enqueue(3, key="k")
+    rig.ask("SETRANGE", "ballast", 17 * 2**20, "x")
+    with rig.refusing_writes():
+        site.worker()
+        first, second, *_ = site.wait_started(2)
+    site.wait_done([1, 2, 3])
+    assert (first.error, second.n) == ("QueueFull", 1)
+    assert second.at - first.ended >= 1
+    assert {run.attempt for run in site.runs()} == {1}
+    assert site.done(key="k") == [1, 3]
+
+
+def test_a_send_past_max_depth_costs_an_attempt(site):
+    site.deploy(attempts=1)
+    site.work.using(delay="1h").enqueue(0)
+    site.work.enqueue(1, script=["enqueue"])
+    site.worker(max_depth=1)
+    assert "max_depth=1" in until(site.dead)[0]["error"]
+
+
 def test_keys_are_kept_when_senders_gain_a_key_before_the_workers(site):
     site.worker()
     site.deploy(key="key")
