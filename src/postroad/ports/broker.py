@@ -26,6 +26,8 @@ class Features(Struct, frozen=True, kw_only=True):
     partitioned: bool = False
     """Whether keys are ordered by giving each partition to one worker. If so, the retry of a keyed
     message waits in that worker instead of in the broker."""
+    partial_sends: bool = False
+    """Whether one `send` can refuse a message and store a later one."""
     replay: bool = True
     """Whether events stay in a log, for `start=` and `replay`."""
     max_body_bytes: int = MAX_BODY_BYTES

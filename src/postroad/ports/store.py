@@ -3,7 +3,7 @@
 The rules at the top of broker.py hold here too.
 """
 
-from collections.abc import Container, Coroutine, Sequence
+from collections.abc import Collection, Container, Coroutine, Sequence
 from enum import IntEnum
 from typing import Any, Literal, Protocol, TypeVar
 
@@ -113,13 +113,13 @@ class Outbox(Protocol):
     async def add(self, session: Session, backend: str, content: bytes) -> None:
         """Add an encoded message to the outbox, inside the session's transaction."""
 
-    async def read(self, backend: str) -> list[OutboxEntry]:
-        """A page of the committed entries, earliest first."""
+    async def read(self, backend: str, skip: Collection[int] = ()) -> list[OutboxEntry]:
+        """A page of the committed entries, earliest first, without those numbered in `skip`."""
 
     async def delete(self, backend: str, entries: Sequence[OutboxEntry]) -> None:
         """Delete entries that have been relayed."""
 
-    async def has_entries(self, backend: str) -> bool: ...
+    async def has_entries(self, backend: str, skip: Collection[int] = ()) -> bool: ...
 
     async def backlog(self, backend: str) -> OutboxBacklog: ...
 

@@ -58,6 +58,8 @@ class KitEnvironment:
         async with self._relaying:  # Leader election excludes only other relay objects.
             while not await self._relay.is_done():
                 await self._relay.step()
+                if self._relay.refusal:
+                    raise self._relay.refusal
                 await asyncio.sleep(0.001)  # The worker of an `app.running()` may hold the lock.
 
     async def close(self) -> None:

@@ -3,7 +3,7 @@
 That database may outlive the test, so each kit puts a prefix of its own on the names there.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import msgspec
@@ -120,13 +120,8 @@ class KitOutbox(Outbox):
         else:
             await self._outbox.add(session, self._prefix, content)
 
-    async def read(self, backend: str) -> list[OutboxEntry]:
-        is_behind = await self.has_entries(backend)
-        page = [e for e in await self._outbox.read(self._prefix) if e.seq not in self._relayed]
-        if is_behind and not page:  # The first page holds only entries that were relayed already.
-            await self.delete_relayed()
-            return await self._outbox.read(self._prefix)
-        return page
+    async def read(self, backend: str, skip: Collection[int] = ()) -> list[OutboxEntry]:
+        return await self._outbox.read(self._prefix, [*skip, *self._relayed])
 
     async def delete(self, backend: str, entries: Sequence[OutboxEntry]) -> None:
         """Only remember the entries as relayed.
@@ -141,8 +136,8 @@ class KitOutbox(Outbox):
             for entry in entries:
                 self._relayed.pop(entry.seq, None)
 
-    async def has_entries(self, backend: str) -> bool:
-        return (await self.backlog(backend)).count > 0
+    async def has_entries(self, backend: str, skip: Collection[int] = ()) -> bool:
+        return await self._outbox.has_entries(self._prefix, [*skip, *self._relayed])
 
     async def backlog(self, backend: str) -> OutboxBacklog:
         stored = await self._outbox.backlog(self._prefix)

@@ -19,6 +19,7 @@ from postroad.ports.broker import Broker, ConsumerListener, ConsumerSpec, Featur
 class KafkaBroker(Broker):
     features = Features(
         remote=True,
+        partial_sends=True,
         partitioned=True,
         # Kafka's default limit of 1 MiB must also hold a dead letter's headers and traceback.
         max_body_bytes=900 * 2**10,

@@ -1,6 +1,6 @@
 """Sending and recording inside a user's PostgreSQL transaction, with any driver."""
 
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Collection, Coroutine, Sequence
 from typing import Any
 
 from postroad.backends.postgres.batch import to_batch
@@ -52,16 +52,20 @@ class PostgresOutbox(Outbox):
     async def add(self, session: Session, backend: str, content: bytes) -> None:
         await session.execute(SQL["add_to_outbox"], (f"{backend} {content.decode()}",))
 
-    async def read(self, backend: str) -> list[OutboxEntry]:
-        rows = await self._connection.query(SQL["read_outbox"], backend, PAGE_BYTES)
+    async def read(self, backend: str, skip: Collection[int] = ()) -> list[OutboxEntry]:
+        rows = await self._connection.query(
+            SQL["read_outbox"], backend, to_json([*skip]), PAGE_BYTES
+        )
         return [OutboxEntry(seq, content.encode()) for seq, content in rows]
 
     async def delete(self, backend: str, entries: Sequence[OutboxEntry]) -> None:
         seqs = [entry.seq for entry in entries]
         await self._connection.call("delete_from_outbox", {"backend": backend, "seqs": seqs})
 
-    async def has_entries(self, backend: str) -> bool:
-        return bool(await self._connection.query(SQL["has_outbox_entries"], backend))
+    async def has_entries(self, backend: str, skip: Collection[int] = ()) -> bool:
+        return bool(
+            await self._connection.query(SQL["has_outbox_entries"], backend, to_json([*skip]))
+        )
 
     async def backlog(self, backend: str) -> OutboxBacklog:
         return OutboxBacklog(*(await self._connection.query(SQL["count_outbox"], backend))[0])

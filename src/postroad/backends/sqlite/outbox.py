@@ -1,7 +1,7 @@
 """Sending and recording inside a user's SQLite transaction."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -69,9 +69,11 @@ class SQLiteOutbox(Outbox):
     async def add(self, session: Session, backend: str, content: bytes) -> None:
         await session.execute(SQL["add_to_outbox"], (backend, content))
 
-    async def read(self, backend: str) -> list[OutboxEntry]:
+    async def read(self, backend: str, skip: Collection[int] = ()) -> list[OutboxEntry]:
+        parameters = backend, to_json([*skip])
+
         def read_page(file: SQLiteFile) -> list[OutboxEntry]:
-            with closing(file.connection().execute(SQL["read_outbox"], (backend,))) as rows:
+            with closing(file.connection().execute(SQL["read_outbox"], parameters)) as rows:
                 return [OutboxEntry(*row) for row in take_page(rows)]
 
         return await self._database.run(read_page)
@@ -80,8 +82,10 @@ class SQLiteOutbox(Outbox):
         seqs = to_json([entry.seq for entry in entries])
         await self._database.change(SQL["delete_from_outbox"], (seqs,))
 
-    async def has_entries(self, backend: str) -> bool:
-        return bool(await self._database.read(SQL["has_outbox_entries"], (backend,)))
+    async def has_entries(self, backend: str, skip: Collection[int] = ()) -> bool:
+        return bool(
+            await self._database.read(SQL["has_outbox_entries"], (backend, to_json([*skip])))
+        )
 
     async def backlog(self, backend: str) -> OutboxBacklog:
         return OutboxBacklog(*(await self._database.read(SQL["count_outbox"], (backend,)))[0])

@@ -22,6 +22,7 @@ class SQSBroker(Broker):
 
     features = Features(
         remote=True,
+        partial_sends=True,
         replay=False,
         max_body_bytes=layout.MAX_BODY_BYTES,
         max_hold=layout.MAX_HOLD,

@@ -1,9 +1,14 @@
 """Moving committed messages from the outbox to the broker."""
 
+import time
+from collections.abc import Hashable
+
 import msgspec
 
 from postroad.client.connections import Connections
 from postroad.client.transaction import OutboxMessage
+from postroad.core.errors import PostroadError, QueueFull, Unavailable
+from postroad.core.log import log
 from postroad.core.specs import QueueSpec
 from postroad.ports.store import Outbox, OutboxEntry, Store
 from postroad.worker.maintenance.task import MaintenanceTask
@@ -12,40 +17,188 @@ _POLL_INTERVAL = 0.1
 SLOW_POLL_INTERVAL = 5.0
 """If the broker is the store, a transaction writes straight to the queues. The outbox is then used
 only by a sender whose broker and store URLs name that database in two different ways."""
+_MIN_RETRY_INTERVAL = 1.0
+_MAX_RETRY_INTERVAL = 60.0
+_DELETE_INTERVAL = 0.25
+"""Sent entries are deleted at least this often, which bounds what a crash makes us send again."""
+_LOG_INTERVAL = 30.0
 
 _decode = msgspec.json.Decoder(OutboxMessage).decode
 
 
+class _Row:
+    """A decoded entry."""
+
+    def __init__(self, entry: OutboxEntry) -> None:
+        self.entry = entry
+        self.stored = _decode(entry.content)
+        self.message = self.stored.message()
+        self.target = "event" if self.stored.event else "queue", self.message.destination.name
+        # One subscription can take several events, so all events with one key share an order.
+        scope = None if self.stored.event else self.target
+        key = self.message.envelope.key
+        self.lane: Hashable = entry.seq if key is None else (scope, key)
+        """Rows with the same lane must reach the broker in order."""
+
+
+class _Skipped:
+    """The entries that the relay reads past for now, and what else must wait because of them.
+
+    Every read starts at the head of the outbox. A cursor would miss a transaction that commits
+    late, and would let later messages with its keys overtake it.
+    """
+
+    def __init__(self) -> None:
+        self.seqs: set[int] = set()
+        self.blocked: set[Hashable] = set()
+        """Lanes and targets."""
+        self._retry_at = 0.0
+        self._retry_began = 0.0
+        self._retrying_up_to: int | None = None
+
+    def add(self, seq: int, *blocked: Hashable) -> None:
+        if not self.seqs:
+            self._retry_at = time.monotonic() + _MIN_RETRY_INTERVAL
+        self.seqs.add(seq)
+        self.blocked.update(blocked)
+
+    def retry_if_due(self) -> None:
+        if self.seqs and self._retrying_up_to is None and time.monotonic() >= self._retry_at:
+            self._retrying_up_to, self._retry_began = max(self.seqs), time.monotonic()
+            self.seqs, self.blocked = set(), set()
+
+    def note_progress(self, page: list[OutboxEntry]) -> None:
+        """Time the next retry, so that going over many entries takes a small share of the time."""
+        if self._retrying_up_to is not None and (not page or page[-1].seq >= self._retrying_up_to):
+            now, self._retrying_up_to = time.monotonic(), None
+            wait = max(_MIN_RETRY_INTERVAL, 4 * (now - self._retry_began))
+            self._retry_at = now + min(wait, _MAX_RETRY_INTERVAL)
+
+
 class OutboxRelay(MaintenanceTask):
-    """Only one worker relays at a time, so that the messages stay in order."""
+    """Only one worker relays at a time, so that the messages stay in order.
+
+    A message that the broker refuses stays in the outbox. It holds back the later messages with its
+    key, and if its queue is full, the later messages for that queue. All others go on.
+    """
 
     def __init__(self, connections: Connections, store: Store, outbox: Outbox) -> None:
-        super().__init__(f"Relaying the outbox to {connections.connection.url}")
+        self._url = connections.connection.url
+        super().__init__(f"Relaying the outbox to {self._url}")
+        self.refusal: Exception | None = None
+        """The error of the last message that the latest step could not relay."""
         self._broker = connections.connection.broker
         self._backend = connections.backend
         self._store = store
         self._outbox = outbox
         self._poll_interval = SLOW_POLL_INTERVAL if connections.broker_is_store else _POLL_INTERVAL
         self._declared: set[QueueSpec] = set()
+        self._skipped = _Skipped()
+        self._full: set[Hashable] = set()
+        """The targets that were full at the last attempt. Each is probed with a single message."""
+        self._next_log_at = 0.0
 
     async def step(self) -> float:
-        if await self._outbox.has_entries(self._backend):
-            async with self._leadership(self._store, f"relay to {self._backend}") as is_leader:
-                while is_leader and (entries := await self._outbox.read(self._backend)):
-                    await self._relay(entries)
+        self.refusal, began = None, time.monotonic()
+        if not await self._has_work():
+            # Reading past many skipped entries is slow, so it is done less often.
+            cost = time.monotonic() - began if self._skipped.seqs else 0
+            return min(max(self._poll_interval, 4 * cost), SLOW_POLL_INTERVAL)
+        async with self._leadership(self._store, f"relay to {self._backend}") as is_leader:
+            if is_leader:
+                await self._take_turn()
         return self._poll_interval
 
     async def is_done(self) -> bool:
         return not await self._outbox.has_entries(self._backend)
 
-    async def _relay(self, entries: list[OutboxEntry]) -> None:
-        messages = [_decode(entry.content) for entry in entries]
-        if new := {queue for each in messages for queue in each.subscriptions} - self._declared:
+    async def _has_work(self) -> bool:
+        self._skipped.retry_if_due()
+        if await self._outbox.has_entries(self._backend, self._skipped.seqs):
+            return True
+        self._skipped.note_progress([])
+        return False
+
+    async def _take_turn(self) -> None:
+        while page := await self._outbox.read(self._backend, self._skipped.seqs):
+            await self._relay(self._decoded(page))
+            self._skipped.note_progress(page)
+            self._skipped.retry_if_due()
+
+    def _decoded(self, page: list[OutboxEntry]) -> list[_Row]:
+        rows = []
+        for entry in page:
+            try:
+                rows.append(_Row(entry))
+            except msgspec.DecodeError as error:
+                self._skipped.add(entry.seq)
+                self._report(f"Entry {entry.seq}", error)
+        return rows
+
+    async def _relay(self, rows: list[_Row]) -> None:
+        """Send rows for a short while. What is left of them is on the next page again."""
+        sent: list[OutboxEntry] = []
+        one_target, deadline = False, time.monotonic() + _DELETE_INTERVAL
+        while rows and not (sent and time.monotonic() > deadline):
+            batch, later = self._next_batch(rows, one_target)
+            try:
+                refused = await self._send(batch) if batch else {}
+            except Unavailable:
+                raise
+            except PostroadError as error:
+                if len({row.target for row in batch}) > 1:
+                    one_target = True  # The error may be about only one of them.
+                    continue
+                refused = dict.fromkeys(range(len(batch)), error)
+            for at, row in enumerate(batch):
+                if at in refused:
+                    self._note_refusal(row, refused[at])
+                else:
+                    self._full.discard(row.target)
+                    sent.append(row.entry)
+            rows = later
+        # Deleting comes last. After a crash before it, they are sent again under the same ids.
+        if sent:
+            await self._outbox.delete(self._backend, sent)
+
+    def _next_batch(self, rows: list[_Row], one_target: bool) -> tuple[list[_Row], list[_Row]]:
+        """Split the rows into those to send now and those to send next. Blocked ones are skipped.
+
+        If the broker can refuse one message and store the next, a batch has one row of each lane.
+        """
+        batch: list[_Row] = []
+        later = []
+        busy: set[Hashable] = set()
+        for row in rows:
+            is_apart = one_target and batch and row.target != batch[0].target
+            if is_apart or row.lane in busy or row.target in busy:
+                later.append(row)
+                busy.add(row.lane)
+            elif row.lane in self._skipped.blocked or row.target in self._skipped.blocked:
+                self._skipped.add(row.entry.seq, row.lane)
+            else:
+                batch.append(row)
+                if row.target in self._full:
+                    busy.update((row.lane, row.target))
+                elif self._broker.features.partial_sends:
+                    busy.add(row.lane)
+        return batch, later
+
+    async def _send(self, batch: list[_Row]) -> dict[int, Exception]:
+        if new := {queue for row in batch for queue in row.stored.subscriptions} - self._declared:
             await self._broker.declare(list(new), by_sender=True)
             self._declared |= new
-        refused = await self._broker.send([each.message() for each in messages])
-        # Deleting comes last. After a crash before it, they are sent again under the same ids.
-        sent = [entry for at, entry in enumerate(entries) if at not in refused]
-        await self._outbox.delete(self._backend, sent)
-        for error in refused.values():
-            raise error
+        return await self._broker.send([row.message for row in batch])
+
+    def _note_refusal(self, row: _Row, error: Exception) -> None:
+        self._skipped.add(row.entry.seq, row.lane)
+        if isinstance(error, QueueFull):
+            self._skipped.blocked.add(row.target)
+            self._full.add(row.target)
+        self._report(f"A message for {row.message.destination.name}", error)
+
+    def _report(self, what: str, error: Exception) -> None:
+        self.refusal = error
+        if time.monotonic() >= self._next_log_at:
+            self._next_log_at = time.monotonic() + _LOG_INTERVAL
+            log.warning("%s stays in the outbox for %s: %s", what, self._url, error)

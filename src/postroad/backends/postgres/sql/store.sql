@@ -18,12 +18,18 @@ SELECT postroad.add_to_outbox(?);
 -- name: read_outbox
 SELECT seq, content FROM (
     SELECT seq, content, sum(octet_length(content)) OVER (ORDER BY seq) - octet_length(content) AS at
-    FROM (SELECT * FROM postroad.outbox WHERE backend = $1 ORDER BY seq LIMIT 1000) AS page
+    FROM (
+        SELECT * FROM postroad.outbox
+        WHERE backend = $1 AND seq NOT IN (SELECT json_array_elements_text($2::text::json)::bigint)
+        ORDER BY seq LIMIT 1000
+    ) AS page
 ) AS measured
-WHERE at < $2 ORDER BY seq;
+WHERE at < $3 ORDER BY seq;
 
 -- name: has_outbox_entries
-SELECT seq FROM postroad.outbox WHERE backend = $1 ORDER BY seq LIMIT 1;
+SELECT seq FROM postroad.outbox
+WHERE backend = $1 AND seq NOT IN (SELECT json_array_elements_text($2::text::json)::bigint)
+ORDER BY seq LIMIT 1;
 
 -- name: count_outbox
 SELECT count(*), min(seq) FROM postroad.outbox WHERE backend = $1;

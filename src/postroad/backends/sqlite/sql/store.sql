@@ -66,13 +66,15 @@ ON CONFLICT DO NOTHING;
 INSERT INTO postroad_outbox (backend, content) VALUES (?, ?);
 
 -- name: read_outbox
-SELECT seq, content FROM postroad_outbox WHERE backend = ? ORDER BY seq LIMIT 1000;
+SELECT seq, content FROM postroad_outbox
+WHERE backend = ? AND seq NOT IN (SELECT value FROM json_each(?)) ORDER BY seq LIMIT 1000;
 
 -- name: delete_from_outbox
 DELETE FROM postroad_outbox WHERE seq IN (SELECT value FROM json_each(?));
 
 -- name: has_outbox_entries
-SELECT 1 FROM postroad_outbox WHERE backend = ? LIMIT 1;
+SELECT 1 FROM postroad_outbox
+WHERE backend = ? AND seq NOT IN (SELECT value FROM json_each(?)) LIMIT 1;
 
 -- name: count_outbox
 SELECT count(*), min(seq) FROM postroad_outbox WHERE backend = ?;
