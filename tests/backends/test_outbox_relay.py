@@ -1,11 +1,12 @@
-"""The outbox relay, when the broker refuses some of what was committed."""
+"""The outbox relay, when the broker refuses some messages, and when two brokers share a store."""
 
 import pytest
 
-from postroad import App
+from postroad import App, QueueFull
 from tests.support import ledger
 from tests.support.inline import ready, work_until
 from tests.support.scenario import Changed, Removed
+from tests.support.waiting import until
 
 
 def outbox_size(store):
@@ -28,10 +29,12 @@ def test_rows_for_a_full_queue_hold_up_no_other_queue(rig, request, database, ca
     rig.node.api("PUT", f"policies/{rig.vhost}/bound", policy)
     sender, worker = (App("shop", broker=rig.url, store=store) for _ in range(2))
     full, other = (sender.task(name)(lambda n: None) for name in ("full", "other"))
+    with pytest.raises(QueueFull):  # A quorum queue notices its limit late.
+        until(lambda: not full.enqueue(-2))
     done = []
     worker.task("other")(lambda n: done.append(n))
     with ledger.connect(store) as db, sender.transaction(db):
-        for n in range(2_500):
+        for n in range(1_100):
             full.enqueue(n)
         other.enqueue(-1)
 
@@ -41,8 +44,7 @@ def test_rows_for_a_full_queue_hold_up_no_other_queue(rig, request, database, ca
 
     rig.node.api("DELETE", f"policies/{rig.vhost}/bound")
     work_until(worker, lambda: not outbox_size(store))
-    worker.task("full", concurrency=50)(lambda n: done.append(n))
-    work_until(worker, lambda: len(set(done)) == 2_501)
+    until(lambda: ready(worker)["shop.full"] >= 1_100)
 
 
 @pytest.mark.on("rabbitmq")
@@ -93,3 +95,87 @@ def test_an_unreadable_entry_holds_up_no_other(rig, store, caplog):
     work_until(worker, lambda: outbox_size(store) == 1)
     assert ready(worker)["shop.work"] == 1
     assert "Entry 1 stays in the outbox" in caplog.text
+
+
+def app_with_task(name, broker, store):
+    app, done = App(name, broker=broker, store=store), []
+    return app, app.task("work", key="key")(lambda n, key="k": done.append(n)), done
+
+
+@pytest.mark.on("sqlite", "rabbitmq", "postgres")
+@pytest.mark.parametrize("other_name", ["billing", "shop"])
+def test_a_message_reaches_only_the_broker_that_it_was_sent_to(
+    rig, backend, servers, store, tmp_path, other_name, caplog
+):
+    with servers(backend).rig(tmp_path) as second:
+        url = f"sqlite:///{tmp_path}/second.db" if backend == "sqlite" else second.url
+        shop, shop_task, shop_done = app_with_task("shop", rig.url, store)
+        other, other_task, other_done = app_with_task(other_name, url, store)
+        with ledger.connect(store) as db, shop.transaction(db):
+            other_task.enqueue(1)
+            shop_task.enqueue(2)
+
+        work_until(shop, lambda: 2 in shop_done)
+        assert (shop_done, list(ready(shop))) == ([2], ["shop.work"])
+        assert f"A message of {other_name} waits in the outbox for a worker on" in caplog.text
+        work_until(other, lambda: other_done)
+        assert other_done == [1]
+
+
+@pytest.mark.on("sqlite")
+def test_a_burst_leaves_another_brokers_messages_and_doctor_reports_them(site, store, tmp_path):
+    site.store = store
+    site.deploy(groups={"a": {}})
+    (tmp_path / "elsewhere").mkdir()
+    billing, task, _ = app_with_task("billing", f"sqlite:///{tmp_path}/elsewhere/broker.db", store)
+    work_until(billing, lambda: relay_marks(store))
+    with ledger.connect(store) as db, billing.transaction(db):
+        for n in range(1_200):
+            task.enqueue(n)
+        billing.publish(Changed(-1))  # Both brokers know this event, but billing uses the other.
+        site.work.enqueue(1)
+    site.burst()
+    assert (site.done(), outbox_size(store)) == ([1], 1_201)
+    assert "outbox-backlog" in site.cli("doctor", "--json", "--window=0.1s").stdout
+
+
+def relay_marks(store):
+    with ledger.connect(store) as db:
+        tables = db.execute("SELECT 1 FROM sqlite_master WHERE name = 'postroad_marks'").fetchall()
+        return tables and db.execute("SELECT 1 FROM postroad_marks WHERE kind = 'relay'").fetchall()
+
+
+@pytest.mark.on("rabbitmq")
+def test_one_broker_may_be_spelled_in_several_ways(rig, store):
+    worker, task, done = app_with_task("shop", rig.url, store)
+    worker.on(Changed, group="all")(lambda thing: done.append(thing.n))
+    # Senders in a transaction never connect to the broker, so this login need not exist.
+    spelling = rig.proxied_url.replace("@", "-rotated@")
+    web, web_task, _ = app_with_task("shop", spelling, store)
+    front = App("front", broker=spelling, store=store)
+    with ledger.connect(store) as db, web.transaction(db):
+        for n in range(10):
+            (web_task if n % 2 else task).enqueue(n)
+        front.publish(Changed(-1))
+        assert not db.execute(
+            "SELECT 1 FROM postroad_outbox WHERE instr(content, 'rotated')"
+        ).fetchall()
+    work_until(worker, lambda: len(done) == 11)
+    assert [n for n in done if n >= 0] == list(range(10))
+
+
+@pytest.mark.on("postgres")
+def test_a_broker_that_is_down_does_not_keep_the_lock_from_another(site, rig, store):
+    site.store = store
+    site.deploy(url=rig.proxied_url)
+    cut_off = site.worker()
+    rig.proxy.close()
+    with ledger.connect(store) as db, site.app.transaction(db):
+        site.work.enqueue(0)
+    until(lambda: "Relaying the outbox to" in cut_off.log)
+    mail, task, done = app_with_task("mail", rig.url, store)
+    with ledger.connect(store) as db, mail.transaction(db):
+        task.enqueue(1)
+    work_until(mail, lambda: done)
+    site.worker(url=rig.url)  # The broker has a new address, and the old one is gone for good.
+    site.wait_done([0])

@@ -20,6 +20,10 @@ class Proxy:
         return self
 
     def __exit__(self, *_):
+        self.close()
+
+    def close(self):
+        """Reset every open connection, and refuse new ones."""
         self._sockets.add(self._listener)
         self.cut()
 

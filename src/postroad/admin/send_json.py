@@ -128,7 +128,7 @@ class MessageBuilder:
 
 def send_all(connections: Connections, messages: Sequence[Outgoing], progress: Progress) -> None:
     """Send the messages as one batch. This blocks, so do not call it on the I/O thread."""
-    producer = Producer(connections, DEFAULT_SEND_TIMEOUT, subscriptions=tuple)
+    producer = Producer("postroad", connections, DEFAULT_SEND_TIMEOUT, subscriptions=tuple)
     with Batch(lambda: producer.buffer):
         for message in messages:
             producer.send_sync(message)

@@ -10,7 +10,7 @@ from postroad.client.blobs import OFFLOAD_OVER
 from postroad.client.connections import Connections
 from postroad.client.depth_limit import DepthLimit
 from postroad.client.send_buffer import SendBuffer
-from postroad.client.transaction import open_transaction
+from postroad.client.transaction import Origin, open_transaction
 from postroad.core.codec import to_json_value
 from postroad.core.envelope import Envelope, Outgoing, new_id, to_key
 from postroad.core.message import Receipt, chosen_tid, handled_message
@@ -32,6 +32,7 @@ class Producer:
 
     def __init__(
         self,
+        app: str,
         connections: Connections,
         timeout: float,
         subscriptions: Callable[[], Sequence[QueueSpec]],
@@ -41,6 +42,7 @@ class Producer:
         self.connections = connections
         self.history = history
         self.buffer = SendBuffer(connections.connection, timeout, subscriptions, history)
+        self._origin = Origin.of(app, connections.connection.url)
         self._subscriptions = subscriptions
         self._ambient_transaction = ambient_transaction
         self._depth_limits: dict[str, DepthLimit] = {}
@@ -59,7 +61,9 @@ class Producer:
                 await caller.run_blocking(connections.blobs.offload, message)
 
             if transaction is not None:
-                await transaction.send(caller, connections, self._subscriptions(), message)
+                await transaction.send(
+                    caller, connections, self._origin, self._subscriptions(), message
+                )
                 transaction.add_to_history(self.history, message)
             elif batch := add_to_open_batch(self.buffer, message):
                 if batch.is_backed_up():

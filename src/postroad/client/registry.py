@@ -78,6 +78,7 @@ class Registry:
 
     def new_producer(self, connections: Connections, history: HistoryRecorder | None) -> Producer:
         return Producer(
+            self.name,
             connections,
             self._send_timeout,
             lambda: self._subscriptions,

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from contextvars import ContextVar
 from types import TracebackType
 from typing import Any
+from urllib.parse import urlencode
 
 import msgspec
 from msgspec import Struct
@@ -16,6 +17,7 @@ from postroad.core.envelope import Envelope, Outgoing
 from postroad.core.errors import ConfigError
 from postroad.core.message import handled_message
 from postroad.core.specs import EventSpec, QueueSpec
+from postroad.core.urls import BrokerURL
 from postroad.ports.store import Outbox
 from postroad.runtime.callers import Caller, run_sync
 from postroad.telemetry.history import HistoryRecorder, Sent
@@ -24,9 +26,29 @@ open_transaction: ContextVar["Transaction | None"] = ContextVar(
     "postroad.transaction", default=None
 )
 
+_LOCATING_OPTIONS = ("host", "port", "service", "dbname", "db", "profile")
+"""The options of a URL that say which broker it is, and that hold no secret."""
+
 
 class Duplicate(BaseException):
     """Ends a handler whose work is already done. It gets past the user's `except Exception`."""
+
+
+class Origin(Struct, frozen=True):
+    """The app that sent a message, and its broker. The outbox stores it, so it has no password."""
+
+    app: str
+    broker: str
+    namespace: str
+    """The virtual host, database or file name on that broker. Empty if the URL names none."""
+
+    @classmethod
+    def of(cls, app: str, url: BrokerURL) -> "Origin":
+        query = {name: url.query[name] for name in _LOCATING_OPTIONS if name in url.query}
+        # The path of a Redis socket is no namespace, nor is Sentinel's name for the primary.
+        path = {"socket": "", "sentinel": url.path.partition("/")[2]}.get(url.variant, url.path)
+        namespace = query.get("db") or query.get("dbname") or path.rpartition("/")[2]
+        return cls(app, f"{url}?{urlencode(query)}" if query else str(url), namespace)
 
 
 class OutboxMessage(Struct):
@@ -38,6 +60,8 @@ class OutboxMessage(Struct):
     due: float | None
     subscriptions: Sequence[QueueSpec]
     """The sending app's own subscriptions to the event, which the relay declares first."""
+    origin: Origin | None = None
+    """The first release wrote none. Any relay to that kind of broker takes such an entry."""
 
     def message(self) -> Outgoing:
         destination = self.queue or self.event
@@ -80,6 +104,7 @@ class Transaction:
         self,
         caller: Caller,
         connections: Connections,
+        origin: Origin,
         subscriptions: Sequence[QueueSpec],
         message: Outgoing,
     ) -> None:
@@ -107,7 +132,7 @@ class Transaction:
             if connections.broker_is_store:
                 await self._outbox.send(self._session, own, message)
             else:
-                entry = OutboxMessage(queue, event, message.envelope, message.due, own)
+                entry = OutboxMessage(queue, event, message.envelope, message.due, own, origin)
                 await self._outbox.add(
                     self._session, connections.backend, msgspec.json.encode(entry)
                 )

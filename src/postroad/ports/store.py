@@ -29,6 +29,8 @@ WORKERS = "worker"
 """Named "<app> <process>". The value is that process's latest `Heartbeat`."""
 PUBLISHERS = "publisher"
 """Named "<app> <event>". The mark says that the app has published that event."""
+RELAYS = "relay"
+"""Named by app. The value is the broker of the app's latest worker, as in `Origin.broker`."""
 
 
 class LockResult(IntEnum):
@@ -93,7 +95,7 @@ class Session(Protocol):
 class Outbox(Protocol):
     """The part of a SQL store that can join a user's transaction.
 
-    `backend` names the kind of broker that an entry is for. Only workers of that kind relay it.
+    `backend` names the kind of broker that an entry is for. Only workers of that kind read it.
     """
 
     dialect: Dialect | None

@@ -37,7 +37,7 @@ class KitEnvironment:
             )
         self.store = KitStore(self.broker, own, shared)
         self._relay = OutboxRelay(
-            _KitConnections(self, has_blobs=False), self.store, self.store.outbox
+            _KitConnections(self, has_blobs=False), self.store, self.store.outbox, apps=()
         )
         self._relaying = asyncio.Lock()
         self.producers: dict[Registry, Producer] = {}

@@ -202,7 +202,9 @@ class WorkerGroup:
         if connections.addresses not in self._maintained:  # Apps with the same URLs share these.
             self._maintained.add(connections.addresses)
             if store and connections.outbox:
-                self._run(OutboxRelay(connections, store, connections.outbox))
+                urls = connections.addresses
+                apps = [app for app in self._handlers if app.connections().addresses == urls]
+                self._run(OutboxRelay(connections, store, connections.outbox, apps))
             if connections.blobs:
                 self._run(BlobCleaner(connections, connections.blobs))
 

@@ -60,7 +60,8 @@ def check_store(connections: Connections, earlier: Snapshot, later: Snapshot) ->
             "Committed messages are not reaching the broker.",
             f"{later.outbox.count:,} wait in the outbox, and the first has not moved in"
             f" {span(later.at - earlier.at)}.",
-            "Workers relay it. Start one with this store and broker, or read the log of one.",
+            "Workers relay it. Start one with this store and broker, or read the log of one. It"
+            " names the messages that the broker refuses, and those that are for another broker.",
         )
 
 

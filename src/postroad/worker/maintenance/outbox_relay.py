@@ -1,16 +1,18 @@
 """Moving committed messages from the outbox to the broker."""
 
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import msgspec
 
 from postroad.client.connections import Connections
+from postroad.client.registry import Registry
 from postroad.client.transaction import OutboxMessage
 from postroad.core.errors import PostroadError, QueueFull, Unavailable
 from postroad.core.log import log
 from postroad.core.specs import QueueSpec
 from postroad.ports.store import Outbox, OutboxEntry, Store
+from postroad.worker.maintenance.outbox_ownership import OutboxOwnership
 from postroad.worker.maintenance.task import MaintenanceTask
 
 _POLL_INTERVAL = 0.1
@@ -21,6 +23,8 @@ _MIN_RETRY_INTERVAL = 1.0
 _MAX_RETRY_INTERVAL = 60.0
 _DELETE_INTERVAL = 0.25
 """Sent entries are deleted at least this often, which bounds what a crash makes us send again."""
+_TURN = 1.0
+"""How long a relay keeps the lock while entries for another broker wait."""
 _LOG_INTERVAL = 30.0
 
 _decode = msgspec.json.Decoder(OutboxMessage).decode
@@ -52,6 +56,8 @@ class _Skipped:
         self.seqs: set[int] = set()
         self.blocked: set[Hashable] = set()
         """Lanes and targets."""
+        self.foreign: set[int] = set()
+        """The entries among `seqs` that are for another broker."""
         self._retry_at = 0.0
         self._retry_began = 0.0
         self._retrying_up_to: int | None = None
@@ -65,7 +71,7 @@ class _Skipped:
     def retry_if_due(self) -> None:
         if self.seqs and self._retrying_up_to is None and time.monotonic() >= self._retry_at:
             self._retrying_up_to, self._retry_began = max(self.seqs), time.monotonic()
-            self.seqs, self.blocked = set(), set()
+            self.seqs, self.blocked, self.foreign = set(), set(), set()
 
     def note_progress(self, page: list[OutboxEntry]) -> None:
         """Time the next retry, so that going over many entries takes a small share of the time."""
@@ -82,7 +88,9 @@ class OutboxRelay(MaintenanceTask):
     key, and if its queue is full, the later messages for that queue. All others go on.
     """
 
-    def __init__(self, connections: Connections, store: Store, outbox: Outbox) -> None:
+    def __init__(
+        self, connections: Connections, store: Store, outbox: Outbox, apps: Sequence[Registry]
+    ) -> None:
         self._url = connections.connection.url
         super().__init__(f"Relaying the outbox to {self._url}")
         self.refusal: Exception | None = None
@@ -93,24 +101,34 @@ class OutboxRelay(MaintenanceTask):
         self._outbox = outbox
         self._poll_interval = SLOW_POLL_INTERVAL if connections.broker_is_store else _POLL_INTERVAL
         self._declared: set[QueueSpec] = set()
+        self._ownership = OutboxOwnership(connections, store, apps)
         self._skipped = _Skipped()
         self._full: set[Hashable] = set()
         """The targets that were full at the last attempt. Each is probed with a single message."""
         self._next_log_at = 0.0
 
     async def step(self) -> float:
+        await self._ownership.announce()
         self.refusal, began = None, time.monotonic()
         if not await self._has_work():
             # Reading past many skipped entries is slow, so it is done less often.
             cost = time.monotonic() - began if self._skipped.seqs else 0
             return min(max(self._poll_interval, 4 * cost), SLOW_POLL_INTERVAL)
+        # Relays to all brokers of one kind share this lock, since two URLs may name one broker.
+        failure = None
         async with self._leadership(self._store, f"relay to {self._backend}") as is_leader:
-            if is_leader:
-                await self._take_turn()
-        return self._poll_interval
+            try:
+                if is_leader:
+                    await self._take_turn()
+            except Unavailable as error:  # Free the lock first, because other brokers may be up.
+                failure = error
+        if failure:
+            raise failure
+        # After a turn, the longer wait lets another broker's relay get the lock.
+        return self._poll_interval * (2 if is_leader and self._skipped.foreign else 1)
 
     async def is_done(self) -> bool:
-        return not await self._outbox.has_entries(self._backend)
+        return not await self._outbox.has_entries(self._backend, self._skipped.foreign)
 
     async def _has_work(self) -> bool:
         self._skipped.retry_if_due()
@@ -120,9 +138,12 @@ class OutboxRelay(MaintenanceTask):
         return False
 
     async def _take_turn(self) -> None:
+        ends_at = time.monotonic() + _TURN
         while page := await self._outbox.read(self._backend, self._skipped.seqs):
-            await self._relay(self._decoded(page))
+            await self._relay([row for row in self._decoded(page) if await self._claim(row)])
             self._skipped.note_progress(page)
+            if self._skipped.foreign and time.monotonic() > ends_at:
+                return
             self._skipped.retry_if_due()
 
     def _decoded(self, page: list[OutboxEntry]) -> list[_Row]:
@@ -134,6 +155,25 @@ class OutboxRelay(MaintenanceTask):
                 self._skipped.add(entry.seq)
                 self._report(f"Entry {entry.seq}", error)
         return rows
+
+    async def _claim(self, row: _Row) -> bool:
+        """Whether to relay the row. If not, it is left to a worker on another broker."""
+        if (origin := row.stored.origin) is None:
+            return True
+        # An app's senders may spell its broker in two ways. If we leave one of its messages to the
+        # app's own worker, we must also leave the later ones with that key.
+        lane = origin.app, origin.namespace, row.lane
+        if lane not in self._skipped.blocked and await self._ownership.is_ours(row.stored):
+            return True
+        self._skipped.add(row.entry.seq, lane)
+        self._skipped.foreign.add(row.entry.seq)
+        is_late = time.time() - row.message.envelope.published_at > _LOG_INTERVAL
+        if is_late or await self._ownership.broker_of(origin.app) != origin.broker:
+            self._warn(
+                f"A message of {origin.app} waits in the outbox for a worker on {origin.broker},"
+                f" and this one is on {self._url}. Start a worker of {origin.app} with that URL."
+            )
+        return False
 
     async def _relay(self, rows: list[_Row]) -> None:
         """Send rows for a short while. What is left of them is on the next page again."""
@@ -199,6 +239,9 @@ class OutboxRelay(MaintenanceTask):
 
     def _report(self, what: str, error: Exception) -> None:
         self.refusal = error
+        self._warn(f"{what} stays in the outbox for {self._url}: {error}")
+
+    def _warn(self, text: str) -> None:
         if time.monotonic() >= self._next_log_at:
             self._next_log_at = time.monotonic() + _LOG_INTERVAL
-            log.warning("%s stays in the outbox for %s: %s", what, self._url, error)
+            log.warning("%s", text)
