@@ -208,6 +208,39 @@ with transaction.atomic():
     assert re.search(r"store must be Django's default database.*on_commit", done.stderr)
 
 
+SENDS_ON_TWO_DATABASES = """
+from contextlib import ExitStack
+from django.db import transaction
+from orders.tasks import charge
+for aliases in ("ledger", "default ledger", "default ledger ledger", "default"):
+    try:
+        with ExitStack() as blocks:
+            for alias in aliases.split():
+                blocks.enter_context(transaction.atomic(using=alias))
+            charge.enqueue(1)
+            raise KeyError("joined")
+    except (KeyError, ValueError) as error:
+        print(error)
+with transaction.atomic(using="ledger"):
+    transaction.on_commit(lambda: charge.enqueue(2), using="ledger")
+"""
+
+
+@pytest.mark.parametrize("per_request", [False, True])
+def test_a_send_inside_atomic_on_another_database_is_refused(project, per_request):
+    project.configure(f"""
+DATABASES["default"]["ATOMIC_REQUESTS"] = {per_request}
+DATABASES["ledger"] = DATABASES["default"] | {{"NAME": BASE_DIR / "ledger.sqlite3"}}""")
+    done = project.manage("shell", "-v0", "-c", SENDS_ON_TWO_DATABASES)
+    ledger, both, nested, default = done.stdout.splitlines()
+    assert re.search(r"must be Django's ledger database.*using='ledger'", ledger)
+    assert ("joined" if per_request else "'default' and 'ledger' each have one open") in both
+    assert "each have one open" in nested
+    assert "joined" in default
+    (queue,) = json.loads(project.manage("postroad", "queues", "--json").stdout)
+    assert queue["ready"] == 1
+
+
 def test_commands_that_load_the_app_find_its_handlers(project):
     document = json.loads(project.manage("postroad", "asyncapi").stdout)
     assert list(document["channels"]) == ["task.shop.order.charge"]

@@ -26,11 +26,29 @@ SELECT current_setting('max_connections')::int
 
 def join_atomic(registry: Registry) -> AbstractContextManager[None] | None:
     """A block in which sends join the open `atomic()`, or None if there is none."""
-    db = connections[DEFAULT_DB_ALIAS]
+    atomic = [db for db in connections.all(initialized_only=True) if _open_blocks(db)]
+    if len(atomic) > 1:
+        # The blocks of ATOMIC_REQUESTS all roll back together, so the default's stands for them.
+        atomic = [db for db in atomic if db.alias == DEFAULT_DB_ALIAS or not _only_per_request(db)]
+    if len(atomic) > 1:
+        aliases = " and ".join(repr(db.alias) for db in atomic)
+        raise ConfigError(
+            f"A send inside atomic() joins that transaction, but {aliases} each have one open, and"
+            " it can join only one. Choose the store's with app.transaction(connection), or send"
+            " after the commits with transaction.on_commit()."
+        )
+    return _joined(registry, atomic[0]) if atomic else None
+
+
+def _open_blocks(db: Any) -> int:
     # TestCase wraps each test in atomic(). Those blocks do not count, as in `atomic(durable=True)`.
-    if db.in_atomic_block and not all(block._from_testcase for block in db.atomic_blocks):
-        return _joined(registry, db)
-    return None
+    return sum(not block._from_testcase for block in db.atomic_blocks)
+
+
+def _only_per_request(db: Any) -> bool:
+    default = connections[DEFAULT_DB_ALIAS]
+    is_in_request = default.settings_dict["ATOMIC_REQUESTS"] and _open_blocks(default)
+    return bool(is_in_request and db.settings_dict["ATOMIC_REQUESTS"] and _open_blocks(db) == 1)
 
 
 @contextmanager
@@ -42,8 +60,8 @@ def _joined(registry: Registry, db: Any) -> Iterator[None]:
         except ConfigError as error:
             raise ConfigError(
                 "A send inside atomic() joins that transaction, so the app's store must be Django's"
-                " default database. Make it that, or send after the commit with"
-                f" transaction.on_commit(). {error}"
+                f" {db.alias} database. Make it that, or send after the commit with"
+                f" transaction.on_commit(send, using={db.alias!r}). {error}"
             ) from None
         yield
 
