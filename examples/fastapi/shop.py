@@ -19,7 +19,7 @@ DATABASE_URL = os.environ.get("DATABASE_URL", "sqlite:///shop.db")
 
 engine = create_engine(DATABASE_URL)
 Session = sessionmaker(engine)
-app = App("shop", store=DATABASE_URL)  # The outbox is there. The broker is POSTROAD_BROKER.
+app = App("shop", broker=os.environ.get("POSTROAD_BROKER", DATABASE_URL), store=DATABASE_URL)
 
 
 class Base(DeclarativeBase):

@@ -11,6 +11,7 @@ from postroad.admin.doctor import check_settings, examine
 from postroad.admin.snapshots import take_snapshot
 from postroad.runtime import io_thread
 from tests.support import ledger
+from tests.support.processes import run_cli
 from tests.support.scenario import Changed
 from tests.support.waiting import until
 
@@ -171,6 +172,19 @@ def test_an_abandoned_subscription(site):
     site.worker()
     found = finding(site, "abandoned-subscription", window=0.1)
     assert (found.queue, found.severity) == ("shop.old", "problem")
+
+
+def test_a_store_without_a_broker(tmp_path):
+    code = "from postroad import App\napp = App('shop', store='sqlite:///store.db')"
+    (tmp_path / "shop.py").write_text(code)
+
+    def run(*args, **env):
+        return run_cli(*args, "shop:app", cwd=tmp_path, env=env)
+
+    assert "shop has a store but no broker" in run("worker", "--burst").stderr
+    assert "no-broker" in run("doctor", "--json", "--window=0.1s").stdout
+    done = run("doctor", "--json", "--window=0.1s", POSTROAD_BROKER="sqlite:///postroad.db")
+    assert (json.loads(done.stdout), done.stderr) == ([], "")
 
 
 @on_sqlite

@@ -9,7 +9,7 @@ from tests.support.processes import ROOT, run_cli
 
 def test_the_example_under_uvicorn(tmp_path, spawn, client_of):
     folder = shutil.copytree(ROOT / "examples/fastapi", tmp_path / "shop")
-    env = {"DATABASE_URL": "sqlite:///shop.db"}
+    env = {"DATABASE_URL": "sqlite:///shop.db", "POSTROAD_BROKER": "sqlite:///broker.db"}
     uvicorn = sys.executable, "-m", "uvicorn", "shop:asgi", "--host=127.0.0.1", "--port=0"
     client = client_of(spawn(*uvicorn, cwd=folder, env=env))
 

@@ -23,13 +23,15 @@ class Connections:
     """Resolves the URLs, taking from the environment what is not given. It does no I/O."""
 
     def __init__(self, addresses: ConnectionURLs) -> None:
-        broker = addresses.broker or os.environ.get("POSTROAD_BROKER") or DEFAULT_BROKER
+        broker = addresses.broker or os.environ.get("POSTROAD_BROKER")
         store = addresses.store or os.environ.get("POSTROAD_STORE")
         blobs = addresses.blobs or os.environ.get("POSTROAD_BLOBS")
-        self.connection = BrokerConnection.to(BrokerURL(broker))
+        self.connection = BrokerConnection.to(BrokerURL(broker or DEFAULT_BROKER))
         self.store_connection = (
             BrokerConnection.to(BrokerURL(store, "store")) if store else self.connection
         )
+        self.lacks_broker = not broker and not self.broker_is_store
+        """Whether a store was given without a broker, which then is a file in this folder."""
         self.store: Store | None = self.store_connection.broker.store
         self.outbox: Outbox | None = self.store.outbox if self.store else None
         self.blobs = Blobs(blobs) if blobs else None

@@ -10,6 +10,7 @@ from postroad.client.producer import AmbientTransaction, Producer
 from postroad.core.errors import ConfigError
 from postroad.core.handler import Handler
 from postroad.core.hooks import Hook
+from postroad.core.log import log
 from postroad.core.specs import QueueSpec
 from postroad.core.urls import ConnectionURLs
 from postroad.telemetry.history import DEFAULT_KEEP, HistoryRecorder
@@ -73,6 +74,14 @@ class Registry:
             fresh = self.new_producer(connections, self._new_history_recorder(connections))
             if self._producer is producer:  # Another thread may have made one meanwhile.
                 self._producer = fresh
+                if connections.lacks_broker:
+                    log.warning(
+                        "%s has a store but no broker, so its queues are in %s. A process in"
+                        " another folder would not see them. Set POSTROAD_BROKER or"
+                        " App(broker=...), which may be the store's URL.",
+                        self.name,
+                        connections.connection.url,
+                    )
             return self.producer()
         return producer
 

@@ -101,6 +101,7 @@ class _KitConnections(Connections):
         )
         self.store, self.outbox, self.blobs = environment.store, environment.store.outbox, None
         self.features, self.backend = environment.broker.features, "sqlite"
+        self.lacks_broker = False
         self.body_limit = MAX_BLOB_BYTES if has_blobs else self.features.max_body_bytes
         self.addresses = ConnectionURLs(
             environment.connection.url.secret, environment.connection.url.secret

@@ -9,6 +9,7 @@ from typing import get_args
 
 from postroad.admin.doctor.deployment_rules import (
     check_database_connections,
+    check_broker,
     check_names,
     check_store,
     check_workers,
@@ -46,6 +47,7 @@ def examine(
     declared = [handler.spec for app in apps for handler in app.handlers.values()]
     findings = [
         *settings,
+        *check_broker(connections),
         *check_store(connections, earlier, later),
         *check_workers(earlier, later),
         *check_database_connections(later, apps),

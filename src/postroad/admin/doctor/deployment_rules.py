@@ -35,6 +35,20 @@ def check_workers(earlier: Snapshot, later: Snapshot) -> Iterator[Finding]:
             )
 
 
+def check_broker(connections: Connections) -> Iterator[Finding]:
+    """Report a store that was given without a broker."""
+    if connections.lacks_broker:
+        yield Finding(
+            "warning",
+            "no-broker",
+            "There is a store but no broker, so each working folder has queues of its own.",
+            f"The store is {connections.store_connection.url}, and the queues here are in"
+            f" {connections.connection.url}.",
+            "Let those queues drain. Then set POSTROAD_BROKER or App(broker=...) everywhere. It may"
+            " be the store's URL.",
+        )
+
+
 def check_store(connections: Connections, earlier: Snapshot, later: Snapshot) -> Iterator[Finding]:
     """Report a store that is missing or down, or an outbox that nobody relays."""
     if connections.store is None:
