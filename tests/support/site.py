@@ -92,10 +92,10 @@ class Site:
         command = [*POSTROAD, "worker", "extended:app", *flags]
         return self.spawn(command, env={"PYTHONPATH": str(self.folder)})
 
-    def script(self, code, **config):
+    def script(self, code, env=None, **config):
         """Start a Python process that runs `code` with the scenario module's names imported."""
         prelude = "from tests.support.scenario import *\n"
-        return self.spawn([sys.executable, "-u", "-c", prelude + code], **config)
+        return self.spawn([sys.executable, "-u", "-c", prelude + code], env, **config)
 
     def burst(self, *flags):
         """Run a worker until it has emptied its queues."""

@@ -1,0 +1,95 @@
+"""Workers and senders of the first release, taken from git history, run beside today's."""
+
+import io
+import os
+import subprocess
+import tarfile
+
+import pytest
+
+from tests.support.processes import POSTROAD, ROOT
+from tests.support.waiting import until
+
+RELEASE = "e0d7994"
+ROUND = 30
+"""How many numbers a sender sends in one round. Each goes out in four ways."""
+
+SENDER = """
+import postroad
+print(postroad.__file__)
+for start in {starts}:
+    while not (scenario.folder / f"gate-{{start}}").exists():
+        time.sleep(0.02)
+    for n in range(start, start + {size}):
+        script = ["fail:1"] if n % 10 == 0 else []
+        scenario.work.enqueue(n, f"task-{{n % 3}}", tuple(script))
+        app.publish(Changed(n, f"event-{{n % 3}}", script))
+        with ledger.connect(scenario._database) as db, app.transaction(db):
+            scenario.work.enqueue(n, f"committed-task-{{n % 3}}")
+            app.publish(Removed(n, f"committed-event-{{n % 3}}"))
+    print("sent", start, "onwards")
+"""
+WAYS = ("task", "event", "committed-task", "committed-event")
+
+
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    """The folder that has the release's `postroad` package."""
+    done = subprocess.run(["git", "archive", RELEASE, "src"], cwd=ROOT, capture_output=True)
+    if done.returncode:
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up(f"This checkout lacks commit {RELEASE}: {done.stderr.decode()}")
+    folder = tmp_path_factory.mktemp("release")
+    with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
+        archive.extractall(folder, filter="data")
+    return folder / "src"
+
+
+@pytest.mark.on("sqlite", "postgres", "rabbitmq", "redis")
+@pytest.mark.parametrize("direction", ["upgrade", "rollback"])
+def test_nothing_is_lost_or_reordered_while_the_workers_are_replaced(site, release, direction):
+    """Senders of both versions take turns with the same keys, through the whole deploy."""
+    site.use_store(transactional=True)
+    site.deploy(key="key", kind="async", groups={"a": {}})
+    sources = [release, ROOT / "src"][:: 1 if direction == "upgrade" else -1]
+    outgoing, incoming = ({"PYTHONPATH": str(source)} for source in sources)
+    total = 6 * ROUND
+
+    def start_worker(env):
+        worker = site.spawn([*POSTROAD, "worker", "tests.support.scenario:app"], env)
+        until(lambda: worker.consumers or not worker.is_running())
+        assert worker.consumers, worker.log
+        return worker
+
+    def send_a_round_from_each(first):
+        for sender, start in zip(senders, (first, first + ROUND), strict=True):
+            site.open(start)
+            until(lambda s=sender, n=start: f"sent {n} onwards" in s.log or not s.is_running())
+            assert f"sent {start} onwards" in sender.log
+
+    def wait_for(count):
+        expected = {(f"{way}-{n % 3}", n) for way in WAYS for n in range(count)}
+        until(lambda: {(run.key, run.n) for run in site.runs(ok=True)} == expected)
+
+    first_worker = start_worker(outgoing)  # This version creates the tables and the queues.
+    senders = [
+        site.script(SENDER.format(starts=range(first, total, 2 * ROUND), size=ROUND), env)
+        for first, env in ((0, outgoing), (ROUND, incoming))
+    ]
+    send_a_round_from_each(0)
+    wait_for(2 * ROUND)
+    second_worker = start_worker(incoming)
+    send_a_round_from_each(2 * ROUND)
+    assert first_worker.stop() == 0
+    send_a_round_from_each(4 * ROUND)
+    wait_for(total)
+    assert second_worker.stop() == 0
+
+    for sender, source in zip(senders, sources, strict=True):
+        assert (sender.wait(), str(source) in sender.log) == (0, True)
+    for n in range(3):
+        site.assert_key_order(key=f"task-{n}")
+        site.assert_key_order(key=f"event-{n}")
+        # A relay that is stopped between its send and its delete sends those messages again.
+        site.assert_none_finished_early([f"committed-task-{n}", f"committed-event-{n}"])
+    assert site.dead() == site.dead("shop.a") == []
