@@ -21,6 +21,9 @@ _QUORUM: Arguments = {
     # This is in milliseconds. Handlers have their own timeout, and a keyed retry stays unacked
     # while it waits.
     "x-consumer-timeout": _UNLIMITED,
+    # By default, a queue at the length limit of a policy deletes its oldest messages, and
+    # dead-lettering silently falls back to at-most-once.
+    "x-overflow": "reject-publish",
 }
 _HANDOVER_BYTES = 2**20
 _SEGMENT_BYTES = 32 * 2**20
@@ -30,8 +33,6 @@ def _dead_lettering(exchange: str) -> Arguments:
     return _QUORUM | {
         "x-dead-letter-exchange": exchange,
         "x-dead-letter-strategy": "at-least-once",
-        # Without this, the strategy silently falls back to at-most-once.
-        "x-overflow": "reject-publish",
     }
 
 

@@ -11,6 +11,7 @@ from postroad.backends.rabbitmq.connection import AMQPConnection, AMQPConnector
 from postroad.backends.rabbitmq.publisher import ConfirmingPublisher, Publication
 from postroad.backends.rabbitmq.streams import Offset, Stream
 from postroad.core.envelope import Envelope
+from postroad.core.errors import ConfigError, QueueFull
 from postroad.core.specs import QueueSpec
 
 _CLOCK_SKEW = 600
@@ -63,7 +64,17 @@ class RabbitMQEventLog:
         async with aclosing(self.read(queue, since, math.inf)) as pages:
             async for page in pages:
                 lock.check()
-                await self._publisher.publish_all([to_publication(event) for event in page])
+                await self._store(queue, [to_publication(event) for event in page])
         lock.check()
         end_markers = [Publication("", history, b"", marker_properties()) for history in histories]
-        await self._publisher.publish_all(end_markers)
+        await self._store(queue, end_markers)
+
+    async def _store(self, queue: QueueSpec, copies: list[Publication]) -> None:
+        try:
+            await self._publisher.publish_all(copies)
+        except QueueFull:
+            # Nothing consumes the subscription until the copy is complete, so it would stay full.
+            raise ConfigError(
+                f"RabbitMQ refused the past events of {queue.name}, as it does at the length limit"
+                " of a policy. Raise that limit, or give the subscription a later start=."
+            ) from None
