@@ -1,8 +1,12 @@
 """Policies that operators set: what Postroad survives, and what `doctor` says of the rest."""
 
+import time
+
 import pytest
+from pika import BasicProperties
 
 from postroad.backends.rabbitmq import layout
+from postroad.core.envelope import NOT_BEFORE
 from tests.support.scenario import Changed
 from tests.support.waiting import until
 
@@ -52,3 +56,19 @@ def test_a_length_limit_deletes_no_unrouted_delay(site, rig):
         until(lambda: count(layout.UNROUTED) >= 2 and not count(layout.tier(0)))
         rig.node.api("DELETE", f"policies/{rig.vhost}/limits")
         until(lambda: count(layout.UNROUTED) == 10)
+
+
+def test_a_ttl_on_the_tiers_makes_no_delay_or_retry_early(site, rig):
+    set_policy(rig, "^postroad:delay:", {"message-ttl": 200})
+    site.work.using(delay="68m").enqueue(0)
+    site.worker()
+    due = time.time() + 4
+    site.work.using(delay=4).enqueue(1)
+    site.work.enqueue(2, script=["retry:4"])
+    with rig.plain_pika() as channel:
+        from_an_older_sender = BasicProperties(headers={NOT_BEFORE: f"{due * 1_000 + 1:.0f}"})
+        key = layout.delay_key(32, "shop.work")
+        channel.basic_publish(layout.tier(5), key, b'{"n": 3}', from_an_older_sender)
+    site.wait_done([1, 2, 3])
+    assert sorted(run.n for run in site.runs(ok=True) if run.at >= due) == [1, 2, 3]
+    assert site.runs(n=0) == []

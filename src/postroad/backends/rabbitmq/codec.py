@@ -12,14 +12,23 @@ from pika import BasicProperties
 
 from postroad.backends.rabbitmq.channel import Incoming
 from postroad.backends.shared.foreign import carried, key_in
-from postroad.core.envelope import DeadLetter, Delivery, Envelope, is_label, new_id, tid_in
+from postroad.core.envelope import (
+    NOT_BEFORE,
+    DeadLetter,
+    Delivery,
+    Envelope,
+    is_label,
+    new_id,
+    tid_in,
+)
 from postroad.core.outcomes import Dead
 from postroad.core.specs import QueueSpec
 
 Headers = dict[str, Any]
 
 DUE = "postroad-due"
-"""When the delay ends. Only set if the delay is longer than one pass through the tiers."""
+"""When the delay ends. A message leaves the tiers before that if its delay is longer than one pass
+through them, or if a policy shortens their TTL."""
 _PUBLISHED_AT = "postroad-published-at"
 _KEY = "postroad-key"
 _PARENT_ID = "postroad-parent-id"
@@ -133,8 +142,13 @@ def times_requeued(message: Incoming) -> int:
 
 
 def due_of(message: Incoming) -> float | None:
-    headers = message.properties.headers
-    return _number(headers[DUE]) if headers and DUE in headers else None
+    """When the message's delay ends, if it has one."""
+    headers = message.properties.headers or {}
+    if DUE in headers:
+        return _number(headers[DUE])
+    # Older senders set our own header only for the longest delays.
+    milliseconds = _number(headers[NOT_BEFORE]) if NOT_BEFORE in headers else None
+    return milliseconds and milliseconds / 1_000
 
 
 def to_dead_letter(message: Incoming, queue: QueueSpec, receipt: object) -> DeadLetter:

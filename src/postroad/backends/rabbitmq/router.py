@@ -38,8 +38,7 @@ def route(
         ticks = layout.ticks_in(delay)
         tiers = ticks.bit_length()
         exchange, key = layout.tier(tiers - 1), layout.delay_key(ticks, destination.name)
-        if delay > layout.LONGEST_DELAY:
-            headers = {**(headers or {}), DUE: repr(due)}
+        headers = {**(headers or {}), DUE: repr(due)}
     elif destination.ordered:
         key = layout.partition(destination.name, layout.partition_of(envelope, destination))
     else:
