@@ -7,6 +7,7 @@ from pika import BasicProperties
 
 from postroad.backends.rabbitmq import layout
 from postroad.core.envelope import NOT_BEFORE
+from postroad.runtime import io_thread
 from tests.support.scenario import Changed
 from tests.support.waiting import until
 
@@ -72,3 +73,68 @@ def test_a_ttl_on_the_tiers_makes_no_delay_or_retry_early(site, rig):
     site.wait_done([1, 2, 3])
     assert sorted(run.n for run in site.runs(ok=True) if run.at >= due) == [1, 2, 3]
     assert site.runs(n=0) == []
+
+
+@pytest.fixture
+def check_health(site, rig, monkeypatch):
+    """A function that runs the broker's health checks as a user with only the monitoring tag."""
+    nothing = dict.fromkeys(["configure", "write", "read"], "^$")
+    rig.node.api("PUT", "users/monitor", {"password": "monitor", "tags": "monitoring"})
+    rig.node.api("PUT", f"permissions/{rig.vhost}/monitor", nothing)
+    api = f"http://monitor:monitor@127.0.0.1:{rig.node.api_port}"
+    monkeypatch.setenv("POSTROAD_RABBITMQ_API", api)
+    return lambda: io_thread.run(site.app._registry.connection().broker.inspector.check_health())
+
+
+DROP_HEAD = {"max-length": 5, "overflow": "drop-head"}
+POLICIES = [
+    # The pattern, the definition, the severity of the one finding, and a queue that it names.
+    (r"^shop\.work$", {"max-length": 5}, "warning", "shop.work"),
+    (r"^shop\.work$", DROP_HEAD, "problem", "shop.work"),
+    (r":0$", {"max-length": 5}, "warning", "shop.late:0"),
+    (r"late:0$", DROP_HEAD | {"overflow": "reject-publish-dlx"}, "problem", "shop.late:0"),
+    (r"work:dead$", {"max-length-bytes": 500}, "warning", "shop.work:dead"),
+    (r"late:dead$", {"max-length": 5}, "problem", "shop.late:dead"),
+    (r"late:dead$", {"max-length": 5, "overflow": "reject-publish"}, "warning", "shop.late:dead"),
+    (r":dead$", {"message-ttl": 3_600_000}, "problem", "shop.work:dead"),
+    (r":dead$", {"delivery-limit": 20}, "problem", "shop.work:dead"),
+    (r":history$", {"message-ttl": 3_600_000}, "problem", "shop.late:0:history"),
+    (r"unrouted", {"expires": 3_600_000}, "problem", layout.UNROUTED),
+    (r"delay:3$", {"overflow": "drop-head"}, "problem", layout.tier(3)),
+    (r"delay:23$", {"message-ttl": 3_000}, "warning", layout.tier(23)),
+    (r"catalog", {"max-length-bytes": 10**9}, "problem", layout.CATALOG),
+    (r":log$", {"max-length-bytes": 10**9}, "warning", "thing:log"),
+    (r":log$", {"max-length-bytes": 10**9, "max-length": 5}, None, None),
+    (r"^elsewhere$", DROP_HEAD, None, None),
+]
+
+
+def test_doctor_names_each_harmful_policy_and_operator_policy(site, rig, check_health):
+    with rig.plain_pika() as channel:
+        # An earlier version declared its dead-letter queues without an overflow setting.
+        for queue in ("shop.late:dead", "elsewhere"):
+            channel.queue_declare(queue, durable=True, arguments={"x-queue-type": "quorum"})
+    site.deploy(groups={"late": {"start": "earliest", "partitions": 1}})
+    site.app.publish(Changed(1))
+    site.work.using(delay=1).enqueue(2)
+    assert check_health() == []
+    for kind in ("policies", "operator-policies"):
+        for pattern, definition, severity, queue in POLICIES:
+            set_policy(rig, pattern, definition, kind=kind)
+            found = [
+                (each.severity, "policy 'limits'" in each.evidence and queue in each.evidence)
+                for each in check_health()
+            ]
+            assert found == ([(severity, True)] if severity else []), (kind, pattern, definition)
+
+
+def test_doctor_judges_only_the_policy_that_applies(site, rig, check_health):
+    site.work.enqueue(1)
+    set_policy(rig, "^shop", DROP_HEAD)
+    set_policy(rig, "^shop", {"delivery-limit": -1}, name="exempt", priority=1)
+    assert check_health() == []
+    set_policy(rig, "^shop", {"overflow": "drop-head"}, name="exempt", priority=1)
+    set_policy(rig, "^shop", {"max-length": 5}, name="cap", kind="operator-policies")
+    (found,) = check_health()
+    assert found.severity == "problem"
+    assert "operator policy 'cap' sets max-length" in found.evidence

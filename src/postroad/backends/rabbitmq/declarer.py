@@ -13,7 +13,7 @@ from postroad.core.specs import EventSpec, QueueSpec
 Arguments = dict[str, Any]
 
 _UNLIMITED = 2**31 - 1
-_QUORUM: Arguments = {
+QUORUM: Arguments = {
     "x-queue-type": "quorum",
     # The default limit of 20 drops messages. Turning the limit off is no remedy, because a requeued
     # message then goes to the back of the queue.
@@ -30,7 +30,7 @@ _SEGMENT_BYTES = 32 * 2**20
 
 
 def _dead_lettering(exchange: str) -> Arguments:
-    return _QUORUM | {
+    return QUORUM | {
         "x-dead-letter-exchange": exchange,
         "x-dead-letter-strategy": "at-least-once",
     }
@@ -70,7 +70,7 @@ class Declarer:
 
         Each part is declared before anything that routes to it, so that no message is misrouted.
         """
-        await self._ensure_queue(layout.dead(queue.name), _QUORUM)
+        await self._ensure_queue(layout.dead(queue.name), QUORUM)
         arguments = _dead_lettering("") | {"x-dead-letter-routing-key": layout.dead(queue.name)}
         if queue.ordered:
             arguments["x-single-active-consumer"] = True
@@ -97,12 +97,12 @@ class Declarer:
         """Declare empty history queues, dropping whatever an interrupted copy left in them."""
         for history in layout.histories(queue):
             await self._connector.call("queue_delete", history)
-            await self._ensure_queue(history, _QUORUM | {"x-single-active-consumer": True})
+            await self._ensure_queue(history, QUORUM | {"x-single-active-consumer": True})
 
     async def tiers(self, count: int) -> None:
         """Declare the lowest `count` delay tiers."""
         await self._delay_exit()
-        await self._ensure_queue(layout.UNROUTED, _QUORUM)
+        await self._ensure_queue(layout.UNROUTED, QUORUM)
         await self._exchange(layout.UNROUTED, "fanout")
         await self._connector.call("queue_bind", layout.UNROUTED, layout.UNROUTED, "")
         below = layout.DELAYS_END
@@ -128,7 +128,7 @@ class Declarer:
 
     async def _adopt(self, queue: QueueSpec, difference: str) -> None:
         """Accept a queue that someone else declared, unless it cannot keep the guarantees."""
-        is_stream = "'stream'" in (await self._declare(queue.name, _QUORUM) or "")
+        is_stream = "'stream'" in (await self._declare(queue.name, QUORUM) or "")
         if queue.ordered or is_stream or "'durable'" in difference or "'auto_delete'" in difference:
             needs = "keep key order" if queue.ordered else "keep messages until they are handled"
             raise ConfigError(

@@ -1,34 +1,32 @@
 """The health checks that `doctor` runs on RabbitMQ: alarms, policies and unrouted messages."""
 
-import re
-
 from postroad.backends.rabbitmq import layout
-from postroad.backends.rabbitmq.management import API_VARIABLE, ManagementAPI, RabbitMQPolicy
+from postroad.backends.rabbitmq.catalog import CatalogContents
+from postroad.backends.rabbitmq.declarer import QUORUM
+from postroad.backends.rabbitmq.management import API_VARIABLE, ManagementAPI, RabbitMQQueue
+from postroad.backends.rabbitmq.policies import check_policies
 from postroad.core.text import counted
 from postroad.ports.broker import Finding
 
-_HARMFUL_POLICY_KEYS = {
-    "message-ttl": "dead-letters messages that wait too long",
-    "expires": "deletes idle queues with their messages",
-    "delivery-limit": "dead-letters the neighbours of a message that kills workers",
-    "max-length": "refuses sends, and can stall every queue's delays",
-    "max-length-bytes": "refuses sends, and can stall every queue's delays",
-}
 
-
-async def check_policies_and_alarms(management: ManagementAPI, queues: list[str]) -> list[Finding]:
-    policies = await management.policies()
-    if policies is None:
+async def check_through_api(management: ManagementAPI, catalog: CatalogContents) -> list[Finding]:
+    """The checks that need the management API."""
+    if (
+        (policies := await management.policies()) is None
+        or (operator_policies := await management.operator_policies()) is None
+        or (queues := await management.queues()) is None
+    ):
         return [
             Finding(
                 "note",
                 "unchecked-settings",
                 "RabbitMQ's policies, alarms and unacked messages cannot be seen from here.",
-                "AMQP does not tell them, and no management API answered.",
+                "AMQP does not tell them, and no management API answered. A policy with a TTL or a"
+                " length limit can delete messages.",
                 f"Set {API_VARIABLE}, as in http://host:15672, for a user with the monitoring tag.",
             )
         ]
-    findings = [finding for policy in policies for finding in _check_policy(policy, queues)]
+    findings = check_policies(policies + operator_policies, _our_queues(queues, catalog))
     for node in await management.nodes() or ():
         if alarm := "memory" if node.mem_alarm else "disk" if node.disk_free_alarm else None:
             findings.append(
@@ -54,22 +52,12 @@ def unrouted_finding(count: int) -> Finding:
     )
 
 
-def _check_policy(policy: RabbitMQPolicy, queues: list[str]) -> list[Finding]:
-    try:
-        matched = [queue for queue in queues if re.search(policy.pattern, queue)]
-    # Erlang accepts some patterns that Python does not.
-    except re.error:
-        return []
-    if not matched or policy.apply_to not in ("all", "queues", "quorum_queues"):
-        return []
-    return [
-        Finding(
-            "problem" if key == "expires" else "warning",
-            "unsafe-setting",
-            f"A policy {_HARMFUL_POLICY_KEYS[key]}.",
-            f"The policy {policy.name!r} sets {key}, and matches {', '.join(matched[:5])}.",
-            f"Take {key} out of it, or narrow its pattern.",
-        )
-        for key in policy.definition
-        if key in _HARMFUL_POLICY_KEYS
-    ]
+def _our_queues(queues: list[RabbitMQQueue], catalog: CatalogContents) -> list[RabbitMQQueue]:
+    """Postroad's queues among these, and the delay tiers that a longer delay would create."""
+    names = [name for queue in catalog.queues.values() for name in layout.parts(queue)]
+    names += map(layout.dead, catalog.queues)
+    names += {layout.log(event.topic) for event in catalog.events.values()}
+    found = {name: RabbitMQQueue(name, arguments=QUORUM) for name in layout.ALL_TIERS}
+    found |= {queue.name: queue for queue in queues}
+    ours = [*sorted(names), layout.CATALOG, layout.UNROUTED, *layout.ALL_TIERS]
+    return [found[name] for name in ours if name in found]

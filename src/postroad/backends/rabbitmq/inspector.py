@@ -12,7 +12,7 @@ from postroad.backends.rabbitmq.channel import Channel, Incoming
 from postroad.backends.rabbitmq.codec import to_dead_letter
 from postroad.backends.rabbitmq.connection import AMQPConnector, locked
 from postroad.backends.rabbitmq.eventlog import RabbitMQEventLog
-from postroad.backends.rabbitmq.health import check_policies_and_alarms, unrouted_finding
+from postroad.backends.rabbitmq.health import check_through_api, unrouted_finding
 from postroad.backends.rabbitmq.management import ManagementAPI
 from postroad.backends.rabbitmq.router import RabbitMQRouter, route
 from postroad.backends.rabbitmq.topology import RabbitMQTopology
@@ -58,9 +58,7 @@ class RabbitMQInspector(Inspector):
         return [await self._measure(queue, unacked) for queue in queues]
 
     async def check_health(self) -> list[Finding]:
-        findings = await check_policies_and_alarms(
-            self._management, sorted((await self._catalog.read()).queues)
-        )
+        findings = await check_through_api(self._management, await self._catalog.read())
         if count := await self._connector.count_ready(layout.UNROUTED):
             findings.append(unrouted_finding(count))
         return findings

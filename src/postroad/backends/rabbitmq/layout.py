@@ -69,6 +69,9 @@ def tier(level: int) -> str:
     return f"postroad:delay:{level}"
 
 
+ALL_TIERS = [tier(level) for level in range(TIERS)]
+
+
 def partitions(queue: QueueSpec) -> list[str]:
     return [partition(queue.name, n) for n in range(queue.partitions if queue.ordered else 0)]
 
@@ -76,6 +79,11 @@ def partitions(queue: QueueSpec) -> list[str]:
 def histories(queue: QueueSpec) -> list[str]:
     replays = queue.ordered and queue.start is not None
     return [history(queue.name, n) for n in range(queue.partitions if replays else 0)]
+
+
+def parts(queue: QueueSpec) -> list[str]:
+    """The RabbitMQ queues that can hold a queue's messages, apart from its dead letters."""
+    return [queue.name, *partitions(queue), *histories(queue)]
 
 
 def bucket_of(envelope: Envelope) -> int:

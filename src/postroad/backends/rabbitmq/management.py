@@ -33,6 +33,16 @@ class RabbitMQPolicy(msgspec.Struct, rename="kebab"):
     pattern: str
     definition: dict[str, object]
     apply_to: str = "all"
+    priority: float = 0
+    is_operator: bool = False
+
+
+class RabbitMQQueue(msgspec.Struct):
+    name: str
+    type: str = "quorum"
+    arguments: dict[str, object] = {}
+    policy: str | None = None
+    operator_policy: str | None = None
 
 
 class RabbitMQNode(msgspec.Struct):
@@ -62,6 +72,14 @@ class ManagementAPI:
 
     async def policies(self) -> list[RabbitMQPolicy] | None:
         return await self._get(f"policies/{self._vhost}", list[RabbitMQPolicy])
+
+    async def operator_policies(self) -> list[RabbitMQPolicy] | None:
+        policies = await self._get(f"operator-policies/{self._vhost}", list[RabbitMQPolicy])
+        return policies and [msgspec.structs.replace(each, is_operator=True) for each in policies]
+
+    async def queues(self) -> list[RabbitMQQueue] | None:
+        columns = ",".join(RabbitMQQueue.__struct_fields__)
+        return await self._get(f"queues/{self._vhost}?columns={columns}", list[RabbitMQQueue])
 
     async def nodes(self) -> list[RabbitMQNode] | None:
         return await self._get("nodes", list[RabbitMQNode])
@@ -101,7 +119,7 @@ class ManagementAPI:
                 error if isinstance(error, OSError) else "it does not lead to the management API"
             )
             log.warning(
-                "Unacked messages cannot be counted through %s: %s. Write it like"
+                "Policies and unacked messages cannot be read through %s: %s. Write it like"
                 " http://user:password@host:15672, with the password percent-encoded.",
                 *(API_VARIABLE, reason),
             )

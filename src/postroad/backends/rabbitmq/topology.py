@@ -65,8 +65,7 @@ class RabbitMQTopology:
             await self._catalog.record([CatalogChange(VERSION, removing=name)])
             for exchange in (layout.sorter(name), layout.unsorted(name)):
                 await self._connector.call("exchange_delete", exchange)
-            parts = [name, *layout.partitions(queue), *layout.histories(queue)]
-            for part in (*parts, layout.handovers(name), layout.dead(name)):
+            for part in (*layout.parts(queue), layout.handovers(name), layout.dead(name)):
                 await self._connector.call("queue_delete", part)
             await self._catalog.record([CatalogChange(VERSION, removed=name)])
         self.clear_cache()
