@@ -1,6 +1,7 @@
 """TLS, logins, failover, and a broker that blocks or refuses sends."""
 
 import logging
+from contextlib import suppress
 from urllib.parse import quote
 
 import pytest
@@ -59,6 +60,23 @@ def test_the_next_host_is_used_when_one_is_down_or_goes_away(site, rig):
     site.work.enqueue(2)
     site.wait_done([2])
     assert "pika" not in worker.log
+
+
+class IdleTimeoutProxy(Proxy):
+    """Ends a connection once either side has been silent for 7 s."""
+
+    def _pump(self, source, sink):
+        with suppress(OSError):
+            source.settimeout(7)
+        super()._pump(source, sink)
+
+
+def test_a_long_lease_survives_a_proxy_that_drops_idle_connections(site, rig):
+    with IdleTimeoutProxy(rig.node.port) as proxy:
+        site.worker(url=rig.url_for(proxy.port), lease="10m")
+        site.work.enqueue(1, script=["sleep:9"])
+        until(lambda: site.done() or len(site.runs()) > 1)
+    assert [(run.ok, run.redelivered) for run in site.runs()] == [(True, False)]
 
 
 def test_a_memory_alarm_refuses_sends_and_stalls_no_consumer(site, rig):

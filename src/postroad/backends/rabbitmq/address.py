@@ -13,7 +13,7 @@ from postroad.core.urls import BrokerURL
 _TLS_OPTIONS = ("cacertfile", "certfile", "keyfile")
 _CONNECT_TIMEOUT = 5.0
 _KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}
-"""A long lease makes heartbeats so rare that a firewall would forget an idle connection."""
+"""With a long lease, the system notices a dead peer sooner than the heartbeats do."""
 
 Host = tuple[str, int]
 

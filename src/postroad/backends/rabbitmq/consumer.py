@@ -25,6 +25,7 @@ from postroad.runtime.loops import SupervisedLoop
 _TRANSIT_TIME = 0.25
 """How long a message that leaves a delay tier may be counted in no queue at all."""
 _CLOSE_TIMEOUT = 3.0
+_KEEPALIVE_INTERVAL = 2.5
 
 
 class RabbitMQConsumer(Consumer):
@@ -62,6 +63,8 @@ class RabbitMQConsumer(Consumer):
         self._stopped = False
         self._demand_loop = SupervisedLoop("Checking prefetched messages", self._check_demand)
         self._demand_loop.wake()
+        self._keepalive_loop = SupervisedLoop("Keeping the connection alive", self._keep_alive)
+        self._keepalive_loop.wake()
 
     async def settle_and_fetch(
         self, outcomes: Sequence[Outcome], credits: Sequence[Credit]
@@ -123,6 +126,7 @@ class RabbitMQConsumer(Consumer):
 
     async def close(self) -> None:
         self._demand_loop.cancel()
+        self._keepalive_loop.cancel()
         self._stop_fetching()
         try:
             with suppress(TimeoutError):
@@ -164,6 +168,11 @@ class RabbitMQConsumer(Consumer):
             return False
         self._pinged_at = asked_at
         return True
+
+    async def _keep_alive(self) -> float:
+        """A long lease makes heartbeats so rare that a proxy would drop the connection as idle."""
+        await self._ping()
+        return _KEEPALIVE_INTERVAL
 
     async def _are_queues_empty(self, horizon: float) -> bool:
         by = time.monotonic() + horizon
