@@ -29,6 +29,23 @@ def test_tls_works_with_a_trusted_certificate_only(site, rig):
     assert site.done() == [1]
 
 
+def test_the_urls_of_other_clients_work(site, rig):
+    tls = rig.url_for(rig.node.tls_port, scheme="amqps")
+    urls = [
+        f"{rig.url}?heartbeat=30&connection_timeout=20000&channel_max=100&frame_max=8192",
+        f"{rig.url}?connection_attempts=3&retry_delay=1&auth_mechanism=PLAIN&channel_max=0",
+        ";".join(rig.url_for(port, scheme="pyamqp") for port in (free_port(), rig.node.port)),
+        f"{tls}?verify=verify_none",
+    ]
+    for n, url in enumerate(urls):
+        site.deploy(url=url)
+        site.work.enqueue(n, pad="x" * 100_000)
+    assert site.stats().ready == len(urls)
+    site.deploy(url=f"{tls}?cacertfile={rig.node.certificate}&server_name_indication=elsewhere")
+    with pytest.raises(ConfigError, match="not valid for 'elsewhere'"):
+        site.work.enqueue(9)
+
+
 def test_an_encoded_password_connects_and_no_password_is_ever_shown(site, rig, caplog):
     caplog.set_level(logging.DEBUG)
     password, everything = "s/e@c#ret", dict.fromkeys(["configure", "write", "read"], ".*")

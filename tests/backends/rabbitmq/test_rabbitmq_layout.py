@@ -55,9 +55,28 @@ def test_a_url_is_read_with_the_usual_defaults(url, hosts, user, vhost):
 
 
 @pytest.mark.parametrize(
+    ("options", "heartbeat", "timeout"),
+    [
+        ("", 5, 5),
+        ("heartbeat=600&socket_timeout=0.5", 5, 0.5),
+        ("heartbeat=2&connection_timeout=30000", 2, 30),
+    ],
+)
+def test_a_url_sets_the_timeout_and_can_only_shorten_the_heartbeat(options, heartbeat, timeout):
+    address = RabbitMQAddress(BrokerURL(f"amqp://a?{options}"))
+    parameters = address.parameters(address.hosts[0], "test", address.heartbeat)
+    assert (parameters.heartbeat, parameters.socket_timeout) == (heartbeat, timeout)
+
+
+@pytest.mark.parametrize(
     ("url", "remedy"),
     [
-        ("amqp://me:hunter2@a?heartbeat=0", "'heartbeat' is not an option .* It takes none"),
+        ("amqp://me:hunter2@a?heartbeat=0", "how a dead connection is noticed"),
+        ("amqp://me:hunter2@a?hartbeat=30", "'hartbeat' is not an option .*heartbeat"),
+        ("amqp://me:hunter2@a?frame_max=1", "from 8192 to 131072"),
+        ("amqp://me:hunter2@a?socket_timeout=0.0", "seconds above 0"),
+        ("amqps://me:hunter2@a?auth_mechanism=external", "the login is by password"),
+        ("amqps://me:hunter2@a?verify=no", "verify_peer or verify_none"),
         ("amqps://me:hunter2@a?cacert=ca.pem", "The options are cacertfile, certfile, keyfile"),
         ("amqp+ssl://me:hunter2@a", "Use amqp://, or amqps:// for TLS"),
         ("amqp://me:hunter2@a?cacertfile=ca.pem", "amqp:// takes none"),

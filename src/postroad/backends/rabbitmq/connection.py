@@ -17,7 +17,6 @@ from postroad.backends.rabbitmq.channel import NOT_FOUND, RESOURCE_LOCKED, AMQPR
 from postroad.backends.rabbitmq.pika_adapter import PikaConnection
 from postroad.core.errors import ConfigError, PostroadError, Unavailable
 
-_HEARTBEAT = 5
 _MAX_SILENT_CHECKS = 4
 """Checks are half a heartbeat apart, so we give up after two silent heartbeats. The broker takes
 two to three, so we notice first."""
@@ -154,10 +153,12 @@ async def _connect_to_any_host(
 class AMQPConnector:
     """Holds one connection, which it opens on first use and replaces after a loss."""
 
-    def __init__(self, address: RabbitMQAddress, purpose: str, heartbeat: int = _HEARTBEAT) -> None:
+    def __init__(
+        self, address: RabbitMQAddress, purpose: str, heartbeat: int | None = None
+    ) -> None:
         self.address = address
         self._purpose = purpose
-        self._heartbeat = heartbeat
+        self._heartbeat = heartbeat or address.heartbeat
         self._connecting = asyncio.Lock()
         self._calling = asyncio.Lock()
         self._call_channel: Channel | None = None

@@ -25,7 +25,6 @@ from postroad.runtime.loops import SupervisedLoop
 _TRANSIT_TIME = 0.25
 """How long a message that leaves a delay tier may be counted in no queue at all."""
 _CLOSE_TIMEOUT = 3.0
-_KEEPALIVE_INTERVAL = 2.5
 
 
 class RabbitMQConsumer(Consumer):
@@ -172,7 +171,7 @@ class RabbitMQConsumer(Consumer):
     async def _keep_alive(self) -> float:
         """A long lease makes heartbeats so rare that a proxy would drop the connection as idle."""
         await self._ping()
-        return _KEEPALIVE_INTERVAL
+        return self._connector.address.heartbeat / 2
 
     async def _are_queues_empty(self, horizon: float) -> bool:
         by = time.monotonic() + horizon
