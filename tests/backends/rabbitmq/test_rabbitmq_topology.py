@@ -42,6 +42,20 @@ def test_changing_partitions_or_key_order_is_refused_with_migration_steps(site):
         site.work.enqueue(2)
 
 
+def test_a_sender_adds_events_to_a_subscription_and_changes_nothing_else(site):
+    broker, keyed, added = broker_of(site), EventSpec("one", "t", "key"), EventSpec("two", "t")
+    io_thread.run(broker.declare([QueueSpec("a.b", (keyed,), ordered=True, partitions=2)]))
+    unkeyed = EventSpec("one", "t")
+    io_thread.run(broker.declare([QueueSpec("a.b", (unkeyed, added))], by_sender=True))
+    envelope = Envelope("id", "one", "k", "tid", None, 0, b"{}")
+    assert not io_thread.run(broker.send([Outgoing(e, envelope) for e in (unkeyed, added)]))
+    catalog = io_thread.run(broker.inspector.catalog())
+    assert catalog.queues["a.b"] == QueueSpec("a.b", (keyed, added), ordered=True, partitions=2)
+    assert catalog.events["one"] == keyed
+    partition = layout.partition("a.b", layout.partition_of(envelope, catalog.queues["a.b"]))
+    assert io_thread.run(broker._connector.count_ready(partition)) == 2
+
+
 def test_a_wrongly_declared_queue_fails_no_other_send_of_its_batch(site):
     site.work.enqueue(1)
     envelope = Envelope("id", "work", "k", "tid", None, 0, b'{"n": 2}')

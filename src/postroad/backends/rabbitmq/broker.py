@@ -40,7 +40,7 @@ class RabbitMQBroker(Broker):
         return self._publisher.backpressure
 
     async def declare(self, queues: Sequence[QueueSpec], *, by_sender: bool = False) -> None:
-        await self._topology.declare(queues)
+        await self._topology.declare(queues, by_sender=by_sender)
 
     async def send(self, messages: Sequence[Outgoing]) -> dict[int, Exception]:
         return await self._router.send([route(m.envelope, m.destination, m.due) for m in messages])

@@ -43,18 +43,25 @@ class RabbitMQTopology:
         self._prepared.clear()
         self._tiers = 0
 
-    async def declare(self, queues: Sequence[QueueSpec]) -> None:
-        """Create queues, or update those that exist."""
-        await self._build(queues, [], tiers=0, update=True)
+    async def declare(self, queues: Sequence[QueueSpec], *, by_sender: bool) -> None:
+        """Create queues, or update those that exist. A sender can only add events to them."""
+        if by_sender:
+            # An event's exchange finds the partition, so a sender may be wrong about the shape of a
+            # subscription. It may not be wrong about a task's.
+            known = (await self._catalog.read()).queues
+            queues = [
+                merged(known.get(q.name, q), q, by_sender=True) if q.events else q for q in queues
+            ]
+        await self._build(queues, [], tiers=0, by_sender=by_sender)
 
     async def prepare(self, destinations: Collection[Destination], tiers: int = 0) -> None:
-        """Make destinations safe to send to. Those that exist are left as they are."""
+        """Make destinations safe to send to. This changes nothing that a worker declared."""
         unseen = [each for each in destinations if each not in self._prepared]
         if unseen or tiers > self._tiers:
             queues = [each for each in unseen if isinstance(each, QueueSpec)]
             events = [each for each in unseen if isinstance(each, EventSpec)]
             tiers = max(tiers, _MIN_TIERS) if tiers > self._tiers else 0
-            await self._build(queues, events, tiers, update=False)
+            await self._build(queues, events, tiers, by_sender=True)
 
     async def remove(self, queue: QueueSpec) -> None:
         # The lock is needed because workers declare the queue again as soon as one of its parts is
@@ -71,19 +78,19 @@ class RabbitMQTopology:
         self.clear_cache()
 
     async def _build(
-        self, queues: Sequence[QueueSpec], events: list[EventSpec], tiers: int, *, update: bool
+        self, queues: Sequence[QueueSpec], events: list[EventSpec], tiers: int, *, by_sender: bool
     ) -> None:
         known = await self._catalog.read()
         self._check_shapes(queues)
         if all(queue.name in known.built for queue in queues):
-            await self._build_claimed(queues, events, tiers, update, None)
+            await self._build_claimed(queues, events, tiers, by_sender, None)
         else:
             async with locked(
                 self._connector.address, [layout.lock(q.name) for q in queues]
             ) as lock:
                 await self._claim(queues)
                 self._check_shapes(queues)
-                await self._build_claimed(queues, events, tiers, update, lock)
+                await self._build_claimed(queues, events, tiers, by_sender, lock)
         self._prepared.update(queues, events)
         self._tiers = max(self._tiers, tiers)
 
@@ -98,19 +105,17 @@ class RabbitMQTopology:
         wanted: Sequence[QueueSpec],
         events: list[EventSpec],
         tiers: int,
-        update: bool,
+        by_sender: bool,
         lock: AMQPConnection | None,
     ) -> None:
         known = self._catalog.contents
-        queues = [known.queues.get(queue.name, queue) for queue in wanted]
-        if update:
-            queues = [merged(*pair) for pair in zip(queues, wanted, strict=True)]
+        queues = [merged(known.queues.get(q.name, q), q, by_sender=by_sender) for q in wanted]
         new = [queue for queue in queues if queue.name not in known.built]
         events = list(dict.fromkeys(events + [event for q in queues for event in q.events]))
         changes = [
             CatalogChange(VERSION, event=e)
             for e in events
-            if _has_changed(e, known.events.get(e.name))
+            if e.name not in known.events or (not by_sender and _differs(e, known.events[e.name]))
         ]
         changes += [CatalogChange(VERSION, tiers=tiers)] * (tiers > known.tiers)
 
@@ -149,12 +154,12 @@ class RabbitMQTopology:
                 )
 
 
-def _has_changed(event: EventSpec, known: EventSpec | None) -> bool:
+def _differs(event: EventSpec, known: EventSpec) -> bool:
     """Whether the event needs a new catalog entry.
 
     Retention is ignored, or services that disagree about it would add an entry at every start.
     """
-    return known is None or (known.topic, known.key) != (event.topic, event.key)
+    return (known.topic, known.key) != (event.topic, event.key)
 
 
 def _describe(queue: QueueSpec) -> str:
