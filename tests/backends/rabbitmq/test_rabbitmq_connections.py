@@ -9,6 +9,7 @@ import pytest
 from postroad import QueueFull
 from postroad.core.envelope import Envelope, Outgoing
 from postroad.core.errors import ConfigError, InvalidPayload
+from postroad.core.specs import QueueSpec
 from postroad.runtime import io_thread
 from tests.support.ports import free_port
 from tests.support.proxy import Proxy
@@ -59,6 +60,20 @@ def test_an_encoded_password_connects_and_no_password_is_ever_shown(site, rig, c
         assert "user, password and virtual host" in worker.log
         assert not any(word in worker.log for word in ("wrong-secret", PASSWORD, "Traceback"))
     assert not [record for record in caplog.records if record.name.startswith("pika")]
+
+
+def test_a_worker_and_the_doctor_warn_of_an_old_server(site, caplog):
+    broker = site.app._registry.connection().broker
+
+    def old_server_findings():
+        io_thread.run(broker.declare([QueueSpec("shop.work")]))
+        found = io_thread.run(broker.inspector.check_health())
+        return [each.severity for each in found if each.check == "old-server"]
+
+    assert (old_server_findings(), "Upgrade" in caplog.text) == ([], False)
+    broker._connector.current.client.server_properties["version"] = "3.13.7"
+    assert old_server_findings() == ["warning"]
+    assert "RabbitMQ 3.13.7 ignores the priorities" in caplog.text
 
 
 def test_a_missing_permission_is_named(site, rig):

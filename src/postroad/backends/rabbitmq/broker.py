@@ -7,12 +7,14 @@ from postroad.backends.rabbitmq.catalog import RabbitMQCatalog
 from postroad.backends.rabbitmq.connection import AMQPConnector
 from postroad.backends.rabbitmq.consumer import RabbitMQConsumer
 from postroad.backends.rabbitmq.eventlog import RabbitMQEventLog
+from postroad.backends.rabbitmq.health import check_server_version
 from postroad.backends.rabbitmq.inspector import RabbitMQInspector
 from postroad.backends.rabbitmq.publisher import ConfirmingPublisher
 from postroad.backends.rabbitmq.reader import ConsumerSession
 from postroad.backends.rabbitmq.router import RabbitMQRouter, route
 from postroad.backends.rabbitmq.topology import RabbitMQTopology
 from postroad.core.envelope import Outgoing
+from postroad.core.log import log
 from postroad.core.specs import QueueSpec
 from postroad.ports.broker import Broker, ConsumerListener, ConsumerSpec, Features
 
@@ -30,10 +32,10 @@ class RabbitMQBroker(Broker):
         self._connector = connector = AMQPConnector(address, "topology")
         self._publisher = publisher = ConfirmingPublisher(address)
         self._catalog = catalog = RabbitMQCatalog(connector, publisher)
-        log = RabbitMQEventLog(connector, publisher)
-        self._topology = RabbitMQTopology(connector, catalog, log)
+        events = RabbitMQEventLog(connector, publisher)
+        self._topology = RabbitMQTopology(connector, catalog, events)
         self._router = RabbitMQRouter(self._topology, publisher)
-        self.inspector = RabbitMQInspector(connector, catalog, log, self._topology, self._router)
+        self.inspector = RabbitMQInspector(connector, catalog, events, self._topology, self._router)
 
     @property
     def backpressure(self) -> str | None:  # type: ignore[override]
@@ -41,6 +43,9 @@ class RabbitMQBroker(Broker):
 
     async def declare(self, queues: Sequence[QueueSpec], *, by_sender: bool = False) -> None:
         await self._topology.declare(queues, by_sender=by_sender)
+        if not by_sender:
+            for found in await check_server_version(self._connector):
+                log.warning("%s %s %s", found.evidence, found.finding, found.remedy)
 
     async def send(self, messages: Sequence[Outgoing]) -> dict[int, Exception]:
         return await self._router.send([route(m.envelope, m.destination, m.due) for m in messages])

@@ -49,6 +49,10 @@ class AMQPConnection:
             raise
         self.check()
 
+    @property
+    def server_version(self) -> str:
+        return str((self.client.server_properties or {}).get("version", ""))
+
     def check(self) -> None:
         if self.error is not None:
             raise self.error

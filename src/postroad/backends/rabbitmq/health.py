@@ -1,12 +1,33 @@
-"""The health checks that `doctor` runs on RabbitMQ: alarms, policies and unrouted messages."""
+"""The health checks that `doctor` runs on RabbitMQ: its version, alarms, policies and delays."""
+
+import re
 
 from postroad.backends.rabbitmq import layout
 from postroad.backends.rabbitmq.catalog import CatalogContents
+from postroad.backends.rabbitmq.connection import AMQPConnector
 from postroad.backends.rabbitmq.declarer import QUORUM
 from postroad.backends.rabbitmq.management import API_VARIABLE, ManagementAPI, RabbitMQQueue
 from postroad.backends.rabbitmq.policies import check_policies
 from postroad.core.text import counted
 from postroad.ports.broker import Finding
+
+_OLDEST_MAJOR_VERSION = 4
+
+
+async def check_server_version(connector: AMQPConnector) -> list[Finding]:
+    version = (await connector.connect()).server_version
+    major = re.match(r"[0-9]+", version)
+    if major is None or int(major[0]) >= _OLDEST_MAJOR_VERSION:
+        return []
+    return [
+        Finding(
+            "warning",
+            "old-server",
+            "One worker gets all the messages of an ordered queue, however many there are.",
+            f"RabbitMQ {version} ignores the priorities that spread partitions over workers.",
+            f"Upgrade to RabbitMQ {_OLDEST_MAJOR_VERSION}.0 or later.",
+        )
+    ]
 
 
 async def check_through_api(management: ManagementAPI, catalog: CatalogContents) -> list[Finding]:

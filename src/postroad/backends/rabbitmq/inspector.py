@@ -12,7 +12,11 @@ from postroad.backends.rabbitmq.channel import Channel, Incoming
 from postroad.backends.rabbitmq.codec import to_dead_letter
 from postroad.backends.rabbitmq.connection import AMQPConnector, locked
 from postroad.backends.rabbitmq.eventlog import RabbitMQEventLog
-from postroad.backends.rabbitmq.health import check_through_api, unrouted_finding
+from postroad.backends.rabbitmq.health import (
+    check_server_version,
+    check_through_api,
+    unrouted_finding,
+)
 from postroad.backends.rabbitmq.management import ManagementAPI
 from postroad.backends.rabbitmq.router import RabbitMQRouter, route
 from postroad.backends.rabbitmq.topology import RabbitMQTopology
@@ -59,6 +63,7 @@ class RabbitMQInspector(Inspector):
 
     async def check_health(self) -> list[Finding]:
         findings = await check_through_api(self._management, await self._catalog.read())
+        findings += await check_server_version(self._connector)
         if count := await self._connector.count_ready(layout.UNROUTED):
             findings.append(unrouted_finding(count))
         return findings
