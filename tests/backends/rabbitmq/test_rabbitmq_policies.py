@@ -5,6 +5,7 @@ import time
 import pytest
 from pika import BasicProperties
 
+from postroad import QueueFull
 from postroad.backends.rabbitmq import layout
 from postroad.core.envelope import NOT_BEFORE
 from postroad.runtime import io_thread
@@ -138,3 +139,14 @@ def test_doctor_judges_only_the_policy_that_applies(site, rig, check_health):
     (found,) = check_health()
     assert found.severity == "problem"
     assert "operator policy 'cap' sets max-length" in found.evidence
+
+
+def test_doctor_reports_a_stalled_delay_tier(site, rig, check_health):
+    set_policy(rig, r"^shop\.work$", {"max-length": 1})
+    with pytest.raises(QueueFull):
+        list(map(site.work.enqueue, range(50)))
+    with site.app.batch():
+        for n in range(40):
+            site.work.using(delay=2).enqueue(n)
+    (found,) = until(lambda: [each for each in check_health() if each.check == "late-delays"])
+    assert "postroad:delay:" in found.evidence

@@ -6,12 +6,21 @@ from postroad.backends.rabbitmq import layout
 from postroad.backends.rabbitmq.catalog import CatalogContents
 from postroad.backends.rabbitmq.connection import AMQPConnector
 from postroad.backends.rabbitmq.declarer import QUORUM
-from postroad.backends.rabbitmq.management import API_VARIABLE, ManagementAPI, RabbitMQQueue
+from postroad.backends.rabbitmq.management import (
+    API_VARIABLE,
+    ManagementAPI,
+    RabbitMQNode,
+    RabbitMQQueue,
+)
 from postroad.backends.rabbitmq.policies import check_policies
 from postroad.core.text import counted
 from postroad.ports.broker import Finding
 
 _OLDEST_MAJOR_VERSION = 4
+_TIER_WINDOW = 32
+"""A delay tier stalls once this many of its messages wait to be passed on."""
+_RESTART_TIME = 360_000
+"""Milliseconds after a restart in which RabbitMQ retries those messages twice, by default."""
 
 
 async def check_server_version(connector: AMQPConnector) -> list[Finding]:
@@ -48,7 +57,9 @@ async def check_through_api(management: ManagementAPI, catalog: CatalogContents)
             )
         ]
     findings = check_policies(policies + operator_policies, _our_queues(queues, catalog))
-    for node in await management.nodes() or ():
+    nodes = await management.nodes() or []
+    findings += _check_delay_tiers(queues, nodes)
+    for node in nodes:
         if alarm := "memory" if node.mem_alarm else "disk" if node.disk_free_alarm else None:
             findings.append(
                 Finding(
@@ -71,6 +82,26 @@ def unrouted_finding(count: int) -> Finding:
         f"Once it is back, shovel {layout.UNROUTED} to the exchange {layout.DELAYS_END}, keeping"
         " the routing keys. If none is wanted, purge it.",
     )
+
+
+def _check_delay_tiers(queues: list[RabbitMQQueue], nodes: list[RabbitMQNode]) -> list[Finding]:
+    # A busy tier always has a few messages in transit, so a few count only after a restart.
+    threshold = 1 if any(node.uptime < _RESTART_TIME for node in nodes) else _TIER_WINDOW
+    tiers = [q for q in queues if q.name in layout.ALL_TIERS and q.messages_dlx >= threshold]
+    if not tiers:
+        return []
+    return [
+        Finding(
+            "warning",
+            "late-delays",
+            "Delays and retries are late.",
+            f"RabbitMQ has yet to pass on {counted(sum(q.messages_dlx for q in tiers), 'message')}"
+            f" from {', '.join(q.name for q in tiers)}. If the next queue was full, or was not up"
+            " yet after a restart, it tries again only every 3 minutes.",
+            "Make room in any full queue. To have RabbitMQ try every second, set"
+            " dead_letter_worker_publisher_confirm_timeout to 1000 in advanced.config.",
+        )
+    ]
 
 
 def _our_queues(queues: list[RabbitMQQueue], catalog: CatalogContents) -> list[RabbitMQQueue]:

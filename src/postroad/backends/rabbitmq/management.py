@@ -43,12 +43,16 @@ class RabbitMQQueue(msgspec.Struct):
     arguments: dict[str, object] = {}
     policy: str | None = None
     operator_policy: str | None = None
+    messages_dlx: int = 0
+    """How many expired messages the queue has not been able to pass on yet."""
 
 
 class RabbitMQNode(msgspec.Struct):
     name: str
     mem_alarm: bool = False
     disk_free_alarm: bool = False
+    uptime: float = math.inf
+    """In milliseconds."""
 
 
 class ManagementAPI:
