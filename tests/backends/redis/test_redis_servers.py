@@ -142,6 +142,18 @@ def test_a_server_that_can_lose_queues_draws_one_warning_for_each_reason(tmp_pat
             send(f"{node.url}?fsync=true")
 
 
+def test_a_server_that_cannot_save_confirms_nothing_and_doctor_says_why(tmp_path):
+    with Node("save 3600 1") as node, site_at(node.url, node, tmp_path) as site:
+        (node.folder / "dump.rdb").mkdir()
+        node.ask("BGSAVE")
+        until(lambda: node.ask("INFO")["rdb_last_bgsave_status"] == "err")
+        with pytest.raises(TimeoutError, match="may still have been stored"):
+            send(node.url, timeout=1)
+        doctor = site.cli("doctor")
+        assert doctor.returncode == 1
+        assert "MISCONF" in doctor.stderr
+
+
 @pytest.mark.parametrize("database", [0, 1])
 def test_cluster_is_refused(database):
     with (
