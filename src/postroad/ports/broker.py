@@ -36,6 +36,8 @@ class Features(Struct, frozen=True, kw_only=True):
     """How long a worker can hold a message before the broker takes it back."""
     expiry: float | None = None
     """How long a message or dead letter can wait before the broker drops it."""
+    count_lag: float = 0
+    """How many seconds out of date the counts in `QueueStats` can be."""
     stand_in: str | None = None
     """The imitation that the backend is tested against, if it is not tested on the real service."""
 

@@ -27,6 +27,7 @@ class SQSBroker(Broker):
         max_body_bytes=layout.MAX_BODY_BYTES,
         max_hold=layout.MAX_HOLD,
         expiry=layout.RETENTION,
+        count_lag=layout.COUNT_LAG,
         stand_in="moto",
     )
 

@@ -17,6 +17,7 @@ MAX_HOLD = 12 * 3_600 - 600
 MAX_LEASE = 6 * 3_600
 """A lease must be well below `MAX_HOLD`, as a message is given up once a lease no longer fits."""
 RETENTION = 14 * 86_400
+COUNT_LAG = 60
 
 _FIFO, _DEAD, _RETRY = ".fifo", "--dead", "--retry"
 _MAX_STEM_LENGTH = 80 - len(_RETRY + _FIFO)
