@@ -50,7 +50,8 @@ class SQSBroker(Broker):
         return SQSConsumer(self._queues, self._names, sources, listener)
 
     async def prune(self) -> None:
-        """There is nothing to do, because SQS deletes expired messages itself."""
+        """SQS deletes expired messages itself, so only subscriptions need a periodic check."""
+        await self._topology.recheck_changes()
 
     async def close(self) -> None:
         self._aws.close()

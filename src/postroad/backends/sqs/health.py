@@ -1,6 +1,5 @@
 """The checks behind `postroad doctor`. They find AWS settings that weaken a guarantee."""
 
-import json
 from collections.abc import AsyncIterator, Iterator
 from functools import partial
 
@@ -9,7 +8,7 @@ from postroad.backends.sqs.codec import NAME_ATTRIBUTE
 from postroad.backends.sqs.errors import ResourceMissing
 from postroad.backends.sqs.layout import SQSNames
 from postroad.backends.sqs.queues import SQSQueues
-from postroad.backends.sqs.topics import SNSTopics
+from postroad.backends.sqs.topics import SNSTopics, filter_of
 from postroad.backends.sqs.topology import events_by_topic
 from postroad.core.specs import QueueSpec
 from postroad.ports.broker import Finding
@@ -67,7 +66,7 @@ class SQSHealthChecks:
             return f"The policy of {main} does not name {name}."
         if subscription.get("RawMessageDelivery") != "true":
             return f"The subscription of {main} does not have RawMessageDelivery."
-        filter_policy = json.loads(subscription.get("FilterPolicy") or "{}")
+        filter_policy = filter_of(subscription)
         if filter_policy and (
             omitted := [e for e in events if e not in filter_policy.get(NAME_ATTRIBUTE, ())]
         ):

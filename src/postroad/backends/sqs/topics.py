@@ -81,11 +81,8 @@ class SNSTopics:
                 return {**found["Attributes"], "SubscriptionArn": subscription_arn}
         return None
 
-    async def subscribe(self, arn: str, queue: str, events: Collection[str]) -> None:
-        """Subscribe the queue to these events, or correct the subscription that it has."""
-        # An event without a name comes from another producer. Every subscriber gets it.
-        filter_policy = json.dumps({NAME_ATTRIBUTE: [*sorted(events), {"exists": False}]})
-        wanted = {"RawMessageDelivery": "true", "FilterPolicy": filter_policy}
+    async def subscribe(self, arn: str, queue: str, events: Collection[str]) -> bool:
+        """Add these events to the queue's subscription. Return whether anything was changed."""
         current = await self.subscription(arn, queue)
         if current is None:
             try:
@@ -94,26 +91,36 @@ class SNSTopics:
                     TopicArn=arn,
                     Protocol="sqs",
                     Endpoint=queue_arn(arn, queue),
-                    Attributes=wanted,
+                    Attributes=_subscription_attributes(events),
                 )
             except RequestRefused:
                 # Another process may have just subscribed the queue, with other events.
                 if (current := await self.subscription(arn, queue)) is None:
                     raise
-        for name, value in wanted.items():
-            if current and json.loads(current.get(name) or "null") != json.loads(value):
-                log.warning(
-                    "The %s of %s is changed. SNS can take up to 15 minutes to follow, and until"
-                    " then the queue can miss events that the old one left out",
-                    name,
-                    queue,
-                )
-                await self._aws.call(
-                    "sns:SetSubscriptionAttributes",
-                    SubscriptionArn=current["SubscriptionArn"],
-                    AttributeName=name,
-                    AttributeValue=value,
-                )
+            else:
+                return True
+        # The caller's events come from tags, which can be out of date. So the filter only grows.
+        names = filter_of(current).get(NAME_ATTRIBUTE, ())
+        wanted = _subscription_attributes({*events, *(n for n in names if isinstance(n, str))})
+        changes = {
+            name: value
+            for name, value in wanted.items()
+            if json.loads(current.get(name) or "null") != json.loads(value)
+        }
+        for name, value in changes.items():
+            log.warning(
+                "The %s of %s is changed. SNS can take up to 15 minutes to follow, and until"
+                " then the queue can miss events that the old one left out",
+                name,
+                queue,
+            )
+            await self._aws.call(
+                "sns:SetSubscriptionAttributes",
+                SubscriptionArn=current["SubscriptionArn"],
+                AttributeName=name,
+                AttributeValue=value,
+            )
+        return bool(changes)
 
     async def unsubscribe(self, topic: str, queue: str) -> None:
         arn = (await self.arns()).get(self._names.topic(topic))
@@ -123,6 +130,17 @@ class SNSTopics:
     async def _tags(self, arn: str) -> dict[str, str]:
         response = await self._aws.call("sns:ListTagsForResource", ResourceArn=arn)
         return {tag["Key"]: tag["Value"] for tag in response.get("Tags", ())}
+
+
+def _subscription_attributes(events: Collection[str]) -> dict[str, str]:
+    # An event without a name comes from another producer. Every subscriber gets it.
+    filter_policy = json.dumps({NAME_ATTRIBUTE: [*sorted(events), {"exists": False}]})
+    return {"RawMessageDelivery": "true", "FilterPolicy": filter_policy}
+
+
+def filter_of(subscription: AWSDict) -> AWSDict:
+    """The subscription's filter policy. An empty one lets every event through."""
+    return dict(json.loads(subscription.get("FilterPolicy") or "{}"))
 
 
 def queue_arn(topic_arn: str, queue: str) -> str:

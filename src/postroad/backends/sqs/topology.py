@@ -1,10 +1,12 @@
 """Creating, finding and deleting the queues, topics and subscriptions behind a spec."""
 
+import time
 from collections.abc import Collection
 from contextlib import suppress
 
 from msgspec.structs import replace
 
+from postroad.backends.shared.records import merged
 from postroad.backends.sqs import layout, tags
 from postroad.backends.sqs.aws import map_concurrently
 from postroad.backends.sqs.errors import RequestRefused, ResourceMissing
@@ -23,6 +25,8 @@ _FIFO_ATTRIBUTES = {
     "DeduplicationScope": "messageGroup",
     "FifoThroughputLimit": "perMessageGroupId",
 }
+_RECHECK_AFTER = 60.0
+"""A change to tags or attributes can take this many seconds to show in every read."""
 
 
 class SQSTopology:
@@ -32,6 +36,8 @@ class SQSTopology:
         self._queues = queues
         self._topics = topics
         self._names = names
+        self._changed: dict[QueueSpec, float] = {}
+        """The subscriptions that this process has changed, with the monotonic time of each."""
 
     async def ensure(self, queue: QueueSpec) -> None:
         """Declare the queue only if it is missing. A sender must not change an existing queue."""
@@ -57,15 +63,20 @@ class SQSTopology:
         if new := tags.changed(tags.of_queue(queue), current, main):
             await self._queues.call("TagQueue", main, Tags=new)
         stored = tags.to_queue(current | new, main) or queue
-        while stored.events:
-            if set(stored.events) != {event for events in topics.values() for event in events}:
+        if stored.events:
+            if set(stored.events) != set(queue.events):
                 topics = await self._ensure_topics(stored)
-            await self._subscribe(main, topics)
-            # Policies and filters are overwritten whole. If another process added an event
-            # meanwhile, we may have undone its change, so subscribe again.
-            subscribed, stored = stored, await self._read_spec(main) or stored
-            if stored == subscribed:
-                return
+            if await self._subscribe(stored, topics):
+                await self._recheck(stored)
+
+    async def recheck_changes(self) -> None:
+        """Check each changed subscription once more, when AWS's reads have caught up."""
+        for queue, changed_at in list(self._changed.items()):
+            if time.monotonic() > changed_at + _RECHECK_AFTER:
+                with suppress(ResourceMissing):
+                    await self._recheck(queue, always=True)
+                if self._changed.get(queue) == changed_at:
+                    del self._changed[queue]
 
     async def catalog(self) -> Catalog:
         queues = {}
@@ -127,12 +138,28 @@ class SQSTopology:
                 " queue drain, then `postroad remove` it."
             )
 
-    async def _subscribe(self, main: str, topics: dict[str, list[EventSpec]]) -> None:
+    async def _recheck(self, queue: QueueSpec, *, always: bool = False) -> None:
+        """Subscribe again if the queue's tags show new events, or `always`.
+
+        Policies and filters are overwritten whole, so two processes that add events at the same
+        time can undo each other's change.
+        """
+        stored = merged(queue, await self._read_spec(self._names.main(queue)) or queue)
+        if always or len(stored.events) > len(queue.events):
+            await self._subscribe(stored, await self._ensure_topics(stored))
+
+    async def _subscribe(self, queue: QueueSpec, topics: dict[str, list[EventSpec]]) -> bool:
+        """Let the topics send these events to the queue. Return whether anything was changed."""
+        main = self._names.main(queue)
         current = (await self._queues.attributes(main, "Policy")).get("Policy")
         if policy := policy_allowing(topics, main, current):
             await self._queues.call("SetQueueAttributes", main, Attributes={"Policy": policy})
+        is_changed = policy is not None
         for arn, events in topics.items():
-            await self._topics.subscribe(arn, main, [event.name for event in events])
+            is_changed |= await self._topics.subscribe(arn, main, [event.name for event in events])
+        if is_changed:
+            self._changed[queue] = time.monotonic()
+        return is_changed
 
 
 def events_by_topic(queue: QueueSpec) -> dict[str, list[EventSpec]]:
