@@ -1,5 +1,7 @@
 """Processes that declare the same subscription differently, while AWS's reads lag."""
 
+from collections import Counter
+
 import pytest
 from msgspec.structs import replace
 
@@ -72,3 +74,46 @@ def test_a_queue_that_was_removed_is_not_subscribed_again(aws, rig, monkeypatch)
     io_thread.run(aws.broker.prune())
     found = rig.client("sns").list_subscriptions_by_topic(TopicArn=rig.topic_arn("thing.fifo"))
     assert found["Subscriptions"] == []
+
+
+def declare_as_sender(aws, *queues):
+    io_thread.run(aws.broker.declare(queues, by_sender=True))
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+def test_a_sender_adds_events_and_changes_nothing_else(aws, ordered):
+    other = replace(CHANGED, key=None, retention=60)
+    aws.declare(WATCHER)
+    declare_as_sender(aws, replace(watching(other, REMOVED), ordered=ordered, partitions=2))
+    assert delivered(aws, other, REMOVED) == 2
+    catalog = io_thread.run(aws.broker.inspector.catalog())
+    assert catalog.queues == {WATCHER.name: watching(CHANGED, REMOVED)}
+    assert catalog.events == {CHANGED.name: CHANGED, REMOVED.name: REMOVED}
+
+
+def test_a_sender_subscribes_a_queue_whose_creator_died_before_it_could(aws):
+    aws.fail("Subscribe", RuntimeError("killed"))
+    with pytest.raises(RuntimeError):
+        aws.declare(WATCHER)
+    declare_as_sender(aws, WATCHER)
+    assert delivered(aws, CHANGED) == 1
+
+
+def test_a_first_publish_reads_one_tag_however_many_subscriptions_there_are(aws):
+    queues = [replace(WATCHER, name=f"shop.watch{n}") for n in range(10)]
+    aws.declare(*queues)
+    aws.calls.clear()
+    declare_as_sender(aws, *queues)
+    assert aws.send(CHANGED, envelope(key="k", name=CHANGED.name)) == {}
+    assert Counter(call.operation for call in aws.calls) == {
+        "GetQueueUrl": 10,
+        "GetQueueAttributes": 10,
+        "GetSubscriptionAttributes": 10,
+        "CreateTopic": 2,
+        "ListSubscriptionsByTopic": 1,
+        "ListTagsForResource": 1,
+        "PublishBatch": 1,
+    }
+    aws.calls.clear()
+    aws.declare(*queues)
+    assert sum("Tags" in call.operation for call in aws.calls) == 11

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from postroad.backends.sqs import layout
 from postroad.backends.sqs.address import SQSAddress
-from postroad.backends.sqs.aws import AWSClient, map_concurrently
+from postroad.backends.sqs.aws import AWSClient
 from postroad.backends.sqs.consumer import SQSConsumer
 from postroad.backends.sqs.inspector import SQSInspector
 from postroad.backends.sqs.layout import SQSNames
@@ -41,7 +41,7 @@ class SQSBroker(Broker):
         self.inspector = SQSInspector(queues, topics, topology, self._sender, names)
 
     async def declare(self, queues: Sequence[QueueSpec], *, by_sender: bool = False) -> None:
-        await map_concurrently(self._topology.declare, queues)
+        await self._topology.declare(queues, by_sender=by_sender)
 
     async def send(self, messages: Sequence[Outgoing]) -> dict[int, Exception]:
         return await self._sender.send(messages)

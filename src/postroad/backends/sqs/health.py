@@ -4,13 +4,12 @@ from collections.abc import AsyncIterator, Iterator
 from functools import partial
 
 from postroad.backends.sqs import layout
-from postroad.backends.sqs.codec import NAME_ATTRIBUTE
 from postroad.backends.sqs.errors import ResourceMissing
 from postroad.backends.sqs.layout import SQSNames
 from postroad.backends.sqs.queues import SQSQueues
-from postroad.backends.sqs.topics import SNSTopics, filter_of
+from postroad.backends.sqs.topics import SNSTopics, subscription_fault
 from postroad.backends.sqs.topology import events_by_topic
-from postroad.core.specs import QueueSpec
+from postroad.core.specs import EventSpec, QueueSpec
 from postroad.ports.broker import Finding
 
 _RESTART_REMEDY = "Start a worker of the queue, which sets it up again."
@@ -45,33 +44,20 @@ class SQSHealthChecks:
             for finding in _check_settings(queue, name, attributes):
                 yield finding
         for topic, events in events_by_topic(queue).items():
-            if evidence := await self._subscription_fault(
-                queue, topic, {e.name for e in events}, policy
-            ):
+            if evidence := await self._subscription_fault(queue, topic, events, policy):
                 what = f"Events of {topic} do not reach the queue as they should, and are lost."
                 yield Finding(
                     "problem", "sqs-subscription", what, evidence, _RESTART_REMEDY, queue.name
                 )
 
     async def _subscription_fault(
-        self, queue: QueueSpec, topic: str, events: set[str], policy: str
+        self, queue: QueueSpec, topic: str, events: list[EventSpec], policy: str
     ) -> str:
-        """Say why the topic's events do not reach the queue, or return "" if they do."""
         main, name = self._names.main(queue), self._names.topic(topic)
-        arn = self._arns.get(name)
-        subscription = arn and await self._topics.subscription(arn, main)
-        if not arn or not subscription:
-            return f"{main} is not subscribed to {name}."
-        if f'"{arn}"' not in policy:
-            return f"The policy of {main} does not name {name}."
-        if subscription.get("RawMessageDelivery") != "true":
-            return f"The subscription of {main} does not have RawMessageDelivery."
-        filter_policy = filter_of(subscription)
-        if filter_policy and (
-            omitted := [e for e in events if e not in filter_policy.get(NAME_ATTRIBUTE, ())]
-        ):
-            return f"The subscription of {main} filters out {', '.join(sorted(omitted))}."
-        return ""
+        if not (arn := self._arns.get(name)):
+            return f"The topic {name} does not exist."
+        subscription = await self._topics.subscription(arn, main)
+        return subscription_fault(arn, main, events, subscription, policy)
 
 
 def _check_settings(queue: QueueSpec, name: str, settings: dict[str, str]) -> Iterator[Finding]:

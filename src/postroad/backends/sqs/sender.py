@@ -90,7 +90,7 @@ class SQSSender:
 
     async def _ensure_target(self, destination: QueueSpec | EventSpec) -> Target:
         if isinstance(destination, EventSpec):
-            return await self._topics.ensure(destination.topic, [destination])
+            return await self._topics.ensure(destination.topic, [destination], overwrite=False)
         await self._topology.ensure(destination)
         return destination
 

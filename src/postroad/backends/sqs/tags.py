@@ -45,6 +45,15 @@ def changed(wanted: Mapping[str, str], present: Mapping[str, str], owner: str) -
     return {key: value for key, value in wanted.items() if present.get(key) != value}
 
 
+def missing(wanted: Mapping[str, str], present: Mapping[str, str], owner: str) -> dict[str, str]:
+    """Return the wanted tags of the specs that are absent. A spec that differs is left as it is."""
+    return {
+        key: value
+        for key, value in changed(wanted, present, owner).items()
+        if f"{key.rpartition(':')[0]}:0" not in present
+    }
+
+
 def to_queue(tags: Mapping[str, str], owner: str) -> QueueSpec | None:
     """Decode a queue's spec, or return None if Postroad has never declared the queue."""
     events = tuple(to_events(tags, owner))

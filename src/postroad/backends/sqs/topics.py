@@ -28,8 +28,8 @@ class SNSTopics:
         self._aws = aws
         self._names = names
 
-    async def ensure(self, topic: str, events: Collection[EventSpec]) -> str:
-        """Create the topic if it is missing, record the events in its tags, and return its ARN."""
+    async def create(self, topic: str) -> str:
+        """Create the topic if it is missing, and return its ARN."""
         name = self._names.topic(topic)
         try:
             response = await self._aws.call(
@@ -40,9 +40,17 @@ class SNSTopics:
                 raise
             # The topic exists with other settings. Use it as it is.
             response = await self._aws.call("sns:CreateTopic", Name=name, Attributes=_FIFO)
-        arn: str = response["TopicArn"]
+        return str(response["TopicArn"])
+
+    async def ensure(self, topic: str, events: Collection[EventSpec], *, overwrite: bool) -> str:
+        """Like `create`, and record the events in the topic's tags.
+
+        An event that is recorded already is changed only with `overwrite`.
+        """
+        arn = await self.create(topic)
         wanted = {key: value for event in events for key, value in tags.of_event(event).items()}
-        if new := tags.changed(wanted, await self._tags(arn), name):
+        select = tags.changed if overwrite else tags.missing
+        if new := select(wanted, await self._tags(arn), self._names.topic(topic)):
             pairs = [{"Key": key, "Value": value} for key, value in new.items()]
             try:
                 await self._aws.call("sns:TagResource", ResourceArn=arn, Tags=pairs)
@@ -69,17 +77,27 @@ class SNSTopics:
                 found += tags.to_events(await self._tags(arn), name)
         return found
 
-    async def subscription(self, arn: str, queue: str) -> AWSDict | None:
-        """The attributes of the queue's subscription to the topic, if it has one."""
-        action = "sns:ListSubscriptionsByTopic"
-        for each in await self._aws.list_all(action, "Subscriptions", TopicArn=arn):
-            if each["Endpoint"] == queue_arn(arn, queue):
-                subscription_arn = each["SubscriptionArn"]
-                found = await self._aws.call(
-                    "sns:GetSubscriptionAttributes", SubscriptionArn=subscription_arn
-                )
-                return {**found["Attributes"], "SubscriptionArn": subscription_arn}
-        return None
+    async def subscribers(self, arn: str) -> dict[str, str]:
+        """Return the ARNs of the topic's subscriptions, by the ARN of each one's queue."""
+        found = await self._aws.list_all(
+            "sns:ListSubscriptionsByTopic", "Subscriptions", TopicArn=arn
+        )
+        return {each["Endpoint"]: each["SubscriptionArn"] for each in found}
+
+    async def subscription(
+        self, arn: str, queue: str, subscribers: dict[str, str] | None = None
+    ) -> AWSDict | None:
+        """The attributes of the queue's subscription to the topic, if it has one.
+
+        Passing the topic's `subscribers` saves a request.
+        """
+        subscribers = await self.subscribers(arn) if subscribers is None else subscribers
+        if not (subscription_arn := subscribers.get(queue_arn(arn, queue))):
+            return None
+        found = await self._aws.call(
+            "sns:GetSubscriptionAttributes", SubscriptionArn=subscription_arn
+        )
+        return {**found["Attributes"], "SubscriptionArn": subscription_arn}
 
     async def subscribe(self, arn: str, queue: str, events: Collection[str]) -> bool:
         """Add these events to the queue's subscription. Return whether anything was changed."""
@@ -100,7 +118,7 @@ class SNSTopics:
             else:
                 return True
         # The caller's events come from tags, which can be out of date. So the filter only grows.
-        names = filter_of(current).get(NAME_ATTRIBUTE, ())
+        names = _filter_of(current).get(NAME_ATTRIBUTE, ())
         wanted = _subscription_attributes({*events, *(n for n in names if isinstance(n, str))})
         changes = {
             name: value
@@ -132,13 +150,31 @@ class SNSTopics:
         return {tag["Key"]: tag["Value"] for tag in response.get("Tags", ())}
 
 
+def subscription_fault(
+    arn: str, queue: str, events: Collection[EventSpec], subscription: AWSDict | None, policy: str
+) -> str:
+    """Say why these events of the topic do not reach the queue, or return "" if they do."""
+    topic = arn.rpartition(":")[2]
+    if not subscription:
+        return f"{queue} is not subscribed to {topic}."
+    if f'"{arn}"' not in policy:
+        return f"The policy of {queue} does not name {topic}."
+    if subscription.get("RawMessageDelivery") != "true":
+        return f"The subscription of {queue} does not have RawMessageDelivery."
+    filter_policy = _filter_of(subscription)
+    omitted = [e.name for e in events if e.name not in filter_policy.get(NAME_ATTRIBUTE, ())]
+    if filter_policy and omitted:
+        return f"The subscription of {queue} filters out {', '.join(sorted(omitted))}."
+    return ""
+
+
 def _subscription_attributes(events: Collection[str]) -> dict[str, str]:
     # An event without a name comes from another producer. Every subscriber gets it.
     filter_policy = json.dumps({NAME_ATTRIBUTE: [*sorted(events), {"exists": False}]})
     return {"RawMessageDelivery": "true", "FilterPolicy": filter_policy}
 
 
-def filter_of(subscription: AWSDict) -> AWSDict:
+def _filter_of(subscription: AWSDict) -> AWSDict:
     """The subscription's filter policy. An empty one lets every event through."""
     return dict(json.loads(subscription.get("FilterPolicy") or "{}"))
 

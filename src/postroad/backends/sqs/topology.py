@@ -1,7 +1,7 @@
 """Creating, finding and deleting the queues, topics and subscriptions behind a spec."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -12,7 +12,7 @@ from postroad.backends.sqs.aws import map_concurrently
 from postroad.backends.sqs.errors import RequestRefused, ResourceMissing
 from postroad.backends.sqs.layout import SQSNames
 from postroad.backends.sqs.queues import SQSQueues
-from postroad.backends.sqs.topics import SNSTopics, policy_allowing
+from postroad.backends.sqs.topics import SNSTopics, policy_allowing, subscription_fault
 from postroad.core.errors import ConfigError
 from postroad.core.specs import Catalog, EventSpec, QueueSpec
 
@@ -45,29 +45,18 @@ class SQSTopology:
         if await self._queues.exists(main):
             await self._read_spec(main)  # This refuses a queue of a newer format.
         else:
-            await self.declare(queue)
+            await self._declare([queue], overwrite=False)
 
-    async def declare(self, queue: QueueSpec) -> None:
-        if queue.start is not None:
-            raise ConfigError(
-                f"{queue.name} has start=, which needs an event log, and SQS keeps none. Do without"
-                " it, or use another broker."
-            )
-        main = self._names.main(queue)
-        with suppress(ResourceMissing):
-            # Refuse a queue of a newer format before anything is changed.
-            await self._read_spec(main)
-        topics = await self._ensure_topics(queue)
-        await self._create(queue, topics)
-        current = await self._queues.tags(main)
-        if new := tags.changed(tags.of_queue(queue), current, main):
-            await self._queues.call("TagQueue", main, Tags=new)
-        stored = tags.to_queue(current | new, main) or queue
-        if stored.events:
-            if set(stored.events) != set(queue.events):
-                topics = await self._ensure_topics(stored)
-            if await self._subscribe(stored, topics):
-                await self._recheck(stored)
+    async def declare(self, queues: Sequence[QueueSpec], *, by_sender: bool) -> None:
+        for queue in queues:
+            if queue.start is not None:
+                raise ConfigError(
+                    f"{queue.name} has start=, which needs an event log, and SQS keeps none. Do"
+                    " without it, or use another broker."
+                )
+        if by_sender:
+            queues = await self._incomplete(await map_concurrently(self._as_it_exists, queues))
+        await self._declare(queues, overwrite=not by_sender)
 
     async def recheck_changes(self) -> None:
         """Check each changed subscription once more, when AWS's reads have caught up."""
@@ -103,10 +92,70 @@ class SQSTopology:
         """Read a queue's spec from its tags. Raises `ConfigError` if their format is too new."""
         return tags.to_queue(await self._queues.tags(main), main)
 
-    async def _ensure_topics(self, queue: QueueSpec) -> dict[str, list[EventSpec]]:
-        """Create the queue's topics if they are missing. Return its events by topic ARN."""
-        topics = events_by_topic(queue).items()
-        return {await self._topics.ensure(topic, events): events for topic, events in topics}
+    async def _read_tags(self, queue: QueueSpec) -> dict[str, str] | None:
+        """Return None if the queue is missing. Raises `ConfigError` if its format is too new."""
+        main = self._names.main(queue)
+        try:
+            found = await self._queues.tags(main)
+        except ResourceMissing:
+            return None
+        tags.to_queue(found, main)
+        return found
+
+    async def _as_it_exists(self, queue: QueueSpec) -> QueueSpec:
+        """Give a subscription the key order of its existing queue, whatever the sender declares."""
+        if not queue.events or await self._queues.exists(self._names.main(queue)):
+            return queue
+        other = replace(queue, ordered=not queue.ordered)
+        return other if await self._queues.exists(self._names.main(other)) else queue
+
+    async def _incomplete(self, queues: Sequence[QueueSpec]) -> list[QueueSpec]:
+        """Leave out the subscriptions that all their events reach already.
+
+        Every process does this at its first publish. It reads no tags, because AWS allows an
+        account only a few tag requests a second.
+        """
+        arns = {topic: await self._topics.create(topic) for topic in events_by_topic(*queues)}
+        subscribers = {arn: await self._topics.subscribers(arn) for arn in arns.values()}
+
+        async def is_complete(queue: QueueSpec) -> bool:
+            main = self._names.main(queue)
+            try:
+                policy = (await self._queues.attributes(main, "Policy")).get("Policy", "")
+            except ResourceMissing:
+                return False
+            for topic, events in events_by_topic(queue).items():
+                arn = arns[topic]
+                subscription = await self._topics.subscription(arn, main, subscribers[arn])
+                if subscription_fault(arn, main, events, subscription, policy):
+                    return False
+            return bool(queue.events)
+
+        complete = await map_concurrently(is_complete, queues)
+        return [queue for queue, is_so in zip(queues, complete, strict=True) if not is_so]
+
+    async def _declare(self, queues: Sequence[QueueSpec], *, overwrite: bool) -> None:
+        """Create and subscribe the queues. Specs that are stored change only with `overwrite`."""
+        # The tags are read first, to refuse a queue of a newer format before anything is changed.
+        found = dict(zip(queues, await map_concurrently(self._read_tags, queues), strict=True))
+        arns = {
+            topic: await self._topics.ensure(topic, events, overwrite=overwrite)
+            for topic, events in events_by_topic(*queues).items()
+        }
+
+        async def declare_one(queue: QueueSpec) -> None:
+            main = self._names.main(queue)
+            await self._create(queue, [arns[topic] for topic in events_by_topic(queue)])
+            # Another process may have created the queue first, with other tags.
+            current = found[queue] or await self._queues.tags(main)
+            select = tags.changed if overwrite else tags.missing
+            if new := select(tags.of_queue(queue), current, main):
+                await self._queues.call("TagQueue", main, Tags=new)
+            stored = tags.to_queue(current | new, main) or queue
+            if stored.events and await self._subscribe(stored, arns):
+                await self._recheck(stored)
+
+        await map_concurrently(declare_one, queues)
 
     async def _create(self, queue: QueueSpec, topic_arns: Collection[str]) -> None:
         main = self._names.main(queue)
@@ -146,11 +195,15 @@ class SQSTopology:
         """
         stored = merged(queue, await self._read_spec(self._names.main(queue)) or queue)
         if always or len(stored.events) > len(queue.events):
-            await self._subscribe(stored, await self._ensure_topics(stored))
+            await self._subscribe(stored, {})
 
-    async def _subscribe(self, queue: QueueSpec, topics: dict[str, list[EventSpec]]) -> bool:
-        """Let the topics send these events to the queue. Return whether anything was changed."""
+    async def _subscribe(self, queue: QueueSpec, known_arns: dict[str, str]) -> bool:
+        """Let the queue's topics send it its events. Return whether anything was changed."""
         main = self._names.main(queue)
+        topics = {
+            known_arns.get(topic) or await self._topics.create(topic): events
+            for topic, events in events_by_topic(queue).items()
+        }
         current = (await self._queues.attributes(main, "Policy")).get("Policy")
         if policy := policy_allowing(topics, main, current):
             await self._queues.call("SetQueueAttributes", main, Attributes={"Policy": policy})
@@ -162,8 +215,8 @@ class SQSTopology:
         return is_changed
 
 
-def events_by_topic(queue: QueueSpec) -> dict[str, list[EventSpec]]:
+def events_by_topic(*queues: QueueSpec) -> dict[str, list[EventSpec]]:
     grouped: dict[str, list[EventSpec]] = {}
-    for event in queue.events:
+    for event in dict.fromkeys(event for queue in queues for event in queue.events):
         grouped.setdefault(event.topic, []).append(event)
     return grouped
