@@ -188,6 +188,24 @@ def test_health_checks_name_each_setting_that_weakens_a_guarantee(aws, rig):
     ]
 
 
+@pytest.mark.parametrize(
+    ("key", "finding"),
+    [
+        ("alias/aws/sqs", ("sqs-encryption", "problem")),
+        ("arn:aws:kms:eu-west-1:123456789012:alias/aws/sqs", ("sqs-encryption", "problem")),
+        ("alias/ours", ("unchecked-settings", "note")),
+    ],
+)
+def test_health_checks_name_a_key_that_keeps_events_out(aws, rig, key, finding):
+    aws.declare(PLAIN, WATCHER)
+    for name in ("shop-work", "shop-watch--dead"):  # SNS sends nothing to these.
+        change(rig, name, KmsMasterKeyId=key)
+    assert findings(aws) == []
+    policy = settings_of(rig, "shop-watch.fifo")["Policy"]  # moto drops one that is not repeated.
+    change(rig, "shop-watch.fifo", KmsMasterKeyId=key, Policy=policy)
+    assert findings(aws) == [finding]
+
+
 def test_health_checks_warn_before_the_in_flight_limit(aws):
     def crowd(request, forward):
         crowded = {"ApproximateNumberOfMessagesNotVisible": "110000"}

@@ -29,7 +29,7 @@ class SQSHealthChecks:
         self._arns = arns
 
     async def check(self, queue: QueueSpec) -> AsyncIterator[Finding]:
-        policy = ""
+        policy = key = ""
         for name in self._names.all_queues(queue):
             try:
                 attributes = await self._queues.attributes(name, "All")
@@ -40,9 +40,12 @@ class SQSHealthChecks:
                     "problem", "sqs-missing-queue", what, evidence, _RESTART_REMEDY, queue.name
                 )
                 continue
-            policy = attributes.get("Policy", "")
+            # The main queue comes last, so these end up as its own.
+            policy, key = attributes.get("Policy", ""), attributes.get("KmsMasterKeyId", "")
             for finding in _check_settings(queue, name, attributes):
                 yield finding
+        if queue.events and key:
+            yield _encryption_finding(queue, self._names.main(queue), key)
         for topic, events in events_by_topic(queue).items():
             if evidence := await self._subscription_fault(queue, topic, events, policy):
                 what = f"Events of {topic} do not reach the queue as they should, and are lost."
@@ -58,6 +61,20 @@ class SQSHealthChecks:
             return f"The topic {name} does not exist."
         subscription = await self._topics.subscription(arn, main)
         return subscription_fault(arn, main, events, subscription, policy)
+
+
+def _encryption_finding(queue: QueueSpec, name: str, key: str) -> Finding:
+    """SNS discards an event that it may not encrypt, and the publisher is not told."""
+    evidence = f"{name} is encrypted with the KMS key {key}."
+    remedy = (
+        "Use SQS's own encryption (SqsManagedSseEnabled), or a key of yours whose policy allows"
+        " sns.amazonaws.com kms:GenerateDataKey and kms:Decrypt."
+    )
+    if key.endswith("alias/aws/sqs"):
+        what = "SNS may not use the queue's key, so every event for the queue is lost."
+        return Finding("problem", "sqs-encryption", what, evidence, remedy, queue.name)
+    what = "Postroad cannot tell whether SNS may use the queue's key. If not, its events are lost."
+    return Finding("note", "unchecked-settings", what, evidence, remedy, queue.name)
 
 
 def _check_settings(queue: QueueSpec, name: str, settings: dict[str, str]) -> Iterator[Finding]:
