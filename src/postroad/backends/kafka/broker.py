@@ -36,7 +36,7 @@ class KafkaBroker(Broker):
         self.inspector = KafkaInspector(cluster, catalog, self._topology, self._router)
 
     async def declare(self, queues: Sequence[QueueSpec], *, by_sender: bool = False) -> None:
-        await self._topology.declare(queues)
+        await self._topology.declare(queues, by_sender=by_sender)
 
     async def send(self, messages: Sequence[Outgoing]) -> dict[int, Exception]:
         return await self._router.send(

@@ -24,12 +24,16 @@ class KafkaTopology:
         self._lock = asyncio.Lock()
         self._prepared: set[Destination] = set()
 
-    async def declare(self, queues: Sequence[QueueSpec]) -> None:
+    async def declare(self, queues: Sequence[QueueSpec], *, by_sender: bool) -> None:
         async with self._lock:
             await self._open_catalog()
+            if by_sender:
+                queues = [self._known_queue(queue) for queue in queues]
             entries = []
             for event in dict.fromkeys(event for queue in queues for event in queue.events):
-                entries += await self._ensure_event(event)
+                entries += await self._ensure_event(
+                    self._known_event(event) if by_sender else event
+                )
             for queue in queues:
                 entries += await self._ensure_queue(queue)
             await self._catalog.record(entries)
@@ -41,9 +45,7 @@ class KafkaTopology:
         async with self._lock:
             await self._open_catalog()
             if isinstance(destination, EventSpec):
-                known = self._catalog.events.get(destination.name)
-                is_same = known is not None and known.topic == destination.topic
-                entries = await self._ensure_event(known if known and is_same else destination)
+                entries = await self._ensure_event(self._known_event(destination))
             else:
                 queue = self._catalog.state(destination.name).spec or destination
                 entries = await self._ensure_queue(queue)
@@ -66,6 +68,19 @@ class KafkaTopology:
             await self._catalog.record([entry])
             await self._cluster.delete_group(self._layout.group(queue.name))
             self.forget_prepared()
+
+    def _known_event(self, event: EventSpec) -> EventSpec:
+        """The catalog's spec of the event, if it has one for the same topic."""
+        known = self._catalog.events.get(event.name)
+        return known if known and known.topic == event.topic else event
+
+    def _known_queue(self, queue: QueueSpec) -> QueueSpec:
+        """The catalog's spec of the queue, with the events that only `queue` has."""
+        known = self._catalog.state(queue.name).spec
+        # A change of topic is passed on as it is, to be refused.
+        if known is None or self._layout.topics(known).lead != self._layout.topics(queue).lead:
+            return queue
+        return merged(queue, known)
 
     async def _open_catalog(self) -> None:
         await self._ensure_topic(self._layout.catalog)
