@@ -1,5 +1,6 @@
 """Sending, with the AWS errors and limits that moto does not simulate."""
 
+import base64
 import time
 from itertools import count
 
@@ -158,3 +159,18 @@ def test_a_sender_recreates_a_deleted_queue(site, rig):
     site.deploy(send_timeout=90)  # SQS reserves a deleted name for a minute.
     site.work.enqueue(2)
     assert site.stats().ready == 1
+
+
+def test_the_postroad_attribute_is_read_as_json_or_as_base_64(aws, rig):
+    sent = envelope(key="k")
+    aws.send(PLAIN, sent)
+    (entry,) = aws.entries("SendMessageBatch")
+    attributes = entry["MessageAttributes"]
+    meta = attributes["postroad"]
+    meta["StringValue"] = base64.b64encode(meta["StringValue"].encode()).decode()
+    rig.client("sqs").send_message(
+        QueueUrl=rig.queue_url("shop-work"),
+        MessageBody=entry["MessageBody"],
+        MessageAttributes=attributes,
+    )
+    assert [delivery.envelope for delivery in aws.consumer(PLAIN).take(2)] == [sent, sent]

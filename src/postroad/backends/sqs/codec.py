@@ -185,8 +185,10 @@ def _escape(character: re.Match[str]) -> str:
 
 
 def _decode_meta(text: str, message_id: str) -> _PostroadAttribute | None:
-    """Return None if Postroad did not write the attribute."""
+    """Read the attribute as JSON or as base 64. Return None if Postroad did not write it."""
     try:
+        if not text.lstrip().startswith("{"):
+            text = base64.b64decode(text, validate=True).decode()
         version = msgspec.json.decode(text, type=Versioned).version
         meta = (
             msgspec.json.decode(text, type=_PostroadAttribute)
