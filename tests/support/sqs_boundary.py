@@ -38,6 +38,8 @@ def check_entry(entry):
     texts = [entry.get("MessageBody") or entry["Message"]]
     texts += [text for name, value in attributes.items() for text in (name, *value.values())]
     assert all(map(_TEXT.fullmatch, texts))
+    if "Message" in entry:  # SNS's filters are reported to drop an event with such an attribute.
+        assert not any(re.search(r'["\\]', text) for text in texts[1:])
     assert len(attributes) <= 10
     assert 0 <= entry.get("DelaySeconds", 0) <= 900
     for token in ("MessageGroupId", "MessageDeduplicationId"):

@@ -1,5 +1,6 @@
 """Working with other clients, with blobs on S3, and with AWS's own configuration."""
 
+import base64
 import json
 import time
 
@@ -67,7 +68,7 @@ def test_another_consumer_sees_plain_json_and_versioned_attributes(site, rig):
         WaitTimeSeconds=20,
     )["Messages"]
     attributes = {name: v["StringValue"] for name, v in message["MessageAttributes"].items()}
-    meta = json.loads(attributes["postroad"])
+    meta = json.loads(base64.b64decode(attributes["postroad"]))
     assert json.loads(message["Body"]) == {"n": 1, "key": "k", "script": []}
     assert message["Attributes"]["MessageGroupId"] == "k"
     assert attributes["postroad-name"] == "thing.changed"

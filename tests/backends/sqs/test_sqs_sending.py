@@ -174,3 +174,12 @@ def test_the_postroad_attribute_is_read_as_json_or_as_base_64(aws, rig):
         MessageAttributes=attributes,
     )
     assert [delivery.envelope for delivery in aws.consumer(PLAIN).take(2)] == [sent, sent]
+
+
+def test_an_event_has_no_attribute_that_a_filter_would_drop_it_for(aws):
+    """The `aws` fixture checks the attributes."""
+    sent = envelope(key='"é"', name=CHANGED.name)
+    sent.headers = {"traceparent": "00-ab-cd-01", "tracestate": 'a="b\\"'}
+    aws.declare(WATCHER)
+    assert aws.send(CHANGED, sent) == {}
+    assert [delivery.envelope for delivery in aws.consumer(WATCHER).take()] == [sent]

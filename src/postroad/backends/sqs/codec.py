@@ -24,6 +24,8 @@ _TRACE_HEADERS = ("traceparent", "tracestate")
 """These headers have their own attributes too, because tracing libraries look for them there."""
 _MAX_FOREIGN_HEADER_BYTES = 16_000
 _ILLEGAL_CHARACTERS = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+_FILTER_SAFE = re.compile(r"[ !#-\[\]-~]+")
+"""Printable ASCII without quotation marks and backslashes. `for_topic` says why."""
 _GROUP_ID = re.compile("[!-~]{1,128}")
 
 
@@ -93,6 +95,21 @@ def to_entry(envelope: Envelope, state: DeliveryState = INITIAL_STATE) -> AWSDic
     return entry
 
 
+def for_topic(entry: AWSDict) -> AWSDict:
+    """Turn an entry for SendMessageBatch into one for PublishBatch.
+
+    SNS's filters drop a message if any of its String attributes has a quotation mark in it, so the
+    JSON is encoded in base 64. A Binary attribute would pass too, but moto cannot deliver one.
+    """
+    entry = dict(entry)
+    attributes = entry["MessageAttributes"]
+    meta = attributes[_META_ATTRIBUTE]
+    encoded = base64.b64encode(meta["StringValue"].encode()).decode()
+    entry["MessageAttributes"] = attributes | {_META_ATTRIBUTE: meta | {"StringValue": encoded}}
+    entry["Message"] = entry.pop("MessageBody")
+    return entry
+
+
 def check_size(envelope: Envelope, entry: AWSDict) -> None:
     """Refuse a new message that leaves no room for what a retry or a dead letter adds."""
     size, limit = size_of(entry), layout.MAX_BODY_BYTES + 16 * 2**10
@@ -145,7 +162,7 @@ def _build_entry(envelope: Envelope, state: DeliveryState, text: str | None) -> 
     attributes = {
         name: headers.pop(name)
         for name in _TRACE_HEADERS
-        if headers.get(name) and headers[name].isprintable()
+        if _FILTER_SAFE.fullmatch(headers.get(name, ""))
     }
     if envelope.name:
         attributes[NAME_ATTRIBUTE] = envelope.name

@@ -97,9 +97,7 @@ class SQSSender:
     async def _send_entries(self, target: Target, entries: list[AWSDict]) -> list[Exception | None]:
         if isinstance(target, QueueSpec):
             return await self._queues.send(self._names.main(target), entries)
-        for entry in entries:
-            entry["Message"] = entry.pop("MessageBody")
-        return await self._topics.publish(target, entries)
+        return await self._topics.publish(target, [codec.for_topic(entry) for entry in entries])
 
 
 def standard_entry(envelope: Envelope, state: DeliveryState, delay: float) -> AWSDict:
