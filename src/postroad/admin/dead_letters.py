@@ -3,12 +3,16 @@
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import aclosing
 from datetime import UTC, datetime
+from functools import partial
 
 import msgspec
 
+from postroad.admin.blobs import release_blobs
 from postroad.admin.queues import Progress, no_progress
 from postroad.admin.send_json import MessageBuilder, object_fields
+from postroad.client.blobs import Blobs
 from postroad.client.connections import BrokerConnection, Connections
+from postroad.core.blob_refs import addresses_in
 from postroad.core.envelope import DeadLetter
 from postroad.core.errors import InvalidPayload
 from postroad.core.specs import Catalog, QueueSpec
@@ -93,16 +97,32 @@ async def redrive_edited(
             message.envelope.headers = letter.envelope.headers
         for error in (await broker.send(messages)).values():
             raise error
-        return await broker.inspector.discard(queue, letters)
+        return await _discard(connections.connection, connections.blobs, queue, letters)
 
     return await _apply(connections.connection, queue, selection, resend, no_progress)
 
 
 async def discard(
-    connection: BrokerConnection, queue: QueueSpec, selection: Selection, progress: Progress
+    connection: BrokerConnection,
+    queue: QueueSpec,
+    selection: Selection,
+    progress: Progress,
+    blobs: Blobs | None = None,
 ) -> int:
     """Delete the selected letters, and return their number."""
-    return await _apply(connection, queue, selection, connection.broker.inspector.discard, progress)
+    return await _apply(
+        connection, queue, selection, partial(_discard, connection, blobs), progress
+    )
+
+
+async def _discard(
+    connection: BrokerConnection, blobs: Blobs | None, queue: QueueSpec, letters: list[DeadLetter]
+) -> int:
+    count = await connection.broker.inspector.discard(queue, letters)
+    # If some were gone already, somebody may have redriven them, and they still need their blobs.
+    if count == len(letters):
+        await release_blobs(blobs, queue, addresses_in(letters))
+    return count
 
 
 async def _apply(

@@ -4,6 +4,8 @@ from collections.abc import Callable, Container, Sequence
 
 from msgspec.structs import astuple
 
+from postroad.admin.blobs import release_blobs, unhandled_blobs
+from postroad.client.blobs import Blobs
 from postroad.client.connections import BrokerConnection, Connections
 from postroad.core.errors import ConfigError, did_you_mean
 from postroad.core.specs import QueueSpec
@@ -63,10 +65,15 @@ async def remove_queue(connections: Connections, queue: QueueSpec) -> None:
             await connections.store.mark(kind, queue.name, None)
 
 
-async def purge_queue(connection: BrokerConnection, queue: QueueSpec, progress: Progress) -> int:
+async def purge_queue(
+    connection: BrokerConnection, queue: QueueSpec, progress: Progress, blobs: Blobs | None = None
+) -> int:
     """Delete the messages that wait in a queue, and return their number."""
+    # The blobs are listed first, because a message that is sent later may outlive the purge.
+    addresses = await unhandled_blobs(blobs, queue)
     total = 0
     async for count in connection.broker.inspector.purge(queue):
         total += count
         progress(count)
+    await release_blobs(blobs, queue, addresses)
     return total

@@ -118,7 +118,8 @@ def purge(
     queue: Queue, which: Filter, yes: Yes = False, *, urls: URLs, as_json: AsJson = False
 ) -> None:
     """Delete dead letters."""
-    selection, connection = which.selection(), Connections(urls).connection
+    selection, connections = which.selection(), Connections(urls)
+    connection, blobs = connections.connection, connections.blobs
     spec, stats = find_with_stats(connection, queue)
     if not yes and (
         found := io_thread.run(dead_letters.visit(connection, spec, selection, lambda _: None))
@@ -128,7 +129,9 @@ def purge(
     with progress("Deleting", stats.dead) as advance:
         # If nothing matched, nobody was asked, so a letter that has arrived since must stay.
         count = (
-            io_thread.run(dead_letters.discard(connection, spec, selection, advance)) if yes else 0
+            io_thread.run(dead_letters.discard(connection, spec, selection, advance, blobs))
+            if yes
+            else 0
         )
     print_count(as_json, queue, count, f"Deleted {counted(count, 'dead letter')} of {queue}.")
     _fail_on_unknown_ids(selection, queue)

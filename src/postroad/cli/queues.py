@@ -147,12 +147,13 @@ def replay(
 
 def purge(queue: Queue, yes: Yes = False, *, urls: URLs, as_json: AsJson = False) -> None:
     """Delete the messages that wait in a queue."""
-    connection = Connections(urls).connection
+    connections = Connections(urls)
+    connection = connections.connection
     spec, stats = find_with_stats(connection, queue)
     waiting = (stats.ready or 0) + (stats.delayed or 0)
     confirm(f"Delete the {counted(waiting, 'message')} waiting in {queue}?", yes)
     with progress("Deleting", waiting) as advance:
-        count = io_thread.run(purge_queue(connection, spec, advance))
+        count = io_thread.run(purge_queue(connection, spec, advance, connections.blobs))
     print_count(as_json, queue, count, f"Deleted {counted(count, 'message')} from {queue}.")
 
 

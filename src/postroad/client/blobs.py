@@ -2,6 +2,7 @@
 
 Each blob has a folder, `postroad-1/<queue or event>/<name>/<stored at>-<keep until>-<id>/`. In it
 are the file `body`, and an empty file `<handled at>-<queue>` for each queue that has handled it.
+An empty file `released-<at>-<queue>` says that an operator deleted the message from that queue.
 """
 
 import hashlib
@@ -20,7 +21,7 @@ import msgspec
 from postroad.core.blob_refs import Reference, decode_fields, digest, read_reference
 from postroad.core.envelope import Outgoing, new_id
 from postroad.core.errors import ConfigError, InvalidMessage, Unavailable
-from postroad.core.specs import EventSpec
+from postroad.core.specs import EventSpec, QueueSpec
 from postroad.core.text import brief, summarise
 
 OFFLOAD_OVER = 256 * 2**10
@@ -28,6 +29,7 @@ OFFLOAD_OVER = 256 * 2**10
 MAX_BLOB_BYTES = 2**30
 
 _FOLDER = "postroad-1"
+_RELEASED = "released-"
 _ADDRESS = re.compile(r"(queue|event)/([\w-]+(?:\.[\w-]+)*)/([0-9]+)-([0-9]+)-[0-9a-f]{32}")
 
 
@@ -41,6 +43,13 @@ class Blob:
     stored_at: float
     keep_until: float
     handled_at: dict[str, float] = field(default_factory=dict)
+    released_at: dict[str, float] = field(default_factory=dict)
+
+    def is_for(self, queue: QueueSpec) -> bool:
+        """Whether the blob's message goes to this queue."""
+        if self.is_event:
+            return any(event.name == self.destination for event in queue.events)
+        return queue.name == self.destination
 
 
 class Blobs:
@@ -85,13 +94,21 @@ class Blobs:
             f"{_checked(read_reference(reference_body).address)}/{time.time():.0f}-{queue}", b""
         )
 
+    def mark_released(self, address: str, queue: str) -> None:
+        """Record that the blob's message was deleted from this queue without being handled."""
+        self._write(f"{_checked(address)}/{_RELEASED}{time.time():.0f}-{queue}", b"")
+
     def forget_handled(self, reference_body: bytes, queue: str) -> None:
         """Undo `mark_handled`, because the queue is about to get this message again."""
+        with suppress(InvalidMessage):
+            self.unmark(read_reference(reference_body).address, queue)
+
+    def unmark(self, address: str, queue: str) -> None:
+        """Delete every record that this queue has handled or released the blob."""
         files, root = self._root
-        with suppress(InvalidMessage, FileNotFoundError):
-            folder = f"{root}/{_checked(read_reference(reference_body).address)}"
-            for path in files.ls(folder, detail=False):
-                if path.rpartition("/")[2].partition("-")[2] == queue:
+        with suppress(FileNotFoundError):
+            for path in files.ls(f"{root}/{_checked(address)}", detail=False):
+                if path.rpartition("/")[2].removeprefix(_RELEASED).partition("-")[2] == queue:
                     files.rm_file(path)
 
     def list(self) -> Iterator[Blob]:
@@ -103,9 +120,10 @@ class Blobs:
             if parts := _ADDRESS.fullmatch(address):
                 new = Blob(address, parts[1] == "event", parts[2], int(parts[3]), int(parts[4]))
                 blob = found.setdefault(address, new)
-                at, _, queue = filename.partition("-")
+                marks = blob.released_at if filename.startswith(_RELEASED) else blob.handled_at
+                at, _, queue = filename.removeprefix(_RELEASED).partition("-")
                 if at.isdecimal():
-                    blob.handled_at[queue] = max(int(at), blob.handled_at.get(queue, 0))
+                    marks[queue] = max(int(at), marks.get(queue, 0))
         yield from found.values()
 
     def delete(self, blob: Blob) -> None:

@@ -1,11 +1,13 @@
 """Blob references, and the digests of fields by which `once` recognises duplicates."""
 
 import hashlib
+from collections.abc import Iterable
+from contextlib import suppress
 
 import msgspec
 from msgspec import Struct
 
-from postroad.core.envelope import MAX_LABEL_BYTES
+from postroad.core.envelope import MAX_LABEL_BYTES, DeadLetter
 from postroad.core.errors import InvalidMessage
 
 PREFIX = b'{"$postroad_blob":'
@@ -29,6 +31,16 @@ def read_reference(body: bytes) -> Reference:
         return msgspec.json.decode(body, type=Reference)
     except (ValueError, RecursionError) as error:
         raise InvalidMessage(f"The body is not a valid blob reference: {error}") from None
+
+
+def addresses_in(letters: Iterable[DeadLetter]) -> set[str]:
+    """The addresses of the blobs that these dead letters refer to."""
+    addresses = set()
+    for letter in letters:
+        if letter.envelope.body.startswith(PREFIX):
+            with suppress(InvalidMessage):
+                addresses.add(read_reference(letter.envelope.body).address)
+    return addresses
 
 
 def digest(field: msgspec.Raw) -> str | None:

@@ -62,8 +62,9 @@ async def redrive_edited(context: RequestContext) -> Response:
 
 async def delete(context: RequestContext) -> Response:
     spec = await context.queue()
+    connections = context.state.connections
     work = dead_letters.discard(
-        context.state.connections.connection, spec, _selection(context), queues.no_progress
+        connections.connection, spec, _selection(context), queues.no_progress, connections.blobs
     )
     return _redirect_after(context, spec, "Deleted", await _run_action(context, spec, work))
 

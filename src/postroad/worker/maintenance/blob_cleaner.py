@@ -2,14 +2,13 @@
 
 import asyncio
 import time
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 
 from postroad.client.blobs import Blob, Blobs
 from postroad.client.connections import Connections
-from postroad.core.blob_refs import PREFIX, read_reference
-from postroad.core.errors import InvalidMessage
+from postroad.core.blob_refs import addresses_in
 from postroad.core.rng import rng
-from postroad.core.specs import Catalog, QueueSpec
+from postroad.core.specs import QueueSpec
 from postroad.ports.broker import Inspector
 from postroad.runtime.threads import run_blocking
 from postroad.worker.maintenance.task import MaintenanceTask
@@ -18,6 +17,9 @@ _KEEP_AFTER_HANDLING = 3_600.0
 """A duplicate of a message that has been handled may still be on its way."""
 _KEEP_UNHANDLED = 86_400.0
 """A blob that no queue has handled may belong to a transaction that is still open."""
+_KEEP_AFTER_RELEASE = 14 * 86_400.0
+"""A deleted message may have a copy, such as one that a worker held during the purge, or one that
+was sent from an export of the dead letters. The copy gets this long to finish."""
 
 
 class BlobCleaner(MaintenanceTask):
@@ -48,51 +50,72 @@ class BlobCleaner(MaintenanceTask):
         outbox = self._connections.outbox
         relayed = outbox is None or not await outbox.has_entries(self._connections.backend)
         catalog = await self._inspector.catalog()
-        queues_of = {blob.address: _queues_of(blob, catalog) for blob in blobs}
+        known = catalog.queues.values()
+        queues_of = {blob.address: list(filter(blob.is_for, known)) for blob in blobs}
+        released = {
+            q for blob in blobs for q in queues_of[blob.address] if q.name in blob.released_at
+        }
+        stalled = {queue for queue in released if await _is_stalled(self._inspector, queue, now)}
         pending = {
-            blob.address: {q for q in queues_of[blob.address] if not _is_finished(blob, q, now)}
+            blob.address: {
+                q for q in queues_of[blob.address] if not _is_finished(blob, q, now, stalled)
+            }
             for blob in blobs
         }
         # A message that a queue has not finished is known to be gone only if the queue is empty.
         # Then it was purged, rolled back, or sent before the queue existed.
-        blobs = [
+        candidates = [
             blob
             for blob in blobs
-            if (blob.handled_at and not pending[blob.address])
+            if ((blob.handled_at or blob.released_at) and not pending[blob.address])
             or (relayed and now > blob.stored_at + _KEEP_UNHANDLED)
         ]
         # Queues are checked before and after their dead letters, since messages move between them.
-        empty = await self._empty({queue for blob in blobs for queue in pending[blob.address]})
-        blobs = [blob for blob in blobs if pending[blob.address] <= empty]
+        empty = await self._empty({q for blob in candidates for q in pending[blob.address]})
+        candidates = [blob for blob in candidates if pending[blob.address] <= empty]
         await asyncio.sleep(count_lag if empty else 0)
-        queues = {queue for blob in blobs for queue in queues_of[blob.address]}
+        queues = released | {queue for blob in candidates for queue in queues_of[blob.address]}
         dead = {queue: await _dead_blobs(self._inspector, queue) for queue in queues}
+        await self._withdraw_releases(blobs, dead)
         await asyncio.sleep(count_lag if empty else 0)
         empty = await self._empty(empty)
-        for blob in blobs:
+        for blob in candidates:
             found = (dead[queue] for queue in queues_of[blob.address])
             may_be_dead = any(each is None or blob.address in each for each in found)
             if pending[blob.address] <= empty and not may_be_dead:
                 await run_blocking(self._blobs.delete, blob)
 
+    async def _withdraw_releases(
+        self, blobs: list[Blob], dead: dict[QueueSpec, set[str] | None]
+    ) -> None:
+        """A released blob that a dead letter refers to is needed again if that is redriven."""
+        for queue, addresses in dead.items():
+            for blob in blobs:
+                if queue.name in blob.released_at and blob.address in (addresses or ()):
+                    await run_blocking(self._blobs.unmark, blob.address, queue.name)
+
     async def _empty(self, queues: set[QueueSpec]) -> set[QueueSpec]:
         return {queue for queue in queues if await _is_empty(self._inspector, queue)}
 
 
-def _is_finished(blob: Blob, queue: QueueSpec, now: float) -> bool:
-    return now > blob.handled_at.get(queue.name, now) + _KEEP_AFTER_HANDLING
-
-
-def _queues_of(blob: Blob, catalog: Catalog) -> list[QueueSpec]:
-    if not blob.is_event:
-        return [queue for name, queue in catalog.queues.items() if name == blob.destination]
-    queues = catalog.queues.values()
-    return [queue for queue in queues if any(e.name == blob.destination for e in queue.events)]
+def _is_finished(blob: Blob, queue: QueueSpec, now: float, stalled: set[QueueSpec]) -> bool:
+    """Whether the blob's own files say that the queue has no more use for it."""
+    if queue.name in blob.handled_at:
+        return now > blob.handled_at[queue.name] + _KEEP_AFTER_HANDLING
+    released_at = max(blob.released_at.get(queue.name, now), blob.keep_until)
+    return now > released_at + _KEEP_AFTER_RELEASE and queue not in stalled
 
 
 async def _is_empty(inspector: Inspector, queue: QueueSpec) -> bool:
     (stats,) = await inspector.stats([queue])
     return stats.ready == stats.unacked == stats.delayed == 0
+
+
+async def _is_stalled(inspector: Inspector, queue: QueueSpec, now: float) -> bool:
+    """Whether a message has waited in the queue for as long as a released blob is kept."""
+    (stats,) = await inspector.stats([queue])
+    oldest_age = stats.oldest_age
+    return oldest_age is not None and now > time.time() - oldest_age + _KEEP_AFTER_RELEASE
 
 
 async def _dead_blobs(inspector: Inspector, queue: QueueSpec) -> set[str] | None:
@@ -101,12 +124,10 @@ async def _dead_blobs(inspector: Inspector, queue: QueueSpec) -> set[str] | None
     On SQS, two readers that start together each hide some of the letters from the other.
     """
     (stats,) = await inspector.stats([queue])
-    addresses, seen = set(), 0
+    addresses: set[str] = set()
+    seen = 0
     async with aclosing(inspector.dead_letters(queue)) as pages:
         async for page in pages:
             seen += len(page)
-            for letter in page:
-                if letter.envelope.body.startswith(PREFIX):
-                    with suppress(InvalidMessage):
-                        addresses.add(read_reference(letter.envelope.body).address)
+            addresses |= addresses_in(page)
     return addresses if seen >= (stats.dead or 0) else None
