@@ -140,6 +140,11 @@ class Site:
         with ledger.connect(self.rig.url) as db:
             return [count for (count,) in db.execute("SELECT crashes FROM postroad_messages")]
 
+    def work_message(self, n):
+        """A message for the task, which the test stores by its own means."""
+        envelope = Envelope(new_id(), "work", None, new_id(), None, 1e9, b'{"n":%d}' % n)
+        return Outgoing(self.work._handler.spec, envelope)
+
     def open(self, gate):
         """Release the handlers whose script waits for this gate."""
         (self.folder / f"gate-{gate}").touch()

@@ -62,7 +62,7 @@ def test_many_connections_may_find_no_schema_together(rig):
         assert started.result().queues == {}
     for broker in brokers:
         io_thread.run(broker.close())
-    assert rig.query("SELECT count(*) FROM postroad.migrations") == [(VERSION,)]
+    assert rig.query("SELECT count(*) FROM postroad.migrations") == [(len(schema.STEPS),)]
 
 
 def test_a_newer_schema_is_refused(site, rig):
@@ -72,13 +72,22 @@ def test_a_newer_schema_is_refused(site, rig):
 
 
 def test_an_older_schema_is_upgraded_and_keeps_its_messages(site, rig, monkeypatch):
-    monkeypatch.delitem(schema._STEPS, VERSION)
-    rig.query(schema.migration_script())
-    message = site.work._new_message((1,), {}, limit=1_000)
+    with monkeypatch.context() as patch:
+        patch.setattr(schema, "STEPS", schema.STEPS[:5])
+        rig.query(schema.migration_script())
+    message = site.work_message(1)
     rig.query(f"SELECT postroad.store($batch${to_batch([message])}$batch$)")
     site.burst()
     assert site.done() == [1]
-    assert rig.query("SELECT max(version) FROM postroad.migrations") == [(VERSION,)]
+    recorded = rig.query("SELECT max(version), count(*) FROM postroad.migrations")
+    assert recorded == [(6, len(schema.STEPS))]  # The first release refuses a version above 6.
+
+
+def test_an_additive_step_of_a_later_release_locks_nobody_out(site, rig):
+    site.json("queues")
+    rig.query("INSERT INTO postroad.migrations VALUES (-99)")
+    site.work.enqueue(1)
+    assert site.stats().ready == 1
 
 
 def test_a_role_without_ddl_rights_works_once_the_printed_sql_is_applied(site, rig):

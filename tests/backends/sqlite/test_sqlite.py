@@ -6,9 +6,12 @@ from types import SimpleNamespace
 import pytest
 
 from postroad import App, QueueFull, event
+from postroad.backends.shared.migrations import MigrationStep
+from postroad.backends.sqlite import schema
 from postroad.backends.sqlite.file import SQLiteFile
 from postroad.ports.broker import ConsumerSpec, Credit
 from postroad.runtime import io_thread
+from tests.support import ledger
 from tests.support.inline import ready
 from tests.support.waiting import until
 
@@ -116,6 +119,24 @@ def test_a_newer_format_is_refused(site, rig):
     for done in (site.cli("queues"), site.cli("enqueue", "shop.work", "{}")):
         assert done.returncode == 2
         assert "format version 99" in done.stderr
+
+
+@pytest.mark.parametrize("in_transaction", [False, True])
+def test_a_file_gets_the_steps_that_it_lacks(site, rig, tmp_path, monkeypatch, in_transaction):
+    assert site.cli("queues").returncode == 0
+    (tmp_path / "step.sql").write_text("CREATE TABLE postroad_new (n);\n")
+    step = MigrationStep(-99, tmp_path / "step.sql")
+    monkeypatch.setattr(schema, "STEPS", [*schema.STEPS, step])
+    if in_transaction:
+        with ledger.connect(rig.url) as db, site.app.transaction(db):
+            site.work.enqueue(1)
+    else:
+        site.work.enqueue(1)
+    assert rig.query("SELECT count(*) FROM postroad_new") == [(0,)]
+    # The first release refuses a version above 1. This worker does not know the new step either.
+    assert rig.query("SELECT max(version) FROM postroad_version") == [(1,)]
+    site.burst()
+    assert site.done() == [1]
 
 
 def test_a_full_disk_is_queue_full_and_loses_nothing(site):

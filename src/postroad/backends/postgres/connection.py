@@ -12,7 +12,8 @@ import psycopg
 
 from postroad.backends.postgres import libpq, schema
 from postroad.backends.postgres.errors import keeps_connection_usable, translate_error
-from postroad.backends.shared.records import check_version, to_json
+from postroad.backends.shared.migrations import missing_steps
+from postroad.backends.shared.records import to_json
 from postroad.backends.shared.sql import load_statements
 from postroad.core.errors import ConfigError, Unavailable
 from postroad.core.urls import BrokerURL
@@ -114,9 +115,8 @@ class PostgresConnection:
 
     async def _ensure_schema(self) -> None:
         ((exists,),) = await self._execute(schema.SQL["has_schema"])
-        version = (await self._execute(schema.SQL["version"]))[0][0] if exists else 0
-        check_version(self.url, version, schema.VERSION)
-        if version < schema.VERSION:
+        rows = await self._execute(schema.SQL["versions"]) if exists else []
+        if missing_steps(schema.STEPS, [version for (version,) in rows], self.url):
             await self._execute(schema.migration_script(), extra_time=_MAX_TIMEOUT / 4)
 
     async def _execute(

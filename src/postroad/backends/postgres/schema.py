@@ -1,26 +1,15 @@
-"""The schema, as numbered migration steps in sql/schema.
+"""The schema's migration steps, and the script that applies them."""
 
-The statements of a released step never change. To change the schema, add a step.
-"""
-
-from importlib.resources import files
-
+from postroad.backends.shared.migrations import load_steps
 from postroad.backends.shared.sql import load_statements
 
 SQL = load_statements(__package__, "migrate.sql")
 
-_STEPS = {
-    int(file.name.partition("_")[0]): file
-    for file in (files(__package__) / "sql" / "schema").iterdir()
-    if file.name.endswith(".sql")
-}
-VERSION = max(_STEPS)
+STEPS = load_steps(__package__)
+VERSION = max(step.version for step in STEPS)
 
 
 def migration_script() -> str:
     """One transaction that applies whichever steps a database lacks."""
-    steps = (
-        SQL["step"].format(version=version, sql=_STEPS[version].read_text("utf-8"))
-        for version in sorted(_STEPS)
-    )
+    steps = (SQL["step"].format(version=step.version, sql=step.sql()) for step in STEPS)
     return SQL["script"].format(steps="\n\n".join(steps))

@@ -103,10 +103,10 @@ class SQLiteFile:
             db.execute(f"PRAGMA journal_size_limit = {_WAL_LIMIT}").fetchall()
             db.execute("PRAGMA temp_store = MEMORY")
             db.execute("PRAGMA secure_delete = FAST").fetchall()
-            if _version(db) != schema.VERSION:
+            if any(schema.upgrade(_versions(db), self.path)):
                 with _transaction(db):
-                    db.execute(schema.ADD_VERSION)
-                    for statement in schema.upgrade(_version(db), self.path):
+                    db.execute(schema.ADD_VERSIONS)
+                    for statement in schema.upgrade(_versions(db), self.path):
                         db.execute(statement)
         except BaseException:
             db.close()
@@ -114,10 +114,10 @@ class SQLiteFile:
         return db
 
 
-def _version(db: sqlite3.Connection) -> int:
-    if not db.execute(schema.HAS_VERSION).fetchall():
-        return 0
-    return int(db.execute(schema.READ_VERSION).fetchall()[0][0])
+def _versions(db: sqlite3.Connection) -> list[tuple[int]]:
+    if not db.execute(schema.HAS_VERSIONS).fetchall():
+        return []
+    return db.execute(schema.READ_VERSIONS).fetchall()
 
 
 @contextmanager

@@ -43,9 +43,9 @@ class SQLiteOutbox(Outbox):
             # Each database library raises its own class of error for a missing table.
             if "no such table" not in str(error):
                 raise
-            await session.execute(schema.ADD_VERSION)
-        ((version,),) = await session.execute(schema.READ_VERSION)
-        for statement in schema.upgrade(version, self._path):
+            await session.execute(schema.ADD_VERSIONS)
+        versions = await session.execute(schema.READ_VERSIONS)
+        for statement in schema.upgrade(versions, self._path):
             await session.execute(statement)
         return True
 

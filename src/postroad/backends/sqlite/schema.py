@@ -1,28 +1,28 @@
-"""Creating Postroad's tables in a file, and reading their format version."""
+"""Creating and upgrading Postroad's tables in a file."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from postroad.backends.shared.records import check_version
-from postroad.backends.shared.sql import read_sql
+from postroad.backends.shared.migrations import load_steps, missing_steps
+from postroad.ports.store import Row
 
-VERSION = 1
+STEPS = load_steps(__package__)
 
-HAS_VERSION = "SELECT 1 FROM sqlite_master WHERE name = 'postroad_version'"
-ADD_VERSION = "CREATE TABLE IF NOT EXISTS postroad_version (version INTEGER NOT NULL)"
-READ_VERSION = "SELECT coalesce(max(version), 0) FROM postroad_version"
+HAS_VERSIONS = "SELECT 1 FROM sqlite_master WHERE name = 'postroad_version'"
+ADD_VERSIONS = "CREATE TABLE IF NOT EXISTS postroad_version (version INTEGER NOT NULL)"
+READ_VERSIONS = "SELECT version FROM postroad_version"
 
 
-def upgrade(version: int, path: str) -> Iterator[str]:
-    """Yield the statements that bring a file of this version up to date.
+def upgrade(versions: Iterable[Row], path: str) -> Iterator[str]:
+    """Yield the statements that bring a file up to date, given the rows of `READ_VERSIONS`.
 
     They come one at a time because `executescript` would commit the caller's transaction.
     """
-    check_version(path, version, VERSION)
-    if version == 0:
+    for step in missing_steps(STEPS, [version for (version,) in versions], path):
         statement = ""
-        for line in read_sql(__package__, "schema.sql").splitlines(keepends=True):
+        for line in step.sql().splitlines(keepends=True):
             statement += line
             if sqlite3.complete_statement(statement):
                 yield statement
                 statement = ""
+        yield f"INSERT INTO postroad_version VALUES ({step.version})"

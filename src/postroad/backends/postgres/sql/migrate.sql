@@ -2,6 +2,7 @@
 -- Brings Postroad's schema up to date. It is safe to run again, even while another run is active.
 BEGIN ISOLATION LEVEL READ COMMITTED;
 SET LOCAL synchronous_commit = on;
+SET LOCAL statement_timeout = 0;
 
 DO $$
 BEGIN
@@ -37,5 +38,5 @@ END $migration$;
 -- name: has_schema
 SELECT EXISTS (SELECT FROM pg_tables WHERE (schemaname, tablename) = ('postroad', 'migrations'));
 
--- name: version
-SELECT coalesce(max(version), 0) FROM postroad.migrations;
+-- name: versions
+SELECT version FROM postroad.migrations;

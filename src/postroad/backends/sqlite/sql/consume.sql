@@ -1,4 +1,4 @@
--- Claiming and settling. The state of a row is 0 (ready), 1 (leased) or 2 (parked): see schema.sql.
+-- Claiming and settling. The state of a row is 0 (ready), 1 (leased) or 2 (parked): see schema/.
 
 -- name: queue_times
 -- For each queue: whether it exists, when a message is next due, and when a lease next ends.

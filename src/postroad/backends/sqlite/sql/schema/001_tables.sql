@@ -1,7 +1,6 @@
 -- Format version 1. The file may also hold the user's own tables. So every name has Postroad's
 -- prefix, and the version is kept in a table instead of PRAGMA user_version.
 -- Times are seconds since the epoch.
-INSERT INTO postroad_version VALUES (1);
 
 CREATE TABLE postroad_queues (
     name    TEXT PRIMARY KEY,
