@@ -16,6 +16,7 @@ from postroad.backends.postgres.batch import to_batch
 from postroad.backends.postgres.schema import VERSION
 from postroad.core.urls import BrokerURL
 from postroad.runtime import io_thread
+from tests.support.ports import free_port
 from tests.support.processes import run_cli
 from tests.support.rigs.postgres import PASSWORD, url_of
 from tests.support.scenario import Changed
@@ -27,6 +28,7 @@ GRANTS = """
 GRANT USAGE ON SCHEMA postroad TO {role};
 GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA postroad TO {role};
 GRANT USAGE ON ALL SEQUENCES IN SCHEMA postroad TO {role};
+GRANT EXECUTE ON ALL ROUTINES IN SCHEMA postroad TO {role};
 """
 
 
@@ -51,6 +53,31 @@ def test_a_misconfiguration_is_refused_with_the_remedy(rig):
 @pytest.mark.parametrize("scheme", ["postgres", "postgresql+psycopg", "postgresql+asyncpg"])
 def test_other_spellings_of_the_url_work(site, rig, scheme):
     site.deploy(url=rig.url.replace("postgresql", scheme, 1))
+    site.work.enqueue(1)
+    assert site.stats().ready == 1
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "host=127.0.0.1:{port}&host=127.0.0.1:{closed}",
+        "host=127.0.0.1&port={port}&host=127.0.0.1&port={closed}",
+        "host=127.0.0.1&port={port}&ssl=prefer&prepared_statement_cache_size=0",
+    ],
+)
+def test_options_of_sqlalchemy_and_asyncpg_work(site, rig, query):
+    login = rig.url.partition("@")[0]
+    query = query.format(port=rig.server.port, closed=free_port())
+    site.deploy(url=f"{login}@/{rig.database}?{query}")
+    site.work.enqueue(1)
+    assert site.stats().ready == 1
+
+
+@pytest.mark.parametrize("password", ["a+b", "a b"])
+def test_a_login_in_the_query_may_have_a_plus_and_an_at_sign(site, rig, password):
+    role = f"{rig.database}@corp.com"
+    rig.query(f"""CREATE ROLE "{role}" SUPERUSER LOGIN PASSWORD '{password}'""")
+    site.deploy(url=f"postgresql://{rig.url.partition('@')[2]}?user={role}&password=a+b")
     site.work.enqueue(1)
     assert site.stats().ready == 1
 
@@ -96,8 +123,11 @@ def test_a_role_without_ddl_rights_works_once_the_printed_sql_is_applied(site, r
     url = url_of(rig.server.port, rig.database, user=role)
     assert "postroad migrate" in refusal(url)
     script = run_cli("migrate", "--sql").stdout
+    rig.query("ALTER DEFAULT PRIVILEGES REVOKE EXECUTE ON ROUTINES FROM PUBLIC")
     rig.query(script)
     rig.query(script)
+    rig.query(GRANTS.format(role=role).partition("GRANT EXECUTE")[0])
+    assert "EXECUTE ON ALL ROUTINES" in refusal(url)
     rig.query(GRANTS.format(role=role))
     site.deploy(url=url, groups={"a": {"start": "earliest"}})
     site.app.publish(Changed(1, "k"))

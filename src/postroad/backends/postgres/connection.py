@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import os
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
@@ -10,7 +9,7 @@ from typing import Any
 
 import psycopg
 
-from postroad.backends.postgres import libpq, schema
+from postroad.backends.postgres import conninfo, libpq, schema
 from postroad.backends.postgres.errors import keeps_connection_usable, translate_error
 from postroad.backends.shared.migrations import missing_steps
 from postroad.backends.shared.records import to_json
@@ -102,9 +101,7 @@ class PostgresConnection:
                 self._is_down, self._recovered_at = False, time.monotonic()
 
     async def _connect(self) -> psycopg.AsyncConnection[Any]:
-        connection = self._connection = await psycopg.AsyncConnection.connect(
-            psycopg.conninfo.make_conninfo("", **_libpq_parameters(self.url)), autocommit=True
-        )
+        connection = self._connection = await conninfo.connect(self.url)
         try:
             _check_server(connection.info, self.url)
             await self._ensure_schema()
@@ -151,26 +148,6 @@ def _is_open(connection: psycopg.AsyncConnection[Any]) -> bool:
     except psycopg.OperationalError:
         return False
     return True
-
-
-def _libpq_parameters(url: BrokerURL) -> dict[str, str]:
-    """What the URL leaves out, libpq takes from the PG* environment variables, as psql does."""
-    ports = [str(port or "") for _, port in url.hosts]
-    given = {
-        "host": ",".join(host for host, _ in url.hosts),
-        "port": ",".join(ports) if any(ports) else None,
-        "user": url.user,
-        "password": url.password,
-        "dbname": url.path,
-    }
-    defaults = {
-        "fallback_application_name": "postroad",
-        "connect_timeout": os.environ.get("PGCONNECT_TIMEOUT", "5"),
-    }
-    if len(url.hosts) > 1:
-        defaults["target_session_attrs"] = "read-write"
-    named = {name: value for name, value in given.items() if value}
-    return defaults | named | url.query | {"client_encoding": "UTF8"}
 
 
 def _check_server(info: psycopg.ConnectionInfo, url: BrokerURL) -> None:

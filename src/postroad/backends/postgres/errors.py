@@ -15,6 +15,10 @@ _REMEDIES = {
     r"|no such user": "Check the user and the password in the URL.",
     r"database \".*\" does not exist|no such database": "Create the database, or name another.",
     r"pg_hba\.conf|permission denied for database": "Have the server admit this user and host.",
+    r"certificate verify failed|root certificate file|does not match host name": (
+        "Give sslrootcert= the authority that signed the server's certificate, and use a host name"
+        " that the certificate has."
+    ),
     r"invalid \S+ value|invalid integer value|invalid connection option|bad value for"
     r"|unsupported startup parameter": "The URL's query takes libpq's connection parameters.",
 }
@@ -29,7 +33,7 @@ def translate_error(error: psycopg.Error, url: BrokerURL) -> PostroadError:
         return ConfigError(
             f"The role lacks a right on {url}: {reason}. Have the database's owner run"
             " `postroad migrate`, and grant this role the use of the schema postroad, its tables"
-            " and its sequences."
+            " and its sequences, and EXECUTE ON ALL ROUTINES in it."
         )
     if error.sqlstate is None:
         for pattern, remedy in _REMEDIES.items():

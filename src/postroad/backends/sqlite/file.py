@@ -91,8 +91,8 @@ class SQLiteFile:
     def _open(self) -> sqlite3.Connection:
         if sqlite3.sqlite_version_info < _MIN_SQLITE_VERSION:
             raise ConfigError(
-                f"This Python has SQLite {sqlite3.sqlite_version}, and Postroad needs 3.35 or"
-                " later. Upgrade it, or use another broker."
+                f"This Python uses SQLite {sqlite3.sqlite_version}, and Postroad needs 3.35 or"
+                " later. Upgrade the system's SQLite library, or use another broker."
             )
         db = self._connect()
         try:
