@@ -74,17 +74,28 @@ class ServerFolder:
 
 
 class Server:
-    def __init__(self):
+    def __init__(self, standby_of=None):
         self._bin = conda.fetch("postgresql")
         self._folder = ServerFolder()
         self._numbers = count()
         self.port = free_port()
         self._folder.write("password", PASSWORD)
-        flags = f"-D data -U {USER} --pwfile password -A scram-sha-256 -E UTF8 --locale C --no-sync"
-        assert self._folder.start(self._bin / "initdb", *flags.split()).wait() == 0, (
-            self._folder.log
-        )
+        if standby_of:
+            source = url_of(standby_of.port, "postgres")
+            program, flags = "pg_basebackup", f"-D data -d {source} -R -c fast --no-sync"
+        else:
+            program = "initdb"
+            flags = f"-D data -U {USER} --pwfile password -A scram-sha-256 -E UTF8 --locale C -N"
+        assert self._folder.start(self._bin / program, *flags.split()).wait() == 0, self._folder.log
         self.start()
+
+    def use_tls(self, cert, key):
+        data = self._folder.path / "data"
+        for source, name in ((cert, "server.crt"), (key, "server.key")):
+            shutil.copy(source, data / name)
+            shutil.chown(data / name, data.stat().st_uid)
+        self.execute("ALTER SYSTEM SET ssl = on")
+        self.execute("SELECT pg_reload_conf()")
 
     def start(self):
         settings = ["listen_addresses=127.0.0.1", "unix_socket_directories=", "max_connections=200"]

@@ -5,11 +5,11 @@ from functools import partial
 
 from msgspec import json
 
-from postroad.backends.postgres.batch import to_batch
 from postroad.backends.postgres.connection import PostgresConnection
 from postroad.backends.postgres.consumer import PostgresConsumer
 from postroad.backends.postgres.inspector import SQL, PostgresInspector
 from postroad.backends.postgres.notify import PostgresNotifier
+from postroad.backends.postgres.sender import PostgresSender
 from postroad.backends.postgres.store import PostgresStore
 from postroad.backends.shared.records import decode_queue, merged, to_json
 from postroad.core.envelope import Outgoing
@@ -28,6 +28,7 @@ class PostgresBroker(Broker):
         self._slow = PostgresConnection(url, timeout=30)
         # A lock must be renewed within its lease, so this one gives up and reconnects quickly.
         self._locking = PostgresConnection(url, timeout=2)
+        self._sender = PostgresSender(self._connection)
         self._notifier = PostgresNotifier(self._connection)
         self.inspector = PostgresInspector(self._slow)
         declare = partial(self.declare, by_sender=True)
@@ -46,8 +47,7 @@ class PostgresBroker(Broker):
                 pass
 
     async def send(self, messages: Sequence[Outgoing]) -> dict[int, Exception]:
-        queues, _ = await self._connection.run("send", to_batch(messages))
-        self._notifier.notify(json.decode(queues))
+        self._notifier.notify(await self._sender.send(messages))
         return {}
 
     def consumer(

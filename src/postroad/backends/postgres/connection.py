@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import psycopg
@@ -17,6 +17,7 @@ from postroad.backends.shared.sql import load_statements
 from postroad.core.errors import ConfigError, Unavailable
 from postroad.core.urls import BrokerURL
 from postroad.ports.store import Row
+from postroad.runtime.loops import spawn
 
 SQL = load_statements(__package__, "connection.sql")
 
@@ -25,6 +26,8 @@ _MAX_TIMEOUT = 120.0
 _MIN_UPLOAD_RATE = 2**20
 """In bytes a second. A large request gets enough extra time to upload at this rate."""
 _MIN_SERVER_VERSION = 14
+_CANCEL_TIMEOUT = 5.0
+_MIGRATION = "migration"
 
 
 class PostgresConnection:
@@ -36,7 +39,10 @@ class PostgresConnection:
 
     def __init__(self, url: BrokerURL, timeout: float = DEFAULT_TIMEOUT) -> None:
         self.url = url
-        self._base_timeout = self._timeout = timeout
+        self._base_timeout = timeout
+        self._timeouts: dict[str, float] = {}
+        """Twice the time that each operation or query took when it last ran."""
+        self._is_unreplicated = False
         self._connection: psycopg.AsyncConnection[Any] | None = None
         self._lock = asyncio.Lock()
         self._is_down = False
@@ -58,7 +64,15 @@ class PostgresConnection:
         """Like `call`, but takes JSON text, and also returns the bodies of any claimed messages."""
         async with self._connected():
             extra = len(request) / _MIN_UPLOAD_RATE
-            ((answer, bodies),) = await self._execute(SQL["run"], (operation, request), extra)
+            self._is_unreplicated = False
+            rows = await self._execute(SQL["run"], (operation, request), extra, operation)
+            if self._is_unreplicated:
+                self._is_down = True
+                raise Unavailable(
+                    f"{self.url} stopped waiting for its synchronous standby to confirm a write."
+                    " Check that the standby is up."
+                )
+        ((answer, bodies),) = rows
         return answer, bodies or b""
 
     async def query(self, sql: str, *parameters: object) -> list[Row]:
@@ -96,12 +110,12 @@ class PostgresConnection:
                 if not keeps_connection_usable(error):
                     self._drop()
                 raise failure from error
-            self._timeout = self._base_timeout
             if self._is_down:
                 self._is_down, self._recovered_at = False, time.monotonic()
 
     async def _connect(self) -> psycopg.AsyncConnection[Any]:
         connection = self._connection = await conninfo.connect(self.url)
+        connection.add_notice_handler(self._on_notice)
         try:
             _check_server(connection.info, self.url)
             await self._ensure_schema()
@@ -114,29 +128,50 @@ class PostgresConnection:
         ((exists,),) = await self._execute(schema.SQL["has_schema"])
         rows = await self._execute(schema.SQL["versions"]) if exists else []
         if missing_steps(schema.STEPS, [version for (version,) in rows], self.url):
-            await self._execute(schema.migration_script(), extra_time=_MAX_TIMEOUT / 4)
+            await self._execute(schema.migration_script(), (), _MAX_TIMEOUT / 4, _MIGRATION)
 
     async def _execute(
-        self, sql: str, parameters: Sequence[object] = (), extra_time: float = 0
+        self, sql: str, parameters: Sequence[object] = (), extra_time: float = 0, name: str = ""
     ) -> list[Row]:
-        assert self._connection is not None
-        timeout = self._timeout + extra_time
+        connection, name, started = self._connection, name or sql, time.monotonic()
+        assert connection is not None
+        timeout = max(self._base_timeout, self._timeouts.get(name, 0)) + extra_time
         try:
             async with asyncio.timeout(timeout):
-                return await libpq.execute(self._connection, sql, parameters)
+                return await libpq.execute(connection, sql, parameters)
         except asyncio.CancelledError:
             self._drop()
             raise
         except TimeoutError:
-            self._drop()
-            # If the server is only slow, the same timeout would fail every time. So double it.
-            self._timeout = min(2 * self._timeout, _MAX_TIMEOUT)
+            if name == _MIGRATION:  # It is left to finish, however long that takes.
+                self._drop()
+            else:
+                self._connection, self._is_down = None, True
+                spawn(f"Cancelling a statement on {self.url}", _cancel_and_close(connection))
             raise Unavailable(f"{self.url} did not answer within {timeout:.1f} s.") from None
+        finally:
+            # If the server is only slow, the same timeout would fail every time.
+            self._timeouts[name] = min(2 * (time.monotonic() - started), _MAX_TIMEOUT)
+
+    def _on_notice(self, notice: psycopg.errors.Diagnostic) -> None:
+        # A commit whose wait for a standby is cancelled succeeds, with only a warning. The warning
+        # has no code of its own and its text is translated, so go by the function that raised it.
+        if notice.source_function == "SyncRepWaitForLSN":
+            self._is_unreplicated = True
 
     def _drop(self) -> None:
         connection, self._connection, self._is_down = self._connection, None, True
         if connection is not None:
             connection.pgconn.finish()
+
+
+async def _cancel_and_close(connection: psycopg.AsyncConnection[Any]) -> None:
+    """The server does not notice a closed connection while a statement runs, so tell it."""
+    try:
+        with suppress(psycopg.Error):
+            await connection.cancel_safe(timeout=_CANCEL_TIMEOUT)
+    finally:
+        connection.pgconn.finish()
 
 
 def _is_open(connection: psycopg.AsyncConnection[Any]) -> bool:

@@ -105,7 +105,12 @@ class PostgresConsumer(Consumer):
         self._notifications.start()
         lease = self._lease_token = self._lease_token + 1
         now = time.monotonic()
-        announcing = self._presence.is_due(now)
+        # A lost answer loses the messages that were acknowledged as they were claimed. So claim no
+        # more of those until a write, the announcement, has been confirmed.
+        is_recovering = self._last_answered_token + 1 < lease
+        if is_recovering:
+            credits = [each for each in credits if not self._sources[each.queue].ack_first]
+        announcing = is_recovering or self._presence.is_due(now)
         request = {
             "consumer": self._presence.consumer_id,
             "present_for": self._presence.ttl if announcing else None,

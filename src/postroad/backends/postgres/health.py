@@ -1,4 +1,4 @@
-"""The checks that `postroad doctor` runs: unsafe settings, and transactions that block vacuum."""
+"""The checks that `postroad doctor` runs: unsafe settings, standbys, and long transactions."""
 
 from postroad.backends.postgres.connection import PostgresConnection
 from postroad.backends.shared.sql import load_statements
@@ -28,6 +28,7 @@ async def check_health(connection: PostgresConnection) -> list[Finding]:
         )
         for (name,) in await connection.query(SQL["disabled_settings"], list(_RISK_IF_OFF))
     ]
+    findings += await _check_replication(connection)
     limits = _LONG_SECONDS, _MANY_TRANSACTIONS
     for pid, user, application, seconds, behind in await connection.query(
         SQL["long_transactions"], *limits
@@ -45,3 +46,35 @@ async def check_health(connection: PostgresConnection) -> list[Finding]:
             )
         )
     return findings
+
+
+async def _check_replication(connection: PostgresConnection) -> list[Finding]:
+    ((names, commit, replicas, standbys),) = await connection.query(SQL["replication"])
+    url = connection.url
+    if names and commit == "local":
+        finding = Finding(
+            "problem",
+            "unsafe-setting",
+            "Sends do not wait for the synchronous standby, so a failover can lose them.",
+            f"{url} has synchronous_commit = local.",
+            "Set synchronous_commit = on for Postroad's role.",
+        )
+    elif names and not replicas:
+        finding = Finding(
+            "problem",
+            "no-standby",
+            "Every write waits for a synchronous standby, so sends and workers have stopped.",
+            f"{url} has synchronous_standby_names = {names!r}, and no standby is connected.",
+            "Start the standby. After a failover, give the new primary one, or clear the setting.",
+        )
+    elif standbys and not names:
+        finding = Finding(
+            "warning",
+            "unsafe-setting",
+            "Replication is asynchronous, so a failover can lose accepted messages.",
+            f"{url} has a standby, and synchronous_standby_names is empty.",
+            "If the standby may be promoted, name it in synchronous_standby_names.",
+        )
+    else:
+        return []
+    return [finding]

@@ -11,3 +11,9 @@ FROM pg_stat_activity,
 WHERE datname = current_database() AND usename IS NOT NULL AND pid <> pg_backend_pid()
   AND (behind > 0 AND seconds > $1 OR behind > $2)
 ORDER BY behind DESC LIMIT 3;
+
+-- name: replication
+-- A physical standby, unlike a logical subscriber, is connected to no database.
+SELECT current_setting('synchronous_standby_names'), current_setting('synchronous_commit'),
+       count(*), count(*) FILTER (WHERE datid IS NULL)
+FROM pg_stat_replication JOIN pg_stat_activity USING (pid);
