@@ -37,7 +37,9 @@ SELECT count(*), min(seq) FROM postroad.outbox WHERE backend = $1;
 -- name: find_history
 -- Without MATERIALIZED, the planner might scan every page, newest first, to find a rare label.
 WITH found AS MATERIALIZED (
-    SELECT seq FROM postroad.history WHERE labels @> ARRAY[$1::text] AND expires_at > postroad.now()
+    SELECT seq FROM postroad.history
+    WHERE buckets && ARRAY[hashtext($1::text) & 262143, -1] AND labels @> ARRAY[$1::text]
+      AND expires_at > postroad.now()
 )
 SELECT content FROM postroad.history
 WHERE seq = ANY (ARRAY(SELECT seq FROM found ORDER BY seq DESC LIMIT $2))
