@@ -35,12 +35,19 @@ class PostgresBroker(Broker):
         self.store = PostgresStore(self._locking, self._connection, self._slow, declare)
 
     async def declare(self, queues: Sequence[QueueSpec], *, by_sender: bool = False) -> None:
+        operation = "declare_queues" if by_sender else "declare_for_worker"
+        backlogs: dict[str, int] = {}
         replaying = None
         # The answer is null if another process has changed a queue since we read it.
         while replaying is None:
             known = {row[0]: row[1] for row in await self._connection.query(SQL["queues"])}
-            declared = [_declaration(queue, known.get(queue.name)) for queue in queues]
-            replaying = json.decode(await self._connection.call("declare_queues", declared))
+            if not by_sender:
+                backlogs = {q.name: 0 for q in queues if _gains_order(q, known.get(q.name))}
+            # Do this before the change, which a crash could follow, and again for what is new.
+            await self._order_backlogs(backlogs)
+            declared = [_declaration(q, known.get(q.name), by_sender) for q in queues]
+            replaying = json.decode(await self._connection.call(operation, declared))
+        await self._order_backlogs(backlogs)
         # A new subscription with a `start` copies past events from the log, one batch at a time.
         for queue in replaying:
             while json.decode(await self._connection.call("copy_history", {"queue": queue})):
@@ -66,11 +73,24 @@ class PostgresBroker(Broker):
         await self._slow.close()
         await self._locking.close()
 
+    async def _order_backlogs(self, positions: dict[str, int]) -> None:
+        """Put waiting events in key order. `positions` has the last seq done for each queue."""
+        for queue in positions:
+            after = None
+            while after != positions[queue]:
+                after = positions[queue]
+                request = {"queue": queue, "after": after}
+                positions[queue] = int(await self._connection.call("order_backlog", request))
 
-def _declaration(queue: QueueSpec, known: str | None) -> dict[str, object]:
+
+def _gains_order(queue: QueueSpec, known: str | None) -> bool:
+    return bool(queue.events and queue.ordered and known and not decode_queue(known).ordered)
+
+
+def _declaration(queue: QueueSpec, known: str | None, by_sender: bool) -> dict[str, object]:
     """A queue as `postroad.declare_queues` reads it. `known` is its stored spec, if it has one."""
     if known is not None:
-        queue = merged(decode_queue(known), queue)
+        queue = merged(decode_queue(known), queue, by_sender=by_sender)
     return {
         "name": queue.name,
         "known": known,

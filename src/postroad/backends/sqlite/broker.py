@@ -32,7 +32,7 @@ class SQLiteBroker(Broker):
 
     async def declare(self, queues: Sequence[QueueSpec], *, by_sender: bool = False) -> None:
         while queues:
-            queues = await self._database.write(_declare, queues)
+            queues = await self._database.write(_declare, queues, by_sender)
 
     async def send(self, messages: Sequence[Outgoing]) -> dict[int, Exception]:
         await self._database.write(_send, messages)
@@ -69,7 +69,9 @@ def _multi_row(insert: str) -> str:
     return f"{head}VALUES {', '.join([row] * _ROWS_PER_INSERT)}"
 
 
-def _declare(db: sqlite3.Connection, queues: Sequence[QueueSpec]) -> list[QueueSpec]:
+def _declare(
+    db: sqlite3.Connection, queues: Sequence[QueueSpec], by_sender: bool
+) -> list[QueueSpec]:
     """Declare queues, and return those that need another call.
 
     A new subscription with a `start` first copies past events from the log. It copies one batch in
@@ -79,7 +81,8 @@ def _declare(db: sqlite3.Connection, queues: Sequence[QueueSpec]) -> list[QueueS
     for queue in queues:
         copied = None if queue.start is None else 0
         if known := db.execute(SQL["find_queue"], (queue.name,)).fetchone():
-            queue, copied = merged(decode_queue(known[0]), queue), known[1]
+            queue, copied = merged(decode_queue(known[0]), queue, by_sender=by_sender), known[1]
+            _change_order(db, queue)
         if copied is not None:
             copied = _copy_log(db, queue, after=copied)
         db.execute(SQL["save_queue"], (queue.name, to_json(queue), queue.ordered, copied))
@@ -91,6 +94,14 @@ def _declare(db: sqlite3.Connection, queues: Sequence[QueueSpec]) -> list[QueueS
             db.execute(SQL["save_event"], (event.name, to_json(event)))
             db.execute(SQL["subscribe"], (event.name, queue.name))
     return unfinished
+
+
+def _change_order(db: sqlite3.Connection, queue: QueueSpec) -> None:
+    """Turn key order on or off. Events that are already waiting are put in key order too."""
+    change = {"queue": queue.name, "ordered": queue.ordered}
+    if db.execute(SQL["change_order"], change).rowcount and queue.ordered and queue.events:
+        db.execute(SQL["add_lanes"], (queue.name,))
+        db.execute(SQL["park_backlog"], (queue.name,))
 
 
 def _copy_log(db: sqlite3.Connection, queue: QueueSpec, after: int) -> int | None:

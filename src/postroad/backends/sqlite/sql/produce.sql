@@ -7,6 +7,18 @@ INSERT INTO postroad_queues (name, spec, ordered) VALUES (?, ?, ?) ON CONFLICT D
 -- name: save_queue
 INSERT OR REPLACE INTO postroad_queues (name, spec, ordered, copied) VALUES (?, ?, ?, ?);
 
+-- name: change_order
+UPDATE postroad_queues SET ordered = :ordered WHERE name = :queue AND ordered <> :ordered;
+
+-- name: add_lanes
+UPDATE postroad_messages SET lane = key WHERE queue = ? AND state = 0 AND lane IS NULL;
+
+-- name: park_backlog
+UPDATE postroad_messages AS m SET state = 2
+WHERE queue = ? AND state = 0 AND EXISTS (
+    SELECT 1 FROM postroad_messages WHERE queue = m.queue AND lane = m.lane AND seq < m.seq
+);
+
 -- name: save_event
 INSERT INTO postroad_events (name, spec) VALUES (?, ?)
 ON CONFLICT (name) DO UPDATE SET spec = excluded.spec WHERE spec <> excluded.spec;
