@@ -12,6 +12,7 @@ from unittest.mock import patch
 from postroad.cli import main
 from postroad.client import connections
 from tests.support.processes import ROOT
+from tests.support.waiting import until
 
 
 def call_cli(*args, env=None, cwd=ROOT, stdin=b""):
@@ -34,9 +35,9 @@ def call_cli(*args, env=None, cwd=ROOT, stdin=b""):
         patch.object(gc, "freeze"),  # Or nothing that is alive now would ever be collected.
     ):
         code = _exit_code(arguments)
-    if opened:
-        gc.collect()  # A connection closes when it is collected.
-    assert not opened, "The command left a connection open. Run it with `run_cli`."
+    # A connection closes when it is collected, which the I/O thread may put off for a moment. If
+    # this times out, the command has left one open, and must be run with `run_cli`.
+    until(lambda: not opened or (gc.collect() >= 0 and not opened))
     return CompletedProcess(arguments, code, _text_of(stdout), _text_of(stderr))
 
 

@@ -11,7 +11,7 @@ from django.test import TransactionTestCase
 from django.utils import timezone
 from orders.models import Order
 
-from postroad.integrations.django.backend import _carriers, _declare_queues
+from postroad.integrations.django.backend import _declare_queues, _queue_tasks
 from postroad.testing import Kit
 
 
@@ -73,7 +73,7 @@ class Backend(TransactionTestCase):
 
     def test_only_a_task_is_called(self):
         for path in ("os.getpid", "checks.__main__.x", "checks.elsewhere.not_deployed_yet"):
-            _carriers["default", "default"].enqueue(path, [], {})
+            _queue_tasks["default", "default"].enqueue(path, [], {})
         self.kit.drain()
         ends = [(letter.error.partition(":")[0], letter.attempts) for letter in self.kit.dead()]
         assert ends == [("Reject", 1), ("Reject", 1), ("ImportError", 3)]

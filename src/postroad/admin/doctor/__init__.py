@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import get_args
 
 from postroad.admin.doctor.deployment_rules import (
-    check_database_connections,
     check_broker,
+    check_database_connections,
     check_names,
     check_store,
     check_workers,
