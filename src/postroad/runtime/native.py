@@ -12,11 +12,22 @@ from concurrent.futures import Future
 from importlib import import_module
 from typing import Any
 
+from postroad.core.errors import ConfigError
+
 
 def is_patched(module: str = "socket") -> bool:
     """Whether gevent has patched this standard module. Asking does not import gevent."""
     monkey = sys.modules.get("gevent.monkey")
     return monkey is not None and module in getattr(monkey, "saved", ())
+
+
+def refuse_gevent() -> None:
+    if is_patched("threading"):
+        raise ConfigError(
+            "gevent has monkey-patched threading in this process, but a worker needs real threads."
+            " Call patch_all() only in the web server's entry point, such as wsgi.py, and run"
+            " `postroad worker` on a module that does not import it."
+        )
 
 
 def _original(module: str, name: str) -> Any:

@@ -14,10 +14,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from postroad.client.registry import Registry
-from postroad.core.errors import ConfigError
 from postroad.core.hooks import Hook
 from postroad.core.text import summarise
-from postroad.runtime import native
+from postroad.runtime.native import refuse_gevent
 
 T = TypeVar("T")
 
@@ -38,15 +37,6 @@ async def lifespans(registries: Iterable[Registry]) -> AsyncIterator[None]:
                     _enter_sync(stack, lifespan, manager)
         refuse_gevent()  # A lifespan may have imported a module that patches.
         yield
-
-
-def refuse_gevent() -> None:
-    if native.is_patched("threading"):
-        raise ConfigError(
-            "gevent has monkey-patched threading in this process, but a worker needs real threads."
-            " Call patch_all() only in the web server's entry point, such as wsgi.py, and run"
-            " `postroad worker` on a module that does not import it."
-        )
 
 
 def _enter_sync(

@@ -18,8 +18,8 @@ from postroad.core.errors import PostroadError
 from postroad.core.handler import Handler
 from postroad.core.text import printable
 from postroad.runtime import io_thread
+from postroad.runtime.native import refuse_gevent
 from postroad.telemetry.logs import log_to_stderr
-from postroad.worker.lifespans import refuse_gevent
 from postroad.worker.loading import load_registry, select_handlers
 from postroad.worker.process import programs
 from postroad.worker.process.launch import ExitCode, Launch, Pipe

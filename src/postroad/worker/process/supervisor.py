@@ -18,8 +18,8 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from postroad.core.log import log
+from postroad.runtime.native import refuse_gevent
 from postroad.telemetry.heartbeats import ProcessMetrics
-from postroad.worker.lifespans import refuse_gevent
 from postroad.worker.process.launch import (
     ExitCode,
     Launch,
