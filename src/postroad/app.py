@@ -56,8 +56,8 @@ class App:
         send_timeout: Duration = DEFAULT_SEND_TIMEOUT,
     ) -> None:
         timeout = to_seconds("send_timeout", send_timeout, least=0.001)
-        addresses = ConnectionURLs(broker, store, blobs)
-        self._registry = Registry(check_app_name(name), addresses, timeout, _history_ttl(history))
+        urls = ConnectionURLs(broker, store, blobs)
+        self._registry = Registry(check_app_name(name), urls, timeout, _history_ttl(history))
 
     @overload
     def task(self, name: Callable[P, R], **options: Unpack[TaskOptions]) -> Task[P, R]: ...

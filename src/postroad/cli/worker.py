@@ -51,7 +51,7 @@ def worker(
     launch = Launch(
         apps,
         import_path(),
-        addresses=ConnectionURLs(
+        urls=ConnectionURLs(
             urls.broker and BrokerURL(urls.broker).secret,
             urls.store and BrokerURL(urls.store, "store").secret,
         ),

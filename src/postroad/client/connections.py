@@ -22,10 +22,10 @@ _PRUNE_INTERVAL = 60.0
 class Connections:
     """Resolves the URLs, taking from the environment what is not given. It does no I/O."""
 
-    def __init__(self, addresses: ConnectionURLs) -> None:
-        broker = addresses.broker or os.environ.get("POSTROAD_BROKER")
-        store = addresses.store or os.environ.get("POSTROAD_STORE")
-        blobs = addresses.blobs or os.environ.get("POSTROAD_BLOBS")
+    def __init__(self, urls: ConnectionURLs) -> None:
+        broker = urls.broker or os.environ.get("POSTROAD_BROKER")
+        store = urls.store or os.environ.get("POSTROAD_STORE")
+        blobs = urls.blobs or os.environ.get("POSTROAD_BLOBS")
         self.connection = BrokerConnection.to(BrokerURL(broker or DEFAULT_BROKER))
         self.store_connection = (
             BrokerConnection.to(BrokerURL(store, "store")) if store else self.connection
@@ -42,7 +42,7 @@ class Connections:
             raise ConfigError(
                 f"{self.store_connection.url} cannot be a store. Use SQLite, PostgreSQL or Redis."
             )
-        self.addresses = ConnectionURLs(
+        self.urls = ConnectionURLs(
             self.connection.url.secret, store and self.store_connection.url.secret, blobs
         )
         """The resolved URLs. A fork or a child process uses these, even if the environment or the

@@ -23,11 +23,11 @@ class Registry:
     """While the test kit is open, it supplies the producer of every app."""
 
     def __init__(
-        self, name: str, addresses: ConnectionURLs, send_timeout: float, history: float | None
+        self, name: str, urls: ConnectionURLs, send_timeout: float, history: float | None
     ) -> None:
         """`history` is in seconds. 0 keeps no history, and None keeps it for the default time."""
         self.name = name
-        self._addresses = addresses
+        self._urls = urls
         self.handlers: dict[str, Handler] = {}
         """By queue name."""
         self.lifespans: list[Hook] = []
@@ -53,10 +53,10 @@ class Registry:
         if handler.spec.events:
             self._subscriptions += (handler.spec,)
 
-    def override(self, addresses: ConnectionURLs) -> None:
+    def override(self, urls: ConnectionURLs) -> None:
         """Use the given URLs instead of the app's own, as `--broker` and `--store` do."""
-        given = {name: value for name, value in vars(addresses).items() if value}
-        self._addresses, self._producer = replace(self._addresses, **given), None
+        given = {name: value for name, value in vars(urls).items() if value}
+        self._urls, self._producer = replace(self._urls, **given), None
 
     def join_transactions(self, find: AmbientTransaction) -> None:
         """Have every blocking send join the framework's open transaction."""
@@ -68,9 +68,7 @@ class Registry:
             return override(self)
         producer = self._producer
         if producer is None or producer.connections.connection.pid != os.getpid():
-            connections = Connections(
-                producer.connections.addresses if producer else self._addresses
-            )
+            connections = Connections(producer.connections.urls if producer else self._urls)
             fresh = self.new_producer(connections, self._new_history_recorder(connections))
             if self._producer is producer:  # Another thread may have made one meanwhile.
                 self._producer = fresh
@@ -96,7 +94,7 @@ class Registry:
         )
 
     def has_blobs(self) -> bool:
-        return bool(self._addresses.blobs or os.environ.get("POSTROAD_BLOBS"))
+        return bool(self._urls.blobs or os.environ.get("POSTROAD_BLOBS"))
 
     def connections(self) -> Connections:
         return self.producer().connections

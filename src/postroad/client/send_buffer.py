@@ -132,7 +132,8 @@ class SendBuffer:
             else:
                 self._flusher.backoff.reset()
                 if self._waiting and self._waiting[0].is_sealed:
-                    # A bulk sender would take the GIL as soon as it hears, so tell it later.
+                    # A bulk sender is waiting. Once woken it takes the GIL, which would delay
+                    # our next request, so it is woken after that request has gone out.
                     io_thread.after_next_request(_finish_all, sends, refused)
                 else:
                     _finish_all(sends, refused)

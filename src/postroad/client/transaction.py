@@ -75,6 +75,7 @@ class Transaction:
     def __init__(
         self, get_connections: Callable[[], Connections], db: Any, *, records_once: bool = True
     ) -> None:
+        """With `records_once`, the block also marks a `once` handler's message as done."""
         self._records_once = records_once
         self._get_connections = get_connections
         self._session = session_for(db)

@@ -16,7 +16,7 @@ class DashboardServer:
     """Binds its port when it is created, so that its URL can be shown and opened before `run`."""
 
     def __init__(self, urls: ConnectionURLs, host: str, port: int, read_only: bool) -> None:
-        app = build(Connections(urls).addresses, _access_policy(host), read_only)
+        app = build(Connections(urls).urls, _access_policy(host), read_only)
         self._server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:

@@ -103,6 +103,6 @@ class _KitConnections(Connections):
         self.features, self.backend = environment.broker.features, "sqlite"
         self.lacks_broker = False
         self.body_limit = MAX_BLOB_BYTES if has_blobs else self.features.max_body_bytes
-        self.addresses = ConnectionURLs(
+        self.urls = ConnectionURLs(
             environment.connection.url.secret, environment.connection.url.secret
         )

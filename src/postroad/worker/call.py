@@ -180,7 +180,7 @@ class LocalCall:
 
 
 def _original(error: BaseException) -> BaseException:
-    """The handler's own exception, if `error` only says that a context manager tripped over it.
+    """The handler's own exception, if `error` is only contextlib's failure to modify it.
 
     contextlib assigns to an exception's `__traceback__`, which a frozen dataclass refuses.
     OpenTelemetry calls its `__str__`, which may raise.

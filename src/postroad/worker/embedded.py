@@ -59,6 +59,6 @@ def _child_launch(registry: Registry) -> Launch | None:
     for name in modules:
         for attribute, found in apps_in(sys.modules.get(name, sys)).items():
             if found is registry:
-                urls = registry.connections().addresses
-                return Launch([f"{name}:{attribute}"], sys.path, modules, addresses=urls)
+                urls = registry.connections().urls
+                return Launch([f"{name}:{attribute}"], sys.path, modules, urls=urls)
     return None

@@ -199,11 +199,11 @@ class WorkerGroup:
             connections.store_connection.start_pruning()
             if tasks := [handler for handler in handlers if isinstance(handler, TaskHandler)]:
                 self._run(CronScheduler(registry.producer(), store, tasks))
-        if connections.addresses not in self._maintained:  # Apps with the same URLs share these.
-            self._maintained.add(connections.addresses)
+        if connections.urls not in self._maintained:  # Apps with the same URLs share these.
+            self._maintained.add(connections.urls)
             if store and connections.outbox:
-                urls = connections.addresses
-                apps = [app for app in self._handlers if app.connections().addresses == urls]
+                urls = connections.urls
+                apps = [app for app in self._handlers if app.connections().urls == urls]
                 self._run(OutboxRelay(connections, store, connections.outbox, apps))
             if connections.blobs:
                 self._run(BlobCleaner(connections, connections.blobs))

@@ -23,6 +23,8 @@ was sent from an export of the dead letters. The copy gets this long to finish."
 
 
 class BlobCleaner(MaintenanceTask):
+    """About once an hour, compares the blobs with the queues and their dead letters."""
+
     def __init__(self, connections: Connections, blobs: Blobs) -> None:
         super().__init__("Deleting old blobs")
         self._connections = connections

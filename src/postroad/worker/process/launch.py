@@ -70,7 +70,7 @@ class Launch(Struct, frozen=True):
     """Further modules to import, for an app whose own module does not import all its handlers."""
     directory: str = field(default_factory=working_directory)
     """Where a child starts, even if its worker has moved. Relative paths in URLs depend on it."""
-    addresses: ConnectionURLs = ConnectionURLs()
+    urls: ConnectionURLs = ConnectionURLs()
     """The URLs that override the apps' own. One that is None overrides nothing."""
     only: list[str] = []
     excluded: list[str] = []

@@ -81,7 +81,7 @@ def load_handlers(launch: Launch) -> dict[Registry, list[Handler]]:
     """Import the user's apps, and set up logging unless they have."""
     sys.path[:] = launch.import_path
     # The environment also reaches apps that only send, and the programs that handlers start.
-    for role, url in vars(launch.addresses).items():
+    for role, url in vars(launch.urls).items():
         if url:
             os.environ[f"POSTROAD_{role.upper()}"] = url
     try:
@@ -91,7 +91,7 @@ def load_handlers(launch: Launch) -> dict[Registry, list[Handler]]:
     finally:
         refuse_gevent()  # Patching can break the import too, with an error that explains nothing.
     for registry in registries:
-        registry.override(launch.addresses)
+        registry.override(launch.urls)
     handlers = select_handlers(registries, launch.only, launch.excluded)
     gc.freeze()  # Otherwise each full collection would walk all that was imported.
     log_to_stderr(as_json=launch.json_logs)

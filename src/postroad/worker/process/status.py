@@ -74,7 +74,7 @@ class StatusReporter:
                 stats += await connections.connection.broker.inspector.stats(queues)
                 if connections.outbox is not None:
                     backlog = await connections.outbox.backlog(connections.backend)
-                    backlogs[connections.addresses] = backlog.count
+                    backlogs[connections.urls] = backlog.count
         except Exception:
             self._stats, self._outbox = [], None
             raise

@@ -13,7 +13,7 @@ from postroad.integrations.django._settings import project_app
 __all__: list[str] = []
 
 _APP = "postroad.integrations.django._project:app"
-_NAMING_THE_APP = {
+_APP_ARGUMENTS = {
     "worker": [_APP],
     "doctor": [_APP],
     "asyncapi": [_APP],
@@ -31,10 +31,10 @@ class Command(BaseCommand):  # type: ignore[misc]
 
     def handle(self, arguments: list[str], **_: Any) -> None:
         command, *options = arguments or ["--help"]
-        if command not in (*_NAMING_THE_APP, "demo"):
+        if command not in (*_APP_ARGUMENTS, "demo"):
             _default_to_the_apps_urls()
         try:
-            main([command, *_NAMING_THE_APP.get(command, []), *options], "manage.py postroad")
+            main([command, *_APP_ARGUMENTS.get(command, []), *options], "manage.py postroad")
         except SystemExit as ending:
             if ending.code:  # Otherwise return, for the sake of `call_command`.
                 raise
@@ -42,9 +42,9 @@ class Command(BaseCommand):  # type: ignore[misc]
 
 def _default_to_the_apps_urls() -> None:
     try:
-        addresses = project_app()._registry.connections().addresses
+        urls = project_app()._registry.connections().urls
     except ConfigError as error:
         raise CommandError(error, returncode=2) from None
-    for place, url in vars(addresses).items():
+    for role, url in vars(urls).items():
         if url:
-            os.environ[f"POSTROAD_{place.upper()}"] = url
+            os.environ[f"POSTROAD_{role.upper()}"] = url
