@@ -93,3 +93,15 @@ def test_nothing_is_lost_or_reordered_while_the_workers_are_replaced(site, relea
         # A relay that is stopped between its send and its delete sends those messages again.
         site.assert_none_finished_early([f"committed-task-{n}", f"committed-event-{n}"])
     assert site.dead() == site.dead("shop.a") == []
+
+
+@pytest.mark.on("sqlite", "postgres")
+def test_a_sender_of_the_release_does_not_turn_a_subscriptions_order_off(site, release):
+    """On Redis it does, as docs/deploying.md says, since it runs scripts of its own there."""
+    site.deploy(groups={"a": {}})
+    site.worker()
+    code = "for n in range(5): app.publish(Changed(n, 'k', [f'sleep:{(5 - n) / 20}']))"
+    sender = site.script(code, {"PYTHONPATH": str(release)}, groups={"a": {"ordered": False}})
+    assert sender.wait() == 0
+    site.wait_done(range(5))
+    site.assert_key_order()
