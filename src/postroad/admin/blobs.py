@@ -1,6 +1,6 @@
 """Releases the blobs of messages that an operator deletes, so that workers can delete them too.
 
-A failure here is only logged, since all it does is keep the blobs for longer.
+A failure here is only logged, because its only effect is that the blobs are kept for longer.
 """
 
 from collections.abc import Collection

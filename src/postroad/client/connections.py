@@ -31,7 +31,8 @@ class Connections:
             BrokerConnection.to(BrokerURL(store, "store")) if store else self.connection
         )
         self.lacks_broker = not broker and not self.broker_is_store
-        """Whether a store was given without a broker, which then is a file in this folder."""
+        """Whether a store was given without a broker. The queues are then in a SQLite file in the
+        working folder."""
         self.store: Store | None = self.store_connection.broker.store
         self.outbox: Outbox | None = self.store.outbox if self.store else None
         self.blobs = Blobs(blobs) if blobs else None

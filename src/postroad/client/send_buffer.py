@@ -177,7 +177,7 @@ def _is_task_of_io_thread() -> bool:
 
 
 def _from_broker(error: _E) -> _E:
-    """Mark a lack of room as the broker's, so that it costs a handler no attempt."""
+    """Mark a `QueueFull` as coming from the broker, so that it costs a handler no attempt."""
     if isinstance(error, QueueFull):
         error._is_from_broker = True
     return error

@@ -38,7 +38,7 @@ class QueueFull(PostroadError):
     """
 
     _is_from_broker = False
-    """Set once the broker has refused a send. A limit of the user's own leaves it False."""
+    """True if the broker had no room for the send, and False if `max_depth` refused it."""
 
 
 class SendTimeout(PostroadError, TimeoutError):

@@ -75,7 +75,10 @@ def wait_for_room(delivery: Delivery) -> Release:
 
 
 def is_healthy(error: BaseException | None) -> bool | None:
-    """Whether a circuit breaker counts a call as a success. None if the handler is blameless."""
+    """Whether a circuit breaker counts a call as a success.
+
+    None means that the call does not count, because the message was at fault or the broker full.
+    """
     if error is None:
         return True
     return None if isinstance(error, _PERMANENT) or is_broker_full(error) else False

@@ -41,7 +41,8 @@ _MAY_HOLD_AT_SIGN = re.compile(
     r"[\w.]*(user|pass|secret|name|principal|client|options|profile|host|cert|file|location|config)"
     r"[\w.]*=|ssl\w+="
 )
-"""After any other option name, an "@" more likely ends a password that has an unencoded "?"."""
+"""The options whose values may contain "@". In any other option, an "@" more likely means that a
+password has an unencoded "?", and that we took the rest of the password for the query."""
 
 _HOLDS_WORDS = re.compile(r"options|.*[._](config|scope|cmd|pem)")
 """Options of libpq and librdkafka whose values have spaces in them."""

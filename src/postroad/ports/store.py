@@ -30,7 +30,7 @@ WORKERS = "worker"
 PUBLISHERS = "publisher"
 """Named "<app> <event>". The mark says that the app has published that event."""
 RELAYS = "relay"
-"""Named by app. The value is the broker of the app's latest worker, as in `Origin.broker`."""
+"""Named "<app>". The value is the broker URL of the app's latest worker, as in `Origin.broker`."""
 
 
 class LockResult(IntEnum):

@@ -43,7 +43,8 @@ class PostgresBroker(Broker):
             known = {row[0]: row[1] for row in await self._connection.query(SQL["queues"])}
             if not by_sender:
                 backlogs = {q.name: 0 for q in queues if _gains_order(q, known.get(q.name))}
-            # Do this before the change, which a crash could follow, and again for what is new.
+            # Order the backlog before the queue is marked as ordered, or a crash in between would
+            # leave it unordered for good. The call after the loop orders what arrived meanwhile.
             await self._order_backlogs(backlogs)
             declared = [_declaration(q, known.get(q.name), by_sender) for q in queues]
             replaying = json.decode(await self._connection.call(operation, declared))

@@ -143,14 +143,15 @@ class PostgresConnection:
             self._drop()
             raise
         except TimeoutError:
-            if name == _MIGRATION:  # It is left to finish, however long that takes.
+            if name == _MIGRATION:  # Do not cancel a migration, however long it takes.
                 self._drop()
             else:
                 self._connection, self._is_down = None, True
                 spawn(f"Cancelling a statement on {self.url}", _cancel_and_close(connection))
             raise Unavailable(f"{self.url} did not answer within {timeout:.1f} s.") from None
         finally:
-            # If the server is only slow, the same timeout would fail every time.
+            # If the server is only slow, the same timeout would fail every time. So the next run
+            # gets twice as long as this one took.
             self._timeouts[name] = min(2 * (time.monotonic() - started), _MAX_TIMEOUT)
 
     def _on_notice(self, notice: psycopg.errors.Diagnostic) -> None:

@@ -25,7 +25,8 @@ async def connect(url: BrokerURL) -> psycopg.AsyncConnection[Any]:
     try:
         return await _connect(url, url.query)
     except psycopg.OperationalError as error:
-        # A "+" in a password or a name is a space if `urlencode` wrote it. Only the server knows.
+        # A "+" in a password or a name stands for a space if `urlencode` wrote the URL. We cannot
+        # tell whether it did, so after a refused login we try again with spaces.
         is_refused = isinstance(translate_error(error, url), ConfigError)
         if not is_refused or url.form_query() == url.query:
             raise

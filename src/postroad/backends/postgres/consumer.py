@@ -105,8 +105,9 @@ class PostgresConsumer(Consumer):
         self._notifications.start()
         lease = self._lease_token = self._lease_token + 1
         now = time.monotonic()
-        # A lost answer loses the messages that were acknowledged as they were claimed. So claim no
-        # more of those until a write, the announcement, has been confirmed.
+        # With ack="before", a claim whose answer is lost loses its messages. So after a failed
+        # call, claim no such messages until the server confirms a write again. Announcing our
+        # presence makes sure that this call writes something.
         is_recovering = self._last_answered_token + 1 < lease
         if is_recovering:
             credits = [each for each in credits if not self._sources[each.queue].ack_first]

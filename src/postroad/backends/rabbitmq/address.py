@@ -48,7 +48,8 @@ class RabbitMQAddress:
             (name or "localhost", port or (5671 if secure else 5672)) for name, port in url.hosts
         ]
         self.heartbeat = _read_heartbeat(url)
-        """In seconds. A consuming connection sets its own, but is pinged as often as the others."""
+        """In seconds. A consuming connection takes its heartbeat from the lease instead, and uses
+        this value only to time its keep-alive pings."""
         self._connect_timeout = _read_connect_timeout(url)
         self._channel_max = _read_integer(url, "channel_max", 0, 2**16 - 1)
         self._frame_max = _read_integer(url, "frame_max", 2**13, 2**17)

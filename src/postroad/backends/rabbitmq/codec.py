@@ -146,7 +146,7 @@ def due_of(message: Incoming) -> float | None:
     headers = message.properties.headers or {}
     if DUE in headers:
         return _number(headers[DUE])
-    # Older senders set our own header only for the longest delays.
+    # Senders of the first release set DUE only for the longest delays, but NOT_BEFORE for all.
     milliseconds = _number(headers[NOT_BEFORE]) if NOT_BEFORE in headers else None
     return milliseconds and milliseconds / 1_000
 

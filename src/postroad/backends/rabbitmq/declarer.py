@@ -21,8 +21,8 @@ QUORUM: Arguments = {
     # This is in milliseconds. Handlers have their own timeout, and a keyed retry stays unacked
     # while it waits.
     "x-consumer-timeout": _UNLIMITED,
-    # By default, a queue at the length limit of a policy deletes its oldest messages, and
-    # dead-lettering silently falls back to at-most-once.
+    # Without this, a queue at the length limit of a policy deletes its oldest messages. RabbitMQ
+    # also needs it for at-least-once dead-lettering, and silently uses at-most-once otherwise.
     "x-overflow": "reject-publish",
 }
 _HANDOVER_BYTES = 2**20

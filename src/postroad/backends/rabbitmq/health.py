@@ -20,7 +20,8 @@ _OLDEST_MAJOR_VERSION = 4
 _TIER_WINDOW = 32
 """A delay tier stalls once this many of its messages wait to be passed on."""
 _RESTART_TIME = 360_000
-"""Milliseconds after a restart in which RabbitMQ retries those messages twice, by default."""
+"""For this many milliseconds, a node counts as just restarted. By default, RabbitMQ tries twice in
+that time to pass on a stuck message."""
 
 
 async def check_server_version(connector: AMQPConnector) -> list[Finding]:
@@ -85,7 +86,8 @@ def unrouted_finding(count: int) -> Finding:
 
 
 def _check_delay_tiers(queues: list[RabbitMQQueue], nodes: list[RabbitMQNode]) -> list[Finding]:
-    # A busy tier always has a few messages in transit, so a few count only after a restart.
+    # A busy tier always has a few messages in transit. So unless a node has just restarted, report
+    # only a tier that has enough of them to stall.
     threshold = 1 if any(node.uptime < _RESTART_TIME for node in nodes) else _TIER_WINDOW
     tiers = [q for q in queues if q.name in layout.ALL_TIERS and q.messages_dlx >= threshold]
     if not tiers:

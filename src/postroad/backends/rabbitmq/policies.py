@@ -1,7 +1,7 @@
 """The health check of RabbitMQ's policies: which of them can lose or hold up our messages.
 
 Each queue is subject to one policy and one operator policy: the matching ones of highest priority.
-Of two limits, whether from these or from the queue's arguments, the lower applies.
+If the policies or the queue's own arguments set the same limit, the lowest value applies.
 """
 
 import re
@@ -68,7 +68,8 @@ def _applied_policies(
 ) -> Iterator[RabbitMQPolicy]:
     """The queue's policy, and then its operator policy.
 
-    The API names them too, but only seconds after a change, and only for queues that exist.
+    We match the patterns ourselves. The API also names each queue's policies, but it lags a change
+    by seconds, and it says nothing of a queue that does not exist yet.
     """
     for is_operator in (False, True):
         matching = [p for p in policies if p.is_operator == is_operator and _matches(p, queue)]

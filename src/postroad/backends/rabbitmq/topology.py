@@ -46,8 +46,9 @@ class RabbitMQTopology:
     async def declare(self, queues: Sequence[QueueSpec], *, by_sender: bool) -> None:
         """Create queues, or update those that exist. A sender can only add events to them."""
         if by_sender:
-            # An event's exchange finds the partition, so a sender may be wrong about the shape of a
-            # subscription. It may not be wrong about a task's.
+            # Exchanges choose an event's partition, so it does no harm if a sender declares a
+            # subscription with other key order or partitions. A task's partition is chosen by the
+            # sender, so a task's spec is passed on as it is, and refused if it differs.
             known = (await self._catalog.read()).queues
             queues = [
                 merged(known.get(q.name, q), q, by_sender=True) if q.events else q for q in queues

@@ -146,7 +146,10 @@ class RedisBroker(Broker):
 
 
 def _refused_when_full(messages: Sequence[Outgoing]) -> set[int]:
-    """The indexes of the messages that no handler sent, and of those behind them in key order."""
+    """The indexes of the messages that may not go past maxmemory.
+
+    Only a handler's sends may, and only if no earlier message with the same key is refused.
+    """
     refused: set[int] = set()
     blocked_keys: set[str] = set()
     for at, message in enumerate(messages):

@@ -45,7 +45,7 @@ def check_health(url: BrokerURL, info: dict[str, str]) -> Iterator[Finding]:
 
 
 def check_failover(url: BrokerURL, info: dict[str, str]) -> Iterator[Finding]:
-    """For a URL whose sends do not wait for any replica."""
+    """Report a server that has replicas. Call this only if sends do not wait for them."""
     if replicas := int(info.get("connected_slaves", 0)):
         remedy = f"Add ?replicas={replicas} to the URL, or ?replicas=0 to accept the risk."
         if url.variant == "sentinel":

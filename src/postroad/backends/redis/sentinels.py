@@ -30,7 +30,7 @@ class SentinelView(NamedTuple):
     """What one Sentinel knows. Of two views, the greater is the one to act on."""
 
     epoch: int
-    """It rises with each failover."""
+    """Sentinel's configuration epoch, which rises with each failover."""
     is_failing_over: bool
     """Whether a replica is about to be promoted. Only the Sentinel that does it knows."""
     replicas: int
@@ -52,9 +52,10 @@ class Sentinels:
         new_connection: Callable[[Address], AbstractConnection],
     ) -> None:
         self.view = SentinelView(0, False, 0, 0, True, ("", 0))
-        """The best of the latest answers. It stays as it is while no Sentinel answers."""
+        """The most up-to-date of the Sentinels' views. It stays as it is while none answers."""
         self.demoted: Address | None = None
-        """The last address that turned out to be a replica's. It settles a tie between epochs."""
+        """The last supposed primary that turned out to be a replica. Of two views with the same
+        epoch, the one that names this address loses."""
         self._url = url
         self._settings = settings
         self._new_connection = new_connection

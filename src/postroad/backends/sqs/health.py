@@ -40,7 +40,7 @@ class SQSHealthChecks:
                     "problem", "sqs-missing-queue", what, evidence, _RESTART_REMEDY, queue.name
                 )
                 continue
-            # The main queue comes last, so these end up as its own.
+            # The main queue comes last, so after the loop these hold its policy and its key.
             policy, key = attributes.get("Policy", ""), attributes.get("KmsMasterKeyId", "")
             for finding in _check_settings(queue, name, attributes):
                 yield finding

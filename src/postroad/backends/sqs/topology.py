@@ -110,7 +110,7 @@ class SQSTopology:
         return other if await self._queues.exists(self._names.main(other)) else queue
 
     async def _incomplete(self, queues: Sequence[QueueSpec]) -> list[QueueSpec]:
-        """Leave out the subscriptions that all their events reach already.
+        """Return the queues that need declaring: all but subscriptions that get all their events.
 
         Every process does this at its first publish. It reads no tags, because AWS allows an
         account only a few tag requests a second.
@@ -188,7 +188,7 @@ class SQSTopology:
             )
 
     async def _recheck(self, queue: QueueSpec, *, always: bool = False) -> None:
-        """Subscribe again if the queue's tags show new events, or `always`.
+        """Subscribe again if the queue's tags show new events. With `always`, do so in any case.
 
         Policies and filters are overwritten whole, so two processes that add events at the same
         time can undo each other's change.

@@ -28,7 +28,8 @@ def join_atomic(registry: Registry) -> AbstractContextManager[None] | None:
     """A block in which sends join the open `atomic()`, or None if there is none."""
     atomic = [db for db in connections.all(initialized_only=True) if _open_blocks(db)]
     if len(atomic) > 1:
-        # The blocks of ATOMIC_REQUESTS all roll back together, so the default's stands for them.
+        # The blocks that ATOMIC_REQUESTS opens all roll back if the view fails, so it is enough to
+        # join the one on the default database.
         atomic = [db for db in atomic if db.alias == DEFAULT_DB_ALIAS or not _only_per_request(db)]
     if len(atomic) > 1:
         aliases = " and ".join(repr(db.alias) for db in atomic)

@@ -90,7 +90,7 @@ class BlobCleaner(MaintenanceTask):
     async def _withdraw_releases(
         self, blobs: list[Blob], dead: dict[QueueSpec, set[str] | None]
     ) -> None:
-        """A released blob that a dead letter refers to is needed again if that is redriven."""
+        """Undo the release of each blob that a dead letter refers to, since a redrive needs it."""
         for queue, addresses in dead.items():
             for blob in blobs:
                 if queue.name in blob.released_at and blob.address in (addresses or ()):

@@ -17,7 +17,7 @@ _REFRESH_INTERVAL = 5.0
 
 
 class OutboxOwnership:
-    """Decides for the relay of one worker process, which runs `apps`."""
+    """Decides which entries one worker process may relay. `apps` are the apps that it runs."""
 
     def __init__(self, connections: Connections, store: Store, apps: Sequence[Registry]) -> None:
         self._store = store
@@ -48,7 +48,7 @@ class OutboxOwnership:
             return True
         if broker := await self.broker_of(origin.app):
             return broker == here.broker
-        # The app has never had a worker, so it relies on a worker of whoever receives from it.
+        # The app has never had a worker, so the workers that receive its messages relay them.
         if self._queues is None:
             self._queues = [*self._own_queues, *(await self._inspector.catalog()).queues.values()]
         return any(_receives(queue, message) for queue in self._queues)

@@ -31,7 +31,7 @@ _decode = msgspec.json.Decoder(OutboxMessage).decode
 
 
 class _Row:
-    """A decoded entry."""
+    """A decoded outbox entry. Its `target` is the queue or event that it is sent to."""
 
     def __init__(self, entry: OutboxEntry) -> None:
         self.entry = entry
@@ -46,7 +46,7 @@ class _Row:
 
 
 class _Skipped:
-    """The entries that the relay reads past for now, and what else must wait because of them.
+    """The entries that the relay skips until its next retry, and what must wait behind them.
 
     Every read starts at the head of the outbox. A cursor would miss a transaction that commits
     late, and would let later messages with its keys overtake it.
@@ -55,7 +55,7 @@ class _Skipped:
     def __init__(self) -> None:
         self.seqs: set[int] = set()
         self.blocked: set[Hashable] = set()
-        """Lanes and targets."""
+        """The lanes and targets (see `_Row`) whose later rows must be skipped too."""
         self.foreign: set[int] = set()
         """The entries among `seqs` that are for another broker."""
         self._retry_at = 0.0
@@ -74,7 +74,10 @@ class _Skipped:
             self.seqs, self.blocked, self.foreign = set(), set(), set()
 
     def note_progress(self, page: list[OutboxEntry]) -> None:
-        """Time the next retry, so that going over many entries takes a small share of the time."""
+        """Once a retry has reached the last skipped entry, schedule the next retry.
+
+        The wait grows with the time that this one took, so retries never keep the relay busy.
+        """
         if self._retrying_up_to is not None and (not page or page[-1].seq >= self._retrying_up_to):
             now, self._retrying_up_to = time.monotonic(), None
             wait = max(_MIN_RETRY_INTERVAL, 4 * (now - self._retry_began))
@@ -176,7 +179,7 @@ class OutboxRelay(MaintenanceTask):
         return False
 
     async def _relay(self, rows: list[_Row]) -> None:
-        """Send rows for a short while. What is left of them is on the next page again."""
+        """Send rows until it is time to delete the sent ones. The next read returns the rest."""
         sent: list[OutboxEntry] = []
         one_target, deadline = False, time.monotonic() + _DELETE_INTERVAL
         while rows and not (sent and time.monotonic() > deadline):
@@ -187,7 +190,7 @@ class OutboxRelay(MaintenanceTask):
                 raise
             except PostroadError as error:
                 if len({row.target for row in batch}) > 1:
-                    one_target = True  # The error may be about only one of them.
+                    one_target = True  # Only one target may be at fault, so try each on its own.
                     continue
                 refused = dict.fromkeys(range(len(batch)), error)
             for at, row in enumerate(batch):

@@ -8,8 +8,9 @@ BEGIN
 END $$;
 
 -- Returns whether the send with this receipt was stored, and waits for it if it is still running.
--- If it was not, this takes the receipt's name, so that the send fails should it arrive late. It
--- writes in either case, so its commit waits until synchronous standbys have the send too.
+-- If it was not stored, this inserts a row with the receipt's name, so that the send fails if it
+-- arrives late. This function writes in either case, so its commit waits until synchronous standbys
+-- have the send too.
 CREATE FUNCTION postroad.check_receipt(request jsonb) RETURNS boolean LANGUAGE sql AS $$
     INSERT INTO postroad.done (name, token, expires_at)
     VALUES (request ->> 'receipt', 'void', postroad.now() + (request -> 'keep')::float8)
@@ -17,7 +18,7 @@ CREATE FUNCTION postroad.check_receipt(request jsonb) RETURNS boolean LANGUAGE s
     RETURNING token IS NULL
 $$;
 
--- This differs from the first version in client_min_messages and in the last COMMIT.
+-- Replaces postroad.run, so that a send is not confirmed before a synchronous standby has it.
 CREATE OR REPLACE PROCEDURE postroad.run(
     operation text, request jsonb, INOUT answer text, INOUT bodies bytea)
 LANGUAGE plpgsql AS $$
@@ -42,8 +43,9 @@ BEGIN
             set_config('plan_cache_mode', 'force_generic_plan', true),
             set_config('jit', 'off', true);
     EXECUTE format('SELECT * FROM postroad.%I($1)', operation) INTO answer, bodies USING request;
-    -- Callers of postroad.send do not look for that warning. So their commit is left until the
-    -- statement has ended, when statement_timeout cannot cut its wait short.
+    -- Only the first release uses the operation 'send', and it does not look for that warning. So
+    -- its commit is left until the statement has ended, when statement_timeout cannot cut the wait
+    -- for the standby short.
     IF operation <> 'send' THEN
         COMMIT;
     END IF;

@@ -1,6 +1,6 @@
 -- Vacuum never removes a key from a GIN index, and most labels are ids that are used once. So an
--- index of labels grows for ever. This one indexes their hashes, which have a fixed number of
--- values. Pages that are there already get the bucket -1, which every search reads.
+-- index of labels grows for ever. This step hashes each label into one of a fixed number of
+-- buckets, and indexes those. Existing pages get the bucket -1, which every search reads.
 ALTER TABLE postroad.history ADD buckets integer[] NOT NULL DEFAULT '{-1}';
 ALTER TABLE postroad.history ALTER buckets SET STORAGE EXTERNAL;
 DROP INDEX postroad.history_labels;

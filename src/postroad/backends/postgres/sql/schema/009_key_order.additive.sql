@@ -31,7 +31,8 @@ BEGIN
     INTO after_seq, seqs
     FROM (SELECT seq, queue FROM postroad.messages WHERE seq > after_seq ORDER BY seq LIMIT 5000)
          AS batch;
-    -- "lease IS NULL" leaves out running messages, and unlike the state it suits no other index.
+    -- "lease IS NULL" leaves out running messages. A condition on the state would do that too, but
+    -- could make the planner choose another index than the one on seq.
     UPDATE postroad.messages SET lane = key
     WHERE seq = ANY (seqs) AND lease IS NULL AND lane IS NULL AND key IS NOT NULL;
     RETURN after_seq;

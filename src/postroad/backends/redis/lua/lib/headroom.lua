@@ -1,5 +1,5 @@
--- Ends the script with the server's own out-of-memory error if it is too far past maxmemory, or if
--- the user may not ask. The limit stops a handler that sends without end.
+-- Ends the script with an out-of-memory error if the server is too far past maxmemory, or if the
+-- user may not run INFO to find that out. The limit stops a handler that sends without end.
 
 local HEADROOM_SHARE, MIN_HEADROOM = 0.1, 16 * 2 ^ 20
 

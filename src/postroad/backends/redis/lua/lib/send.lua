@@ -21,8 +21,8 @@ end
 local function send_tasks(declared, count)
   local queue = destination(declared.name)
   if call('HEXISTS', QUEUES, queue.name) == 0 then save_queue(queue, declared) end
-  -- A sender whose task has gained a key may be deployed before the workers are. They keep the
-  -- order of any message that has a lane.
+  -- A sender whose task has gained a key may be deployed before the workers are. Store its
+  -- messages with their lanes anyway, because any worker keeps the order of a message that has one.
   if declared.ordered == 1 then queue.ordered = true end
   for _ = 1, count do
     local meta, body, lane, delay = next_message()
