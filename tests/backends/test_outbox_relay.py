@@ -179,3 +179,17 @@ def test_a_broker_that_is_down_does_not_keep_the_lock_from_another(site, rig, st
     work_until(mail, lambda: done)
     site.worker(url=rig.url)  # The broker has a new address, and the old one is gone for good.
     site.wait_done([0])
+
+
+@pytest.mark.on("redis")
+def test_an_event_without_a_subscriber_does_not_block_its_key_for_ever(rig, store, monkeypatch):
+    monkeypatch.setattr("postroad.worker.maintenance.outbox_ownership.UNCLAIMED_AFTER", 0.5)
+    worker, done = App("shop", broker=rig.url, store=store), []
+    worker.on(Changed)(lambda thing: done.append(thing.n))
+    work_until(worker, lambda: True)
+    front = App("front", broker=rig.proxied_url, store=store)
+    with ledger.connect(store) as db, front.transaction(db):
+        front.publish(Removed(1, "a"))
+        front.publish(Changed(2, "a"))
+    work_until(worker, lambda: done)
+    assert (done, outbox_size(store)) == ([2], 0)

@@ -226,6 +226,34 @@ with transaction.atomic(using="ledger"):
 """
 
 
+A_VIEW_THAT_SENDS = """
+from django.db import transaction
+from django.http import HttpResponse
+from django.urls import path
+from orders.tasks import charge
+
+def view(request):
+    charge.enqueue(1)
+    transaction.on_commit(lambda: charge.enqueue(2))
+    return HttpResponse()
+
+plain = transaction.non_atomic_requests(lambda request: view(request))
+urlpatterns = [path("atomic", view), path("plain", plain)]
+"""
+
+
+def test_atomic_requests_on_another_database_refuses_no_send(project):
+    project.configure("""
+DATABASES["default"]["ATOMIC_REQUESTS"] = True
+DATABASES["ledger"] = DATABASES["default"] | {"NAME": BASE_DIR / "ledger.sqlite3"}
+ALLOWED_HOSTS += ["testserver"]""")
+    (project.folder / "mysite/urls.py").write_text(A_VIEW_THAT_SENDS)
+    script = "from django.test import Client; Client().get('/atomic'); Client().get('/plain')"
+    project.manage("shell", "-v0", "-c", script)
+    (queue,) = json.loads(project.manage("postroad", "queues", "--json").stdout)
+    assert queue["ready"] == 4
+
+
 @pytest.mark.parametrize("per_request", [False, True])
 def test_a_send_inside_atomic_on_another_database_is_refused(project, per_request):
     project.configure(f"""
@@ -234,7 +262,7 @@ DATABASES["ledger"] = DATABASES["default"] | {{"NAME": BASE_DIR / "ledger.sqlite
     done = project.manage("shell", "-v0", "-c", SENDS_ON_TWO_DATABASES)
     ledger, both, nested, default = done.stdout.splitlines()
     assert re.search(r"must be Django's ledger database.*using='ledger'", ledger)
-    assert ("joined" if per_request else "'default' and 'ledger' each have one open") in both
+    assert "'default' and 'ledger' each have one open" in both  # This is no request.
     assert "each have one open" in nested
     assert "joined" in default
     (queue,) = json.loads(project.manage("postroad", "queues", "--json").stdout)

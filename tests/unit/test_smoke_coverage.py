@@ -12,7 +12,8 @@ def test_make_test_runs_the_model_and_a_case_of_each_guarantee_on_each_real_brok
     numbers = re.findall(r"^(\d+)\. \*\*", (ROOT / "docs/guarantees.md").read_text(), re.MULTILINE)
     assert len(numbers) >= 12
     files = ["test_state_machine", *(f"test_{int(number):02}_" for number in numbers)]
-    command = [sys.executable, "-m", "pytest", "tests/contract", "-m", "quick", "--co", "-q"]
+    command = [sys.executable, "-m", "pytest", "tests/contract", "-m", "quick", "--co"]
+    command.append("--verbosity=-1")  # Unlike -q, this overrides a -v in PYTEST_ADDOPTS.
     cases = subprocess.check_output(command, cwd=ROOT, text=True)
     missing = [
         (file, backend)

@@ -44,9 +44,6 @@ _MAY_HOLD_AT_SIGN = re.compile(
 """The options whose values may contain "@". In any other option, an "@" more likely means that a
 password has an unencoded "?", and that we took the rest of the password for the query."""
 
-_HOLDS_WORDS = re.compile(r"options|.*[._](config|scope|cmd|pem)")
-"""Options of libpq and librdkafka whose values have spaces in them."""
-
 
 class BrokerURL:
     """A parsed URL of a broker or a store. Its fields are percent-decoded.
@@ -78,12 +75,17 @@ class BrokerURL:
         else:
             # Celery writes the nodes of a cluster as whole URLs with ";" between them.
             self._read_server(scheme, rest.split(f";{written}://"))
-        self.query = {name: _decode(name, value) for name, value in self._options}
+        self.query = {name: self._decode(name, value) for name, value in self._options}
         """The options after the "?". Of a repeated option, this has the last value."""
 
     def values(self, name: str) -> list[str]:
         """Every value of an option that may be repeated."""
-        return [_decode(name, value) for given, value in self._options if given == name]
+        return [self._decode(name, value) for given, value in self._options if given == name]
+
+    def _decode(self, name: str, value: str) -> str:
+        # URLs written for the first release rely on "+" being a space in these options.
+        is_form_encoded = self.scheme == "kafka" or name.startswith("sentinel_")
+        return unquote_plus(value) if is_form_encoded else _decode_value(name, value)
 
     def form_query(self) -> dict[str, str]:
         """The options as an HTML form encodes them, where every "+" is a space."""
@@ -146,7 +148,7 @@ def _split_query(query: str) -> list[tuple[str, str]]:
     return [(unquote_plus(name), value) for name, _, value in options if value]
 
 
-def _decode(name: str, value: str) -> str:
+def _decode_value(name: str, value: str) -> str:
     """Decode an option's value. A "+" is a plus sign, as in libpq, unless it must be a space.
 
     `urlencode` and SQLAlchemy write a space as "+", and a plus sign as "%2B".
@@ -154,4 +156,4 @@ def _decode(name: str, value: str) -> str:
     spaced = unquote_plus(value)
     # `Path.exists` would raise for a value that is too long to be a path.
     is_file = os.sep in spaced and os.path.exists(spaced)  # noqa: PTH110
-    return spaced if _HOLDS_WORDS.fullmatch(name) or "+" in spaced or is_file else unquote(value)
+    return spaced if name == "options" or "+" in spaced or is_file else unquote(value)

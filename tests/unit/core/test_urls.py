@@ -42,13 +42,20 @@ def test_a_raw_password_is_refused_with_the_hint(password):
         ("password=a+b%2Bc", "a b+c"),
         ("user=me+1@corp.com", "me+1@corp.com"),
         ("options=-c+statement_timeout%3D3s", "-c statement_timeout=3s"),
-        ("sasl.oauthbearer.scope=read+write", "read write"),
         ("sslrootcert=/c++/ca.pem", "/c++/ca.pem"),
     ],
 )
 def test_an_option_arrives_as_it_was_meant(option, value):
     url = BrokerURL(f"postgresql://h/db?{option}")
     assert (url.query, str(url)) == ({option.partition("=")[0]: value}, "postgresql://h/db")
+
+
+@pytest.mark.parametrize(
+    "url", ["kafka://h?sasl.password", "redis+sentinel://h/m?sentinel_password"]
+)
+def test_a_plus_is_a_space_where_released_urls_rely_on_it(url):
+    assert list(BrokerURL(f"{url}=a+b%2Bc+d").query.values()) == ["a b+c d"]
+    assert list(BrokerURL(f"{url}=a+b").query.values()) == ["a b"]
 
 
 def test_a_plus_is_a_space_in_the_path_of_a_file_that_has_one(tmp_path):

@@ -17,6 +17,9 @@ from postroad.core.specs import QueueSpec
 from postroad.core.urls import BrokerURL
 from postroad.ports.broker import Broker, ConsumerListener, ConsumerSpec, Features
 
+_BACKLOG_BATCH = 5_000
+"""How many rows one call of `postroad.order_backlog` reads."""
+
 
 class PostgresBroker(Broker):
     features = Features(remote=True)
@@ -77,8 +80,9 @@ class PostgresBroker(Broker):
     async def _order_backlogs(self, positions: dict[str, int]) -> None:
         """Put waiting events in key order. `positions` has the last seq done for each queue."""
         for queue in positions:
-            after = None
-            while after != positions[queue]:
+            # A short batch has reached the end. Messages stored since then are in order already.
+            after = -_BACKLOG_BATCH
+            while positions[queue] - after >= _BACKLOG_BATCH:
                 after = positions[queue]
                 request = {"queue": queue, "after": after}
                 positions[queue] = int(await self._connection.call("order_backlog", request))

@@ -13,7 +13,7 @@ from postroad.core.envelope import Outgoing
 
 _RECEIPT_TTL = 300.0
 
-_MessageKey = tuple[str, str]
+_MessageKey = tuple[str, str, int]
 
 
 class PostgresSender:
@@ -58,4 +58,5 @@ class PostgresSender:
 
 
 def _key(message: Outgoing) -> _MessageKey:
-    return message.destination.name, message.envelope.id
+    """The body counts too, because a user may send another payload under the same id."""
+    return message.destination.name, message.envelope.id, hash(message.envelope.body)

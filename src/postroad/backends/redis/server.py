@@ -86,6 +86,7 @@ class RedisServer:
             key_file=tls.key_file,
             verify=tls.verify,
         )
+        context.load_default_certs()  # As in redis-py, a named authority adds to the system's.
         context.check_hostname = tls.check_hostname
         connection = SSLConnection(host=host, port=port, **options)
         connection.ssl_context.context = context

@@ -1,5 +1,6 @@
 """Django's connections: joining their transactions, and closing old ones around handlers."""
 
+import threading
 from collections.abc import AsyncIterator, Iterator
 from contextlib import (
     AbstractAsyncContextManager,
@@ -11,6 +12,7 @@ from contextlib import (
 from typing import Any
 
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
+from django.core.signals import request_started
 from django.db import DEFAULT_DB_ALIAS, DatabaseError, close_old_connections, connections
 
 from postroad.client.registry import Registry
@@ -23,14 +25,14 @@ SELECT current_setting('max_connections')::int
      - current_setting('superuser_reserved_connections')::int
 """
 
+_request = threading.local()
+"""Django sends a request's signals on the thread that runs its sync view, also under ASGI."""
+
 
 def join_atomic(registry: Registry) -> AbstractContextManager[None] | None:
     """A block in which sends join the open `atomic()`, or None if there is none."""
     atomic = [db for db in connections.all(initialized_only=True) if _open_blocks(db)]
-    if len(atomic) > 1:
-        # The blocks that ATOMIC_REQUESTS opens all roll back if the view fails, so it is enough to
-        # join the one on the default database.
-        atomic = [db for db in atomic if db.alias == DEFAULT_DB_ALIAS or not _only_per_request(db)]
+    atomic = [db for db in atomic if db.alias == DEFAULT_DB_ALIAS or not _only_per_request(db)]
     if len(atomic) > 1:
         aliases = " and ".join(repr(db.alias) for db in atomic)
         raise ConfigError(
@@ -47,9 +49,17 @@ def _open_blocks(db: Any) -> int:
 
 
 def _only_per_request(db: Any) -> bool:
-    default = connections[DEFAULT_DB_ALIAS]
-    is_in_request = default.settings_dict["ATOMIC_REQUESTS"] and _open_blocks(default)
+    """Whether the database's only open block is the one that `ATOMIC_REQUESTS` puts around a view.
+
+    The user cannot send outside that block: even the default database's `on_commit` runs inside it.
+    """
+    is_in_request = getattr(_request, "is_open", False)
     return bool(is_in_request and db.settings_dict["ATOMIC_REQUESTS"] and _open_blocks(db) == 1)
+
+
+def note_request(signal: object, **_: object) -> None:
+    """Receives `request_started` and `request_finished`."""
+    _request.is_open = signal is request_started
 
 
 @contextmanager

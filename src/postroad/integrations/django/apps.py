@@ -4,9 +4,15 @@ from functools import partial
 
 import django
 from django.apps import AppConfig
+from django.core.signals import request_finished, request_started
 from django.utils.module_loading import autodiscover_modules
 
-from postroad.integrations.django._database import connection_limit, join_atomic, manage_connections
+from postroad.integrations.django._database import (
+    connection_limit,
+    join_atomic,
+    manage_connections,
+    note_request,
+)
 from postroad.integrations.django._settings import project_app
 
 __all__: list[str] = []
@@ -20,6 +26,8 @@ class _Config(AppConfig):  # type: ignore[misc]
         registry = project_app()._registry
         registry.join_transactions(partial(join_atomic, registry))
         registry.connection_limit = connection_limit
+        request_started.connect(note_request)
+        request_finished.connect(note_request)
         registry.middleware.insert(0, partial(manage_connections, registry))
         # Senders need this too, because a process declares its app's subscriptions as it publishes.
         autodiscover_modules("tasks")

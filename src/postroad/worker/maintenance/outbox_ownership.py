@@ -14,6 +14,7 @@ from postroad.core.specs import QueueSpec
 from postroad.ports.store import RELAYS, Store
 
 _REFRESH_INTERVAL = 5.0
+UNCLAIMED_AFTER = 15.0
 
 
 class OutboxOwnership:
@@ -51,7 +52,13 @@ class OutboxOwnership:
         # The app has never had a worker, so the workers that receive its messages relay them.
         if self._queues is None:
             self._queues = [*self._own_queues, *(await self._inspector.catalog()).queues.values()]
-        return any(_receives(queue, message) for queue in self._queues)
+        if any(_receives(queue, message) for queue in self._queues):
+            return True
+        # An event that nobody receives would hold back the later events with its key for ever. It
+        # is ours if no worker on another broker has shown up, though one has had time to.
+        is_unclaimed = time.time() - message.envelope.published_at > UNCLAIMED_AFTER
+        is_only_broker = all(broker == here.broker for broker in self._brokers.values())
+        return bool(message.event and not message.subscriptions and is_unclaimed and is_only_broker)
 
     async def broker_of(self, app: str) -> str | None:
         """The broker that the app's latest worker used, if it has had one."""
