@@ -97,8 +97,8 @@ def isolation(backend, server, rounds):
         return partial(drain_across_processes, server, implementation, count, **settings)
 
     trials = {
-        "CPU-bound, on threads": trial(200, isolate=False, spin=1_000_000),
-        "CPU-bound, isolated": trial(200, spin=1_000_000),
+        "CPU-bound, on threads": trial(400, isolate=False, spin=1_000_000),
+        "CPU-bound, isolated": trial(400, spin=1_000_000),
         "no-op, isolated": trial(10_000),
     }
     if backend in ("rabbitmq", "redis"):
@@ -108,13 +108,20 @@ def isolation(backend, server, rounds):
 
 
 def release(_, server, rounds):
-    """The plain drain of this checkout, beside that of the last release."""
+    """This checkout's plain rates, beside those of the last release."""
+
+    def trial(env):
+        with fresh_url(server) as url:
+            settings = {"url": url, "count": BACKLOG, "env": env}
+            sent = measure("postroad_app", "send", **settings)
+            return sent | measure("postroad_app", "drain", **settings)
+
     with TemporaryDirectory() as folder:
         source = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", folder], input=source, check=True)
         versions = {RELEASE: {"PYTHONPATH": f"{folder}/src"}, "checkout": {}}
-        for kind in ("async", "sync"):
-            drain = partial(fill_and_drain, server, BACKLOG, sync=kind == "sync")
-            found = interleaved(rounds, {v: partial(drain, env=e) for v, e in versions.items()})
-            old, new = (each["drain"] for each in found.values())
-            yield f"{kind:<5} {new:>7,.0f}/s against {old:>7,.0f}/s, {new / old:.0%}"
+        trials = {name: partial(trial, env) for name, env in versions.items()}
+        old, new = interleaved(rounds, trials).values()
+    for kind in ("drain", "bulk", "single"):
+        ratio = new[kind] / old[kind]
+        yield f"{kind:<6} {new[kind]:>7,.0f}/s against {old[kind]:>7,.0f}/s, {ratio:.0%}"
