@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from postroad.core.envelope import Outgoing
 from postroad.core.specs import QueueSpec
+from postroad.ports.records import Conflicts, Records, RecordWrite
 
 T = TypeVar("T")
 
@@ -107,6 +108,12 @@ class Outbox(Protocol):
     async def record(self, session: Session, name: str, keep: float, token: str) -> bool:
         """Record `once` work as done, for `keep` seconds. False if another token has done so."""
 
+    async def write_records(self, session: Session, writes: Sequence[RecordWrite]) -> Conflicts:
+        """Like `Records.write`, but inside the session's transaction, and without notifications.
+
+        It waits for a record that another open transaction has changed.
+        """
+
     async def send(
         self, session: Session, subscriptions: Sequence[QueueSpec], message: Outgoing
     ) -> None:
@@ -127,9 +134,10 @@ class Outbox(Protocol):
 
 
 class Store(Protocol):
-    """Locks, dedup records, rate limits, marks and history."""
+    """Locks, dedup records, rate limits, marks, history and records."""
 
     outbox: Outbox | None
+    records: Records
 
     async def lock(self, owner: str, leases: dict[str, float]) -> list[LockResult]:
         """Take or renew locks for `owner`, and return a result for each, in order.

@@ -13,6 +13,7 @@ from postroad.client.transaction import OutboxMessage
 from postroad.core.envelope import Outgoing, new_id
 from postroad.core.errors import ConfigError
 from postroad.core.specs import QueueSpec
+from postroad.ports.records import Conflicts, RecordWrite
 from postroad.ports.store import (
     LockResult,
     Marks,
@@ -37,6 +38,7 @@ class KitStore(Store):
         self._own = own
         self._shared = shared
         self._prefix = f"test-{new_id()}:"
+        self.records = own.records
         self.outbox: KitOutbox = KitOutbox(broker, shared, self._prefix)
 
     async def lock(self, owner: str, leases: dict[str, float]) -> list[LockResult]:
@@ -107,6 +109,9 @@ class KitOutbox(Outbox):
             on_commit(lambda: io_thread.run(self._store.unlock(token, {name: keep})))
             return True
         return await self._outbox.record(session, name, keep, token)
+
+    async def write_records(self, session: Session, writes: Sequence[RecordWrite]) -> Conflicts:
+        return {}
 
     async def send(
         self, session: Session, subscriptions: Sequence[QueueSpec], message: Outgoing

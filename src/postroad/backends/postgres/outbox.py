@@ -9,6 +9,7 @@ from postroad.backends.shared.records import to_json
 from postroad.backends.shared.sql import PAGE_BYTES, load_statements
 from postroad.core.envelope import Outgoing
 from postroad.core.specs import QueueSpec
+from postroad.ports.records import Conflicts, RecordWrite
 from postroad.ports.store import Outbox, OutboxBacklog, OutboxEntry, Session
 
 SQL = load_statements(__package__, "store.sql")
@@ -38,6 +39,9 @@ class PostgresOutbox(Outbox):
     async def record(self, session: Session, name: str, keep: float, token: str) -> bool:
         request = to_json({"name": name, "keep": keep, "token": token})
         return bool((await session.execute(SQL["record"], (request,)))[0][0])
+
+    async def write_records(self, session: Session, writes: Sequence[RecordWrite]) -> Conflicts:
+        raise NotImplementedError
 
     async def send(
         self, session: Session, subscriptions: Sequence[QueueSpec], message: Outgoing

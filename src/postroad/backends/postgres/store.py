@@ -4,11 +4,14 @@ from msgspec import json
 
 from postroad.backends.postgres.connection import PostgresConnection
 from postroad.backends.postgres.outbox import SQL, Declare, PostgresOutbox
+from postroad.ports.records import Records
 from postroad.ports.store import LockResult, Marks, Reservation, Store
 
 
 class PostgresStore(Store):
     """History has the `slow` connection, so that it holds up neither lock renewals nor sends."""
+
+    records: Records
 
     def __init__(
         self,

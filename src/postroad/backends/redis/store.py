@@ -3,11 +3,14 @@
 from postroad.backends.redis.connection import RedisConnection
 from postroad.backends.redis.scripts import ScriptCall, milliseconds
 from postroad.backends.redis.server import RedisServer
+from postroad.ports.records import Records
 from postroad.ports.store import LockResult, Marks, Reservation, Store
 
 
 class RedisStore(Store):
     outbox = None
+
+    records: Records
 
     def __init__(self, server: RedisServer) -> None:
         self._connection = RedisConnection(server)

@@ -1,9 +1,12 @@
 """The JSON records that backends store: queue specs, event specs, headers and format versions."""
 
+from collections.abc import Iterator, Sequence
+
 import msgspec
 
 from postroad.core.errors import ConfigError
 from postroad.core.specs import EventSpec, QueueSpec
+from postroad.ports.records import RecordWrite
 
 decode_queue = msgspec.json.Decoder(QueueSpec).decode
 decode_event = msgspec.json.Decoder(EventSpec).decode
@@ -12,6 +15,19 @@ decode_headers = msgspec.json.Decoder(dict[str, str]).decode
 
 def to_json(value: object) -> str:
     return msgspec.json.encode(value).decode()
+
+
+def batches_by_size(
+    writes: Sequence[RecordWrite], max_bytes: int
+) -> Iterator[Sequence[RecordWrite]]:
+    """Split writes into batches. A batch ends once its values reach `max_bytes`."""
+    start = size = 0
+    for end, write in enumerate(writes, 1):
+        if write.record is not None:
+            size += len(write.record.value)
+        if size >= max_bytes or end == len(writes):
+            yield writes[start:end]
+            start, size = end, 0
 
 
 def merged(known: QueueSpec, declared: QueueSpec, *, by_sender: bool = False) -> QueueSpec:

@@ -28,7 +28,7 @@ class SQLiteBroker(Broker):
     def __init__(self, path: str) -> None:
         self._database = SQLiteDatabase(path)
         self.inspector = SQLiteInspector(self._database)
-        self.store = SQLiteStore(self._database, path)
+        self.store = self._store = SQLiteStore(self._database, path)
 
     async def declare(self, queues: Sequence[QueueSpec], *, by_sender: bool = False) -> None:
         while queues:
@@ -48,6 +48,7 @@ class SQLiteBroker(Broker):
             pass
 
     async def close(self) -> None:
+        self._store.records.close()
         await self._database.close()
 
 

@@ -98,16 +98,20 @@ class SQLiteDatabase:
             self._is_serving = False
 
     def _serve(self, loop: asyncio.AbstractEventLoop) -> None:
-        poll = _MIN_POLL_INTERVAL
+        poll, polled_at = _MIN_POLL_INTERVAL, time.monotonic()
         while True:
-            try:
-                call = self._calls.get(timeout=poll if self.watchers else None)
-            except queue.Empty:
+            # This goes by the clock, so that a steady stream of calls cannot put the poll off.
+            if self.watchers and time.monotonic() >= polled_at + poll:
                 poll = min(poll * _POLL_GROWTH, _MAX_POLL_INTERVAL)
                 with self._in_use, suppress(sqlite3.Error, PostroadError):
                     if self._file.has_changed():
                         poll = _MIN_POLL_INTERVAL
                         loop.call_soon_threadsafe(self.notify)
+                polled_at = time.monotonic()
+            wait = max(polled_at + poll - time.monotonic(), 0)
+            try:
+                call = self._calls.get(timeout=wait if self.watchers else None)
+            except queue.Empty:
                 continue
             if call is None:
                 return

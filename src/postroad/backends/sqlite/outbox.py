@@ -10,9 +10,11 @@ from postroad.backends.shared.sql import load_statements, take_page
 from postroad.backends.sqlite import schema
 from postroad.backends.sqlite.database import SQLiteDatabase
 from postroad.backends.sqlite.file import SQLiteFile
+from postroad.backends.sqlite.records import write_in_session
 from postroad.backends.sqlite.sending import statements_for
 from postroad.core.envelope import Outgoing
 from postroad.core.specs import QueueSpec
+from postroad.ports.records import Conflicts, RecordWrite
 from postroad.ports.store import Outbox, OutboxBacklog, OutboxEntry, Session
 
 SQL = load_statements(__package__, "store.sql")
@@ -52,6 +54,9 @@ class SQLiteOutbox(Outbox):
     async def record(self, session: Session, name: str, keep: float, token: str) -> bool:
         parameters = {"name": name, "token": token, "keep": keep, "now": time.time()}
         return bool(await session.execute(SQL["record"], parameters))
+
+    async def write_records(self, session: Session, writes: Sequence[RecordWrite]) -> Conflicts:
+        return await write_in_session(session, writes)
 
     async def send(
         self, session: Session, subscriptions: Sequence[QueueSpec], message: Outgoing

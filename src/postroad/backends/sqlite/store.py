@@ -7,6 +7,7 @@ import time
 from postroad.backends.shared.records import to_json
 from postroad.backends.sqlite.database import SQLiteDatabase
 from postroad.backends.sqlite.outbox import SQL, SQLiteOutbox
+from postroad.backends.sqlite.records import SQLiteRecords
 from postroad.ports.store import LockResult, Marks, Reservation, Store
 
 _LOCK_GRACE = 1.0
@@ -17,6 +18,7 @@ class SQLiteStore(Store):
     def __init__(self, database: SQLiteDatabase, path: str) -> None:
         self._database = database
         self.outbox = SQLiteOutbox(database, path)
+        self.records: SQLiteRecords = SQLiteRecords(database)
 
     async def lock(self, owner: str, leases: dict[str, float]) -> list[LockResult]:
         def take(db: sqlite3.Connection) -> list[LockResult]:
@@ -82,7 +84,7 @@ class SQLiteStore(Store):
     async def prune(self) -> None:
         while await self._database.commit(_expire_history):
             pass
-        for table in ("done", "locks", "marks"):
+        for table in ("done", "locks", "marks", "records"):
             while await self._database.change(SQL[f"expire_{table}"], {"now": time.time()}):
                 pass
 

@@ -44,6 +44,10 @@ DELETE FROM postroad_locks WHERE expires_at <= :now - 3600;
 -- name: expire_marks
 DELETE FROM postroad_marks WHERE expires_at <= :now;
 
+-- name: expire_records
+DELETE FROM postroad_records
+WHERE rowid IN (SELECT rowid FROM postroad_records WHERE expires_at <= :now LIMIT 2000);
+
 -- name: take_write_lock
 DELETE FROM postroad_version WHERE false;
 
