@@ -217,12 +217,13 @@ def _event_message(event: object, message_id: str | None, limit: int) -> Outgoin
             f"{event.__name__} is a class. Publish an instance: {event.__name__}(...)."
         )
     event_type = event_type_of(type(event))
-    headers: dict[str, str] = {}
-    body = event_type.codec.encode(event, limit, headers)
-    field = event_type.key_attribute
-    key = field and key_from(field, getattr(event, field))
     if message_id is not None:
         check_label("a message id", message_id)
-    envelope = new_envelope(event_type.spec.name, body, key, message_id)
+    envelope = new_envelope(event_type.spec.name, b"", None, message_id)
+    event = event_type.with_tid(event, envelope.tid)
+    headers: dict[str, str] = {}
+    envelope.body = event_type.codec.encode(event, limit, headers)
+    field = event_type.key_attribute
+    envelope.key = field and key_from(field, getattr(event, field))
     envelope.add_headers(headers)
     return Outgoing(event_type.spec, envelope)

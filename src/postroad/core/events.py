@@ -1,13 +1,21 @@
 """Events: facts that any app may subscribe to."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import msgspec
 
 from postroad.core.codec import Codec
-from postroad.core.codec.hints import field_names, is_pydantic
+from postroad.core.codec.hints import (
+    field_names,
+    is_pydantic,
+    is_union,
+    label,
+    record_fields,
+    unwrap,
+)
 from postroad.core.codec.models import path_in_json
 from postroad.core.durations import Duration, to_seconds
 from postroad.core.errors import ConfigError, did_you_mean
@@ -27,6 +35,20 @@ class EventType:
     key_attribute: str | None
     """The key field's name in Python. `spec.key` is its name in JSON."""
     cls: type
+    tid_attribute: str | None
+    """The name in Python of the field that gets the TID."""
+
+    def with_tid(self, event: Any, tid: str) -> Any:
+        """The event as it is sent. The caller's own object may be frozen or shared, so it stays."""
+        if self.tid_attribute is None:
+            return event
+        if is_pydantic(self.cls):
+            return event.model_copy(update={self.tid_attribute: tid})
+        sent = copy.copy(event)
+        is_struct = isinstance(event, msgspec.Struct)
+        assign = msgspec.structs.force_setattr if is_struct else object.__setattr__
+        assign(sent, self.tid_attribute, tid)
+        return sent
 
 
 def event(
@@ -36,6 +58,7 @@ def event(
     topic: str | None = None,
     retention: Duration = "7d",
     partitions: int = DEFAULT_PARTITIONS,
+    tid: str | None = None,
 ) -> Callable[[type[T]], type[T]]:
     """Declare a class as an event that any app can publish and subscribe to.
 
@@ -57,6 +80,8 @@ def event(
             `timedelta`, or text such as `"7d"`.
         partitions: How many partitions the topic has on Kafka, up to 256. This limits how many
             workers one subscription can keep busy there.
+        tid: A `str` field that is set to the flow's TID in each event that is published, for
+            consumers that read the TID from the body, such as Ponos.
 
     Raises:
         ValueError: A name or option is invalid, or a field's type can never be sent as JSON.
@@ -80,7 +105,9 @@ def event(
         keyed = msgspec.structs.replace(spec, key=key and name_in_json(cls, "key", key))
         codec = Codec(name, cls)
         codec.check_declaration()
-        cls.__postroad_event__ = EventType(keyed, codec, key, cls)  # type: ignore[attr-defined]
+        if tid is not None:
+            _check_tid_field(cls, tid)
+        cls.__postroad_event__ = EventType(keyed, codec, key, cls, tid)  # type: ignore[attr-defined]
         return cls
 
     return declare
@@ -99,7 +126,7 @@ def event_type_of(cls: object) -> EventType:
 
 
 def name_in_json(cls: type[Any], option: str, field: str) -> str:
-    """The name in JSON of the field that the option `key` or `once` names."""
+    """The name in JSON of the field that the option `key`, `once` or `tid` names."""
     fields = field_names(cls) or ()
     if field not in fields:
         raise ConfigError(
@@ -111,3 +138,21 @@ def name_in_json(cls: type[Any], option: str, field: str) -> str:
     if issubclass(cls, msgspec.Struct):
         return cls.__struct_encode_fields__[cls.__struct_fields__.index(field)]
     return field
+
+
+def _check_tid_field(cls: type[Any], field: str) -> None:
+    name_in_json(cls, "tid", field)
+    try:
+        if is_pydantic(cls):
+            annotation = cls.model_fields[field].annotation
+        else:
+            annotation = next(f.annotation for f in record_fields(cls) or () if f.name == field)
+        annotation = unwrap(annotation)
+    except (NameError, AttributeError):
+        return  # The class names a type that is defined later. Each publish checks the value.
+    members = get_args(annotation) if is_union(annotation) else [annotation]
+    if not any(unwrap(member) in (str, Any, object) for member in members):
+        raise ConfigError(
+            f"tid={field!r} names a field of {cls.__name__} that holds {label(annotation)}, but a"
+            f' TID is any text. Declare it as `{field}: str = ""`.'
+        )
