@@ -6,9 +6,15 @@ from decimal import Decimal
 
 import pika
 import pytest
+from pika.spec import Basic
 
 from postroad import use_tid
+from postroad.backends.rabbitmq.channel import Incoming
+from postroad.backends.rabbitmq.codec import to_envelope
+from postroad.backends.rabbitmq.router import route
+from postroad.core.envelope import Envelope
 from postroad.core.errors import ConfigError
+from postroad.core.specs import EventSpec, QueueSpec
 from tests.support.scenario import Changed
 from tests.support.waiting import until
 
@@ -62,11 +68,49 @@ def test_plain_pika_reads_our_tasks_and_events(site, rig):
         assert (properties.type, properties.headers["postroad-key"]) == ("thing.changed", "k")
 
 
+def test_a_jms_task_that_arrives_twice_runs_once_and_keeps_its_id_when_dead(site, rig):
+    site.use_store()
+    site.deploy(once=True)
+    site.burst()
+    with rig.plain_pika() as channel:
+        for n in (1, 2, 2):
+            properties = pika.BasicProperties(headers={"JMSMessageID": f"ID:{n}"})
+            channel.basic_publish("", "shop.work", bare(n=n), properties)
+        channel.basic_reject(channel.basic_get("shop.work")[0].delivery_tag, requeue=False)
+    site.burst()
+    assert [run.id for run in site.runs()] == ["ID:2"]
+    assert [letter["id"] for letter in until(site.dead)] == ["ID:1"]
+
+
+def decoded(**properties):
+    message = Incoming(Basic.Deliver(exchange=""), pika.BasicProperties(**properties), b"{}")
+    return to_envelope(message, QueueSpec("shop.a", (EventSpec("a.b", "a"), EventSpec("a.c", "a"))))
+
+
+def test_a_message_of_ours_that_jms_forwards_is_a_new_one():
+    ours = {"postroad-published-at": "5.5", "JMSType": "a.c"}
+    envelope = decoded(headers=ours | {"JMSMessageID": "ID:1", "JMSTimestamp": 1_700_000_000_250})
+    assert (envelope.id, envelope.name, envelope.published_at) == ("ID:1", "a.c", 1_700_000_000.25)
+
+
+@pytest.mark.parametrize("timestamp", [1_700_000_000, 1_700_000_000_000])
+def test_a_foreign_timestamp_is_in_seconds_or_milliseconds(timestamp):
+    assert decoded(timestamp=timestamp).published_at == 1_700_000_000
+
+
+def test_the_header_for_jms_does_not_change_the_envelope():
+    sent = Envelope("id", "a.b", None, "tid", None, 5.5, b"{}")
+    properties = route(sent, EventSpec("a.b", "a")).publication.properties
+    assert properties.headers["JMSType"] == "a.b"
+    assert decoded(**vars(properties)) == sent
+
+
 @pytest.mark.parametrize("options", [{}, {"key": "key"}], ids=["plain", "keyed"])
 def test_odd_headers_harm_nothing(site, rig, options, monkeypatch):
     monkeypatch.setattr(pika.data, "_MAX_FIELD_NESTING_DEPTH", 99)
     ours = ["published-at", "key", "parent-id", "attempt", "crashes", "redelivered", "due", "error"]
     names = [f"postroad-{name}" for name in ours] + ["x-delivery-count", "traceparent"]
+    names += ["JMSMessageID", "JMSType", "JMSTimestamp"]
     nested = {}
     for _ in range(50):
         nested = {"deeper": nested}

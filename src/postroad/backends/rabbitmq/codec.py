@@ -39,6 +39,11 @@ _ERROR = "postroad-error"
 _TRACEBACK = "postroad-traceback"
 _ATTEMPTS = "postroad-attempts"
 _FAILED_AT = "postroad-failed-at"
+# RabbitMQ's JMS client sends these as headers, and not as the properties of the same meaning.
+# It also ignores the `type` property of a message that it receives.
+_JMS_ID = "JMSMessageID"
+_JMS_TYPE = "JMSType"
+_JMS_TIMESTAMP = "JMSTimestamp"
 
 _MARKER = "postroad:mark"
 _PERSISTENT = 2
@@ -70,6 +75,11 @@ def to_properties(envelope: Envelope, extra_headers: Headers | None = None) -> B
     )
 
 
+def event_headers(envelope: Envelope) -> Headers:
+    """The headers that tell a JMS consumer which event it got."""
+    return {_JMS_TYPE: envelope.name}
+
+
 def progress_headers(attempt: int, crashes: int, redelivered: bool) -> Headers:
     """The headers that carry a message's counters over to its republished copy."""
     return {_ATTEMPT: attempt, _CRASHES: crashes, _REDELIVERED: redelivered}
@@ -99,24 +109,25 @@ def to_envelope(message: Incoming, queue: QueueSpec, default_time: float | None 
     headers = properties.headers or {}
     published_at = _timestamp(headers.get(_PUBLISHED_AT))
     name, key = _label(properties.type) or "", headers.get(_KEY)
-    if published_at is None:
-        name = _foreign_name(queue, method.exchange, name)
+    # A JMS client that forwards a message of ours keeps its headers, but not its properties.
+    if published_at is None or properties.message_id is None:
+        name = _foreign_name(queue, method.exchange, name, headers.get(_JMS_TYPE))
         key = key if is_label(key) else key_in(body, queue, name)
         tid = tid_in(body) or _label(properties.correlation_id)
-        published_at = _timestamp(properties.timestamp) or (
+        published_at = _foreign_time(properties.timestamp or headers.get(_JMS_TIMESTAMP)) or (
             time.time() if default_time is None else default_time
         )
     else:
         tid = _label(properties.correlation_id)
     return Envelope(
-        _label(properties.message_id) or new_id(),
+        _id_of(properties) or new_id(),
         name,
         key if isinstance(key, str) else None,
         tid or new_id(),
         _label(headers[_PARENT_ID]) if _PARENT_ID in headers else None,
         published_at,
         body,
-        _carried(headers),
+        _carried(headers, name),
     )
 
 
@@ -153,7 +164,7 @@ def due_of(message: Incoming) -> float | None:
 
 def to_dead_letter(message: Incoming, queue: QueueSpec, receipt: object) -> DeadLetter:
     envelope = to_envelope(message, queue)
-    if not is_label(message.properties.message_id):
+    if _id_of(message.properties) is None:
         # RabbitMQ dead-lettered a message that has no id. Its id must be the same every time it is
         # listed, so it is derived from the body.
         envelope.id = hashlib.sha256(message.body).hexdigest()[:32]
@@ -169,16 +180,29 @@ def to_dead_letter(message: Incoming, queue: QueueSpec, receipt: object) -> Dead
     )
 
 
-def _foreign_name(queue: QueueSpec, exchange: str, kind: str) -> str:
+def _id_of(properties: BasicProperties) -> str | None:
+    return _label(properties.message_id) or _label((properties.headers or {}).get(_JMS_ID))
+
+
+def _foreign_name(queue: QueueSpec, *candidates: Any) -> str:
     events = [event.name for event in queue.events]
-    return next((name for name in (exchange, kind) if name in events), "")
+    return next((name for name in candidates if name in events), "")
 
 
-def _carried(headers: Headers) -> dict[str, str] | None:
+def _foreign_time(value: object) -> float | None:
+    """AMQP counts seconds, but Ponos and JMS count milliseconds."""
+    number = _number(value)
+    return number and (_timestamp(number) or _timestamp(number / 1_000))
+
+
+def _carried(headers: Headers, message_name: str) -> dict[str, str] | None:
     return carried(
         (name, value)
         for name, value in headers.items()
-        if isinstance(name, str) and not name.startswith(_NOT_CARRIED) and isinstance(value, str)
+        if isinstance(name, str)
+        and not name.startswith(_NOT_CARRIED)
+        and isinstance(value, str)
+        and (name, value) != (_JMS_TYPE, message_name)
     )
 
 

@@ -6,7 +6,13 @@ from typing import NamedTuple
 
 from postroad.backends.rabbitmq import layout
 from postroad.backends.rabbitmq.channel import AMQPRefusal
-from postroad.backends.rabbitmq.codec import DUE, Headers, failure_headers, to_properties
+from postroad.backends.rabbitmq.codec import (
+    DUE,
+    Headers,
+    event_headers,
+    failure_headers,
+    to_properties,
+)
 from postroad.backends.rabbitmq.publisher import ConfirmingPublisher, Publication
 from postroad.backends.rabbitmq.topology import Destination, RabbitMQTopology
 from postroad.core.envelope import Envelope
@@ -34,6 +40,7 @@ def route(
     exchange, tiers = "", 0
     if isinstance(destination, EventSpec):
         exchange, key = destination.name, layout.bucket_key(envelope)
+        headers = {**(headers or {}), **event_headers(envelope)}
     elif due is not None and (delay := due - time.time()) > 0:
         ticks = layout.ticks_in(delay)
         tiers = ticks.bit_length()
