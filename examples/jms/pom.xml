@@ -1,0 +1,13 @@
+<project>
+  <modelVersion>4.0.0</modelVersion>
+  <groupId>example</groupId>
+  <artifactId>warehouse</artifactId>
+  <version>1</version>
+  <dependencies>
+    <dependency>
+      <groupId>com.rabbitmq.jms</groupId>
+      <artifactId>rabbitmq-jms</artifactId>
+      <version>3.7.0</version>
+    </dependency>
+  </dependencies>
+</project>
