@@ -126,7 +126,8 @@ def test_the_dashboards_extra_works_alone(install, wheel, tmp_path):
 
 def test_all_is_every_extra_and_each_has_a_test(install, wheel, tmp_path):
     others = EXTRAS.keys() - {"all"}
-    assert others <= {*BACKENDS, "dashboard"}
-    modules = [f"postroad.backends.{extra}" for extra in others - {"dashboard"}]
+    assert others <= {*BACKENDS, "dashboard", "msk"}
+    modules = [f"postroad.backends.{extra}" for extra in others & {*BACKENDS}]
+    modules.append("aws_msk_iam_sasl_signer")
     script = f"import postroad.dashboard.server, {', '.join(modules)}"
     run(install(f"{wheel}[all]") / "python", "-c", script, cwd=tmp_path)

@@ -39,7 +39,9 @@ class KafkaClient(Generic[C]):
         dispose: Callable[[C], object],
     ) -> None:
         self._settings = settings
-        self._create: Callable[[], C] = lambda: kind(config | {"error_cb": self._on_error})
+        self._create: Callable[[], C] = lambda: kind(
+            config | settings.login_callback() | {"error_cb": self._on_error}
+        )
         self._dispose = dispose
         self._thread = ThreadPool("postroad-kafka", max_threads=1)
         self._disposed: Future[None] = Future()

@@ -6,6 +6,7 @@ from postroad.backends.kafka.settings import KafkaSettings
 from postroad.core.errors import ConfigError, InvalidPayload, PostroadError, Unavailable
 
 _LOGIN = "Check the user, the password and sasl.mechanism in the URL."
+_IAM_LOGIN = "Check the port, and that the IAM policy allows kafka-cluster:Connect."
 _PERMISSION = "Give the user the permissions that docs/kafka.md lists."
 _QUERY = "Check the URL's query against librdkafka's configuration properties."
 _REMEDIES = {
@@ -55,6 +56,7 @@ def explain(settings: KafkaSettings, error: KafkaError, subject: str = "") -> Po
             " and the URL's message.max.bytes."
         )
     if remedy := _REMEDIES.get(error.code()):
+        remedy = _IAM_LOGIN if remedy is _LOGIN and settings.uses_iam else remedy
         return ConfigError(f"{text} {remedy}")
     return Unavailable(text)
 

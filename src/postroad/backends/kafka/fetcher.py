@@ -77,7 +77,8 @@ class RecordFetcher:
         self._readings = readings
         # `consume` alone would wait for a full page.
         first = consumer.poll(wait)
-        return [] if first is None else [first, *consumer.consume(_PAGE_SIZE - 1, 0)]
+        page = [] if first is None else [first, *consumer.consume(_PAGE_SIZE - 1, 0)]
+        return [message for message in page if not _is_group_refusal(message)]
 
 
 def partition_of(message: Message) -> PartitionId:
@@ -92,3 +93,9 @@ def is_end(message: Message) -> bool:
     """Whether this is an end-of-partition marker. Its offset is that of the next record to come."""
     error = message.error()
     return error is not None and error.code() == KafkaError._PARTITION_EOF
+
+
+def _is_group_refusal(message: Message) -> bool:
+    """librdkafka always looks for its group's coordinator, but fetching works without one."""
+    error = message.error()
+    return error is not None and error.code() == KafkaError.GROUP_AUTHORIZATION_FAILED

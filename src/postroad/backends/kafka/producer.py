@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ import confluent_kafka
 from confluent_kafka import KafkaError, KafkaException, Message
 
 from postroad.backends.kafka.client import KafkaClient
+from postroad.backends.kafka.errors import is_transient
 from postroad.backends.kafka.settings import KafkaSettings
 from postroad.core.errors import PostroadError, Unavailable
 
@@ -81,6 +81,7 @@ def _produce(
 ) -> dict[int, KafkaError]:
     deadline = time.monotonic() + timeout
     reports: dict[int, KafkaError | None] = {}
+    fatal: list[KafkaError] = []
 
     def report(at: int, error: KafkaError | None, _: Message) -> None:
         reports[at] = error
@@ -96,18 +97,24 @@ def _produce(
                 confirm = partial(report, at)
                 client.produce(topic, value, key, partition, confirm, headers=list(headers))
             except BufferError:
-                _run_callbacks(client.poll, _POLL_INTERVAL)
+                fatal += _run_callbacks(client.poll, _POLL_INTERVAL)
                 check_deadline()
                 continue
             except KafkaException as failure:
                 reports[at] = failure.args[0]
             break
     # The batch is complete, so send it without waiting for `linger.ms`.
-    _run_callbacks(client.flush, 0)
+    fatal += _run_callbacks(client.flush, 0)
     while len(reports) < len(records):
         check_deadline()
-        _run_callbacks(client.poll, _POLL_INTERVAL)
-    return {at: error for at, error in reports.items() if error is not None}
+        fatal += _run_callbacks(client.poll, _POLL_INTERVAL)
+    errors = {at: error for at, error in reports.items() if error is not None}
+    # A user who may write to no topic gets no producer id, and no report says so.
+    if errors and all(map(is_transient, errors.values())):
+        for cause in fatal + _run_callbacks(client.poll, 0):
+            if cause.code() == KafkaError.CLUSTER_AUTHORIZATION_FAILED:
+                return dict.fromkeys(errors, cause)
+    return errors
 
 
 def _drop_everything(client: confluent_kafka.Producer) -> None:
@@ -115,10 +122,13 @@ def _drop_everything(client: confluent_kafka.Producer) -> None:
     _run_callbacks(client.poll, 0)
 
 
-def _run_callbacks(wait: Callable[[float], int], seconds: float) -> None:
-    """Run delivery callbacks, and ignore the fatal error of a client that has stopped.
+def _run_callbacks(wait: Callable[[float], int], seconds: float) -> list[KafkaError]:
+    """Run delivery callbacks, and return the fatal error of a client that has stopped, if any.
 
-    The delivery reports that follow say which record stopped it.
+    If a record stopped it, the delivery reports that follow say which one.
     """
-    with suppress(KafkaException):
+    try:
         wait(seconds)
+    except KafkaException as failure:
+        return [failure.args[0]]
+    return []

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from postroad.backends.kafka import msk
 from postroad.backends.shared.url_options import read_option
 from postroad.core.errors import ConfigError
 from postroad.core.urls import BrokerURL
@@ -50,6 +51,9 @@ _RESERVED = {
 }
 """The properties that the guarantees depend on, which a URL may not set."""
 _CALLBACK = re.compile(r".*_cb|on_.*|logger|default\.topic\.config")
+_MECHANISM = "sasl.mechanism", "sasl.mechanisms"
+"""librdkafka accepts both names."""
+_MSK_HINT = f" For Amazon MSK's IAM login, set sasl.mechanism={msk.MECHANISM}."
 _TOPIC_PREFIX = "topic."
 _TOPIC_OPTIONS = {"topic.replication.factor", "topic.min.insync.replicas"}
 _SECRET = re.compile(r"password|secret|passphrase|\.pem$|jaas|oauthbearer\.config|private")
@@ -71,9 +75,13 @@ class KafkaSettings:
         if callbacks := sorted(filter(_CALLBACK.fullmatch, url.query)):
             raise ConfigError(
                 f"The URL of {url} sets {callbacks[0]}, which takes a Python object and cannot be"
-                " given as text. Leave it out."
+                f" given as text. Leave it out.{_MSK_HINT if callbacks[0] == 'oauth_cb' else ''}"
             )
         given = {name: value for name, value in url.query.items() if name not in _TOPIC_OPTIONS}
+        self._msk = None
+        if names := [name for name in _MECHANISM if given.get(name, "").upper() == msk.MECHANISM]:
+            self._msk = msk.MskLogin(url)
+            given = {"security.protocol": "SASL_SSL"} | given | dict.fromkeys(names, "OAUTHBEARER")
         self._given = _login(url) | given | {"bootstrap.servers": _servers(url)}
         secrets = [url.password, *(v for name, v in url.query.items() if _SECRET.search(name))]
         self._secrets = sorted(filter(None, secrets), key=len, reverse=True)
@@ -91,6 +99,18 @@ class KafkaSettings:
         for secret in self._secrets:
             text = text.replace(secret, "***")
         return text
+
+    @property
+    def uses_iam(self) -> bool:
+        return self._msk is not None
+
+    def login_callback(self) -> Config:
+        """What a new client needs to get its login tokens, if anything. This call may block."""
+        if self._msk is None:
+            return {}
+        # The client would hide why the callback fails, so the first token is signed here.
+        self._msk.token()
+        return {"oauth_cb": self._msk.token}
 
     def admin(self) -> Config:
         return _DEFAULTS | self._given
