@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -10,14 +11,18 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from postroad.backends import create_broker
+from postroad.backends.shared import watches
 from postroad.client.sessions import session_for
+from postroad.core.errors import QueueFull, Unavailable
 from postroad.core.urls import BrokerURL
 from postroad.ports.records import Record, RecordWrite
 from postroad.runtime import io_thread
+from tests.backends.postgres.test_postgres_failover import absent_standby
 from tests.backends.test_transactions import LIBRARIES, begun
+from tests.support.rigs.redis import Node
 from tests.support.waiting import TIMEOUT, until
 
-pytestmark = pytest.mark.on("sqlite")
+pytestmark = pytest.mark.on("sqlite", "postgres", "redis")
 
 ODD_NAME = "ключ {x} '\"%?\\ \n😀"
 ODD_VALUE = '{"b": 1.0,  "a": "é\\u0000\\"\\\\ % ? 😀", "b": 1e400}\n'.encode()
@@ -59,7 +64,9 @@ class Client:
 
 
 @pytest.fixture
-def connect(rig):
+def connect(rig, monkeypatch):
+    # Each round of listening starts with a call to every watch, which would hide a lost one.
+    monkeypatch.setattr(watches, "_ROUND", 2 * TIMEOUT)
     clients = []
 
     def connect(url=rig.url):
@@ -104,7 +111,7 @@ def test_only_writes_that_expect_the_current_version_are_made(client):
 
 
 def test_names_versions_and_values_come_back_exactly(client):
-    large = json.dumps("é" * 1_500_000).encode()
+    large = json.dumps("é" * 1_200_000, ensure_ascii=False).encode()
     stored = {ODD_NAME: Record(2**52 - 1, ODD_VALUE)}
     stored |= {f"large {n}": Record(n, large + b" " * n) for n in range(3)}
     stored |= {f"small {n}": record(n) for n in range(1100)}
@@ -131,7 +138,7 @@ def test_an_expired_record_is_absent_before_it_is_pruned(client):
 
 def stored_rows(rig, backend):
     if backend == "redis":
-        return rig.client.keys("postroad:{:store}:records*")
+        return rig.ask("KEYS", "postroad:{:store}:records*")
     return rig.query(f"SELECT name FROM postroad{'_' if backend == 'sqlite' else '.'}records")
 
 
@@ -247,7 +254,132 @@ def check_transactions(library, client, url):
     assert client.names() == client.due().names == ["changed"]
 
 
-@pytest.mark.on("sqlite")
+@pytest.mark.on("sqlite", "postgres")
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_writes_commit_and_roll_back_with_a_users_transaction(client, rig, library):
     check_transactions(library, client, rig.url)
+
+
+@pytest.mark.on("postgres")
+@pytest.mark.parametrize("library", ["psycopg-async", "asyncpg"])
+def test_so_they_do_on_the_async_postgres_drivers(client, rig, library):
+    check_transactions(library, client, rig.url)
+
+
+@pytest.mark.on("postgres", "redis")
+def test_records_and_watches_outlive_a_killed_server(connect, rig):
+    watcher, writer = connect(), connect()
+    with watcher.watching("a") as changed:
+        assert changed.wait(TIMEOUT)
+        writer.write(put("a", None, 1, due=5.0))
+        with rig.crashed():
+            with pytest.raises(Unavailable):
+                writer.write(put("a", 1, 2))
+            changed.clear()
+        assert changed.wait(TIMEOUT), "the outage may have hidden a change"
+        assert writer.read("a") == [record(1)]
+        assert writer.names() == writer.due().names == ["a"]
+        changed.clear()
+        writer.write(put("a", 1, 2, notify=True))
+        assert changed.wait(TIMEOUT)
+
+
+@pytest.mark.on("postgres", "redis")
+def test_the_listening_connection_is_shared_and_then_closed(client, rig, backend, monkeypatch):
+    def listeners():
+        if backend == "redis":
+            clients = rig.ask("CLIENT", "LIST", "TYPE", "pubsub")
+            return re.findall(rf"^id=(\d+) .* db={rig.database} ", clients, re.MULTILINE)
+        return rig.query("SELECT pid FROM pg_stat_activity WHERE query LIKE 'LISTEN postroad_r%'")
+
+    monkeypatch.setattr(watches, "_ROUND", 1)
+    client.write(put("a", None, 1, notify=True))
+    assert not listeners()
+    with client.watching("a"):
+        first = until(listeners)
+    with client.watching("b"):
+        assert until(listeners) == first
+    until(lambda: not listeners())
+    with client.watching("c") as changed:
+        assert changed.wait(TIMEOUT)
+
+
+@pytest.mark.on("postgres")
+def test_a_batch_does_not_wait_for_a_users_transaction(client, rig):
+    client.write(put("changed", None, 1), put("deleted", None, 1), put("read", None, 1))
+    held = [put("changed", 1, 2), put("deleted", 1, None), put("added", None, 2)]
+    others = [put(str(n), None, 1) for n in range(200)]
+    with rig.connect() as db:
+        assert asyncio.run(write_in(db, client, *held, put("read", None, 2))) == {"read": record(1)}
+        conflicts = client.write(*others[:100], *held, put("read", 1, 3), *others[100:])
+        assert conflicts == {"changed": record(1), "deleted": record(1), "added": None}
+    assert client.read("read", *(write.name for write in others)) == [record(3)] + [record(1)] * 200
+
+
+@pytest.mark.on("postgres")
+@pytest.mark.parametrize("expected", [None, 1])
+@pytest.mark.parametrize("commits", [True, False])
+def test_a_transaction_waits_for_another(client, rig, expected, commits):
+    client.write(put("a", None, expected))
+    with ThreadPoolExecutor(1) as pool, rig.connect() as second, rig.connect() as first:
+        asyncio.run(write_in(first, client, put("a", expected, 2)))
+        waiting = pool.submit(asyncio.run, write_in(second, client, put("a", expected, 3)))
+        until(lambda: rig.query("SELECT 1 FROM pg_locks WHERE NOT granted"))
+        first.commit() if commits else first.rollback()
+        assert waiting.result() == ({"a": record(2)} if commits else {})
+    assert client.read("a") == [record(2 if commits else 3)]
+
+
+@pytest.mark.on("postgres")
+def test_records_work_through_a_pooler_at_any_isolation_level(connect, rig):
+    rig.query(f"ALTER DATABASE {rig.database} SET default_transaction_isolation = serializable")
+    with rig.pooled() as url:
+        check_watching(connect(url), connect(url))
+        connect(url).write(put(ODD_NAME, 2, None))
+        check_transactions("plain", connect(url), url)
+
+
+@pytest.mark.on("postgres")
+def test_neither_a_write_nor_its_repeat_is_confirmed_without_the_standby(client, rig):
+    rig.query(f"ALTER DATABASE {rig.database} SET statement_timeout = '500ms'")
+    client.read("a")
+    with absent_standby(rig):
+        for notify in (True, False):
+            with pytest.raises(Unavailable, match="standby"):
+                client.write(put("a", None, 1, notify=notify))
+    assert client.write(put("a", None, 1)) == {"a": record(1)}
+
+
+@pytest.mark.on("redis")
+def test_a_write_and_its_repeat_wait_for_the_replicas(connect, rig):
+    client = connect(f"{rig.url}?replicas=1")
+    client.store.records._connection._timeout = 0.5
+    for _ in range(2):
+        before = rig.ask("INFO", "persistence")["rdb_changes_since_last_save"]
+        with pytest.raises(Unavailable, match="replicas=1"):
+            client.write(put("a", None, 1))
+        assert rig.ask("INFO", "persistence")["rdb_changes_since_last_save"] > before
+
+
+@pytest.mark.on("redis")
+def test_a_full_redis_changes_records_and_adds_only_so_many(client, rig):
+    client.write(put("a", None, 1), put("b", None, 1))
+    large = Record(2, json.dumps("x" * 17 * 2**20).encode())
+    with rig.refusing_writes():
+        assert client.write(put("c", None, 1)) == {}
+        assert client.write(RecordWrite("a", 1, large, "shop", "shop.work")) == {}
+        with pytest.raises(QueueFull):
+            client.write(put("d", None, 1))
+        assert client.write(put("b", 1, 2, keep=600), put("c", 1, None)) == {}
+        io_thread.run(client.store.prune())
+        assert client.read(*"bcd") == [record(2), None, None]
+        assert (client.names(), client.due().names) == (["a"], [])
+    assert {rig.ask("TTL", key) for key in stored_rows(rig, "redis")} == {-1}
+
+
+@pytest.mark.on("redis")
+@pytest.mark.parametrize("channels", ["&postroad:*", "resetchannels"])
+def test_the_documented_rights_suffice_and_channels_are_optional(connect, channels):
+    with Node(f"user app on >pw ~postroad:* {channels} +@all -@dangerous +info") as node:
+        url = node.url.replace("//", "//app:pw@")
+        check_watching(connect(url), connect(url))

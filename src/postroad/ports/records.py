@@ -54,7 +54,10 @@ Conflicts = dict[str, Record | None]
 
 
 class Records(Protocol):
-    """Callers keep each request to about 1,000 names, and no name appears twice in one."""
+    """Callers keep each request to about 1,000 names, and no name appears twice in one.
+
+    A name has at most 2,000 bytes, and no NUL.
+    """
 
     async def read(self, names: Sequence[str]) -> RecordPage:
         """The records with these names, in order. None stands for one that does not exist."""
@@ -63,7 +66,12 @@ class Records(Protocol):
         """Make each write whose expected version is current, durably and independently.
 
         A record that a user's open transaction has changed counts as a conflict, so that it holds
-        up no other write. SQLite, which has one lock for the whole file, waits instead.
+        up no other write. So may one that another process is writing at that moment. Such a
+        conflict carries the last committed record, which may be the expected one. SQLite, which has
+        one lock for the whole file, waits instead.
+
+        After an error, any of the writes may have been made. A full Redis refuses a request only if
+        it does nothing but add records.
         """
 
     async def due(self, app: str, limit: int) -> DueRecords:

@@ -9,6 +9,7 @@ from postroad.backends.postgres.connection import PostgresConnection
 from postroad.backends.postgres.consumer import PostgresConsumer
 from postroad.backends.postgres.inspector import SQL, PostgresInspector
 from postroad.backends.postgres.notify import PostgresNotifier
+from postroad.backends.postgres.records import PostgresRecords
 from postroad.backends.postgres.sender import PostgresSender
 from postroad.backends.postgres.store import PostgresStore
 from postroad.backends.shared.records import decode_queue, merged, to_json
@@ -31,11 +32,14 @@ class PostgresBroker(Broker):
         self._slow = PostgresConnection(url, timeout=30)
         # A lock must be renewed within its lease, so this one gives up and reconnects quickly.
         self._locking = PostgresConnection(url, timeout=2)
+        self._records = PostgresRecords(url)
         self._sender = PostgresSender(self._connection)
         self._notifier = PostgresNotifier(self._connection)
         self.inspector = PostgresInspector(self._slow)
         declare = partial(self.declare, by_sender=True)
-        self.store = PostgresStore(self._locking, self._connection, self._slow, declare)
+        self.store = PostgresStore(
+            self._locking, self._connection, self._slow, self._records, declare
+        )
 
     async def declare(self, queues: Sequence[QueueSpec], *, by_sender: bool = False) -> None:
         operation = "declare_queues" if by_sender else "declare_for_worker"
@@ -76,6 +80,7 @@ class PostgresBroker(Broker):
         await self._connection.close()
         await self._slow.close()
         await self._locking.close()
+        await self._records.close()
 
     async def _order_backlogs(self, positions: dict[str, int]) -> None:
         """Put waiting events in key order. `positions` has the last seq done for each queue."""

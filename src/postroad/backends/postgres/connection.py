@@ -60,12 +60,12 @@ class PostgresConnection:
         answer, _ = await self.run(operation, to_json(request))
         return answer
 
-    async def run(self, operation: str, request: str) -> tuple[str, bytes]:
+    async def run(self, operation: str, request: str, procedure: str = "run") -> tuple[str, bytes]:
         """Like `call`, but takes JSON text, and also returns the bodies of any claimed messages."""
         async with self._connected():
             extra = len(request) / _MIN_UPLOAD_RATE
             self._is_unreplicated = False
-            rows = await self._execute(SQL["run"], (operation, request), extra, operation)
+            rows = await self._execute(SQL[procedure], (operation, request), extra, operation)
             if self._is_unreplicated:
                 self._is_down = True
                 raise Unavailable(
@@ -86,10 +86,20 @@ class PostgresConnection:
             ((pid,),) = await self._execute(SQL["backend_pid"])
             return bool(pid != connection.info.backend_pid)
 
-    async def listen(self, on_notify: Callable[[str], None], seconds: float) -> None:
+    async def listen(
+        self,
+        on_notify: Callable[[str], None],
+        seconds: float,
+        channel: str = "postroad",
+        on_start: Callable[[], None] = lambda: None,
+    ) -> None:
         """Call `on_notify` with the payload of each notification that arrives within `seconds`."""
         async with self._connected() as connection:
-            await self._execute(SQL["listen"])
+            await self._execute(SQL["listen"].format(channel=channel))
+            on_start()
+            # psycopg would not look at those that came during a statement until another one came.
+            while early := connection.pgconn.notifies():
+                on_notify(early.extra.decode())
             async for notification in connection.notifies(timeout=seconds):
                 on_notify(notification.payload)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from postroad.backends.postgres.batch import to_batch
 from postroad.backends.postgres.connection import PostgresConnection
+from postroad.backends.postgres.records import write_in_session
 from postroad.backends.shared.records import to_json
 from postroad.backends.shared.sql import PAGE_BYTES, load_statements
 from postroad.core.envelope import Outgoing
@@ -41,7 +42,7 @@ class PostgresOutbox(Outbox):
         return bool((await session.execute(SQL["record"], (request,)))[0][0])
 
     async def write_records(self, session: Session, writes: Sequence[RecordWrite]) -> Conflicts:
-        raise NotImplementedError
+        return await write_in_session(session, writes)
 
     async def send(
         self, session: Session, subscriptions: Sequence[QueueSpec], message: Outgoing

@@ -11,18 +11,18 @@ from postroad.ports.store import LockResult, Marks, Reservation, Store
 class PostgresStore(Store):
     """History has the `slow` connection, so that it holds up neither lock renewals nor sends."""
 
-    records: Records
-
     def __init__(
         self,
         locking: PostgresConnection,
         sending: PostgresConnection,
         slow: PostgresConnection,
+        records: Records,
         declare: Declare,
     ) -> None:
         self._locking = locking
         self._connection = sending
         self._slow = slow
+        self.records = records
         self.outbox = PostgresOutbox(sending, declare)
 
     async def lock(self, owner: str, leases: dict[str, float]) -> list[LockResult]:
@@ -54,6 +54,6 @@ class PostgresStore(Store):
         return [page for (page,) in await self._slow.query(SQL["find_history"], label, limit)]
 
     async def prune(self) -> None:
-        for operation in ("tidy_store", "tidy_history"):
+        for operation in ("tidy_store", "tidy_history", "prune_records"):
             while json.decode(await self._connection.call(operation)):
                 pass

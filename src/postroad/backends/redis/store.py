@@ -1,21 +1,20 @@
 """The store on Redis: locks, dedup records, rate limits, marks and history."""
 
 from postroad.backends.redis.connection import RedisConnection
+from postroad.backends.redis.records import RedisRecords
 from postroad.backends.redis.scripts import ScriptCall, milliseconds
 from postroad.backends.redis.server import RedisServer
-from postroad.ports.records import Records
 from postroad.ports.store import LockResult, Marks, Reservation, Store
 
 
 class RedisStore(Store):
     outbox = None
 
-    records: Records
-
     def __init__(self, server: RedisServer) -> None:
         self._connection = RedisConnection(server)
         # History has its own connection, so that it does not hold up lock renewals.
         self._history = RedisConnection(server)
+        self.records = self._records = RedisRecords(server)
 
     async def lock(self, owner: str, leases: dict[str, float]) -> list[LockResult]:
         wanted = [(name, milliseconds(lease)) for name, lease in leases.items()]
@@ -58,9 +57,11 @@ class RedisStore(Store):
         return [page.decode() for page in pages]
 
     async def prune(self) -> None:
-        while await self._connection.run(ScriptCall("expire")):
-            pass
+        for script in ("expire", "expire_records"):
+            while await self._connection.run(ScriptCall(script)):
+                pass
 
     async def close(self) -> None:
         await self._connection.close()
         await self._history.close()
+        await self._records.close()

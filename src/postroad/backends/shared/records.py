@@ -8,6 +8,8 @@ from postroad.core.errors import ConfigError
 from postroad.core.specs import EventSpec, QueueSpec
 from postroad.ports.records import RecordWrite
 
+_MAX_BATCH_WRITES = 1000
+
 decode_queue = msgspec.json.Decoder(QueueSpec).decode
 decode_event = msgspec.json.Decoder(EventSpec).decode
 decode_headers = msgspec.json.Decoder(dict[str, str]).decode
@@ -20,12 +22,12 @@ def to_json(value: object) -> str:
 def batches_by_size(
     writes: Sequence[RecordWrite], max_bytes: int
 ) -> Iterator[Sequence[RecordWrite]]:
-    """Split writes into batches. A batch ends once its values reach `max_bytes`."""
+    """Split writes into batches of bounded length. One also ends once it has `max_bytes`."""
     start = size = 0
     for end, write in enumerate(writes, 1):
         if write.record is not None:
             size += len(write.record.value)
-        if size >= max_bytes or end == len(writes):
+        if size >= max_bytes or end in (start + _MAX_BATCH_WRITES, len(writes)):
             yield writes[start:end]
             start, size = end, 0
 

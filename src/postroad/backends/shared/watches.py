@@ -1,6 +1,16 @@
 """The records that this process watches, as every store keeps track of them."""
 
+import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from postroad.core.errors import PostroadError
+from postroad.runtime.loops import SupervisedLoop
+
+_ROUND = 5.0
+_RETRY_INTERVAL = 0.5
+_MIN_POLL_INTERVAL, _MAX_POLL_INTERVAL = 0.002, 0.25
+_POLL_GROWTH = 1.3
 
 
 class Watches:
@@ -31,15 +41,12 @@ class Watches:
 
     def notify(self, names: Iterable[str]) -> None:
         # A callback may end a watch, so both loops go over copies.
-        for name in list(names):
+        for name in self._callbacks.keys() & names:
             for on_change in list(self._callbacks.get(name, {}).values()):
                 on_change()
 
-    def notify_changed(self, versions: Mapping[str, int | None]) -> bool:
-        """For a store that polls. Notify each name that is new or has another version than before.
-
-        Return whether there was any.
-        """
+    def notify_changed(self, versions: Mapping[str, int | None]) -> None:
+        """For a store that polls. Notify each name that is new, or whose version has changed."""
         changed = {
             name: version
             for name, version in versions.items()
@@ -47,4 +54,67 @@ class Watches:
         }
         self._versions |= changed
         self.notify(changed)
-        return bool(changed)
+
+
+class RemoteWatcher(ABC):
+    """Listens for a server's notifications while records are watched, or polls if it cannot.
+
+    It listens in rounds. The first watch opens the connection, and a whole round without any watch
+    closes it.
+    """
+
+    def __init__(self) -> None:
+        self.watches = Watches()
+        self._loop = SupervisedLoop("Watching records", self._step)
+        self._can_listen = True
+        self._was_used = False
+        self._poll_interval = _MIN_POLL_INTERVAL
+
+    @abstractmethod
+    async def listen(self, seconds: float) -> bool:
+        """Pass notifications to `watches` for this long. False if the server will send none.
+
+        Notify all watches once the server is known to listen. That covers what they have missed.
+        """
+
+    @abstractmethod
+    async def disconnect(self) -> None: ...
+
+    @abstractmethod
+    async def versions(self, names: list[str]) -> dict[str, int | None]: ...
+
+    def watch(self, name: str, on_change: Callable[[], None]) -> Callable[[], None]:
+        self._was_used = True
+        self._poll_interval = _MIN_POLL_INTERVAL
+        self._loop.wake()
+        return self.watches.add(name, on_change)
+
+    async def stop(self) -> None:
+        await self._loop.stop()
+        await self.disconnect()
+
+    async def _step(self) -> float | None:
+        try:
+            return await (self._listen_for_a_round() if self._can_listen else self._poll())
+        except PostroadError:
+            # Whoever watches also reads, and so meets the same outage and reports it. The pause is
+            # part of the step, because a new watch would cut a returned delay short.
+            await asyncio.sleep(_RETRY_INTERVAL)
+            return 0
+
+    async def _listen_for_a_round(self) -> float | None:
+        if not self.watches and not self._was_used:
+            await self.disconnect()
+            return None
+        self._was_used = bool(self.watches)
+        self._can_listen = await self.listen(_ROUND)
+        if not self._can_listen:
+            await self.disconnect()
+        return 0
+
+    async def _poll(self) -> float | None:
+        if not self.watches:
+            return None
+        self.watches.notify_changed(await self.versions(list(self.watches)))
+        self._poll_interval = min(self._poll_interval * _POLL_GROWTH, _MAX_POLL_INTERVAL)
+        return self._poll_interval
