@@ -6,10 +6,13 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from postroad.app import App
+    from postroad.client.receipt import Receipt, aresults, results
+    from postroad.client.results.workflow_run import sleep, wait_for
     from postroad.core.breaker import Breaker
     from postroad.core.errors import QueueFull, Reject
     from postroad.core.events import event
-    from postroad.core.message import Message, Receipt, current, use_tid
+    from postroad.core.message import Message, current, use_tid
+    from postroad.core.results.status import Status, TaskFailed
     from postroad.core.retry import Retry
     from postroad.task import Task
 else:
@@ -29,13 +32,19 @@ _MODULE_OF = {
     "Breaker": "core.breaker",
     "Message": "core.message",
     "QueueFull": "core.errors",
-    "Receipt": "core.message",
+    "Receipt": "client.receipt",
     "Reject": "core.errors",
     "Retry": "core.retry",
+    "Status": "core.results.status",
     "Task": "task",
+    "TaskFailed": "core.results.status",
+    "aresults": "client.receipt",
     "current": "core.message",
     "event": "core.events",
+    "results": "client.receipt",
+    "sleep": "client.results.workflow_run",
     "use_tid": "core.message",
+    "wait_for": "client.results.workflow_run",
 }
 
 # Pickles and imports may name a class by the module in which the first release defined it.
@@ -50,8 +59,14 @@ __all__ = [
     "Receipt",
     "Reject",
     "Retry",
+    "Status",
     "Task",
+    "TaskFailed",
+    "aresults",
     "current",
     "event",
+    "results",
+    "sleep",
     "use_tid",
+    "wait_for",
 ]

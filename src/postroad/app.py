@@ -5,19 +5,27 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from postroad.client.batch import Batch
-from postroad.client.producer import key_from, new_envelope
+from postroad.client.producer import Producer, key_from, new_envelope
+from postroad.client.receipt import Receipt
 from postroad.client.registry import Registry
+from postroad.client.results.workflow_run import WorkflowRun
 from postroad.client.send_buffer import DEFAULT_SEND_TIMEOUT
 from postroad.client.transaction import Transaction
 from postroad.core.durations import Duration, to_seconds
 from postroad.core.envelope import Outgoing, check_label
 from postroad.core.errors import ConfigError
 from postroad.core.events import event_type_of
-from postroad.core.handler import EventHandler, TaskHandler
+from postroad.core.handler import EventHandler, TaskHandler, WorkflowHandler
 from postroad.core.hooks import to_hook
-from postroad.core.message import Message, Receipt
+from postroad.core.message import Message, running_workflow
 from postroad.core.names import check_app_name, check_name
-from postroad.core.options import SubscriptionOptions, TaskOptions, read_options
+from postroad.core.options import (
+    Options,
+    SubscriptionOptions,
+    TaskOptions,
+    WorkflowOptions,
+    read_options,
+)
 from postroad.core.urls import ConnectionURLs
 from postroad.runtime.callers import ASYNC
 from postroad.task import Task
@@ -81,15 +89,32 @@ class App:
         Raises:
             ValueError: The name or an option is invalid, or the queue already has a handler.
         """
-        checked = read_options(options, TaskOptions)
+        return self._declare(TaskHandler, name, read_options(options, TaskOptions))
 
-        def declare(function: Callable[P, R]) -> Task[P, R]:
-            own_name = getattr(function, "__name__", "") if name in (None, function) else name
-            handler = TaskHandler(self._registry.name, own_name, function, checked)
-            self._registry.add(handler)
-            return Task(self._registry, handler)
+    @overload
+    def workflow(self, name: Callable[P, R], **options: Unpack[WorkflowOptions]) -> Task[P, R]: ...
 
-        return declare(name) if callable(name) or isinstance(name, classmethod) else declare
+    @overload
+    def workflow(
+        self, name: str | None = None, **options: Unpack[WorkflowOptions]
+    ) -> Callable[[Callable[P, R]], Task[P, R]]: ...
+
+    def workflow(self, name: Any = None, **options: Unpack[WorkflowOptions]) -> Any:
+        """Declare a function that enqueues tasks and waits for them, and that survives crashes.
+
+        A wait suspends the function. It later runs again from the top, and its earlier steps then
+        give their recorded outcomes. So it must do the same on each run.
+
+        Args:
+            name: The workflow's name. Defaults to the function's name.
+            **options: `keep_result`, which is "7d" by default, `once` and `cron`. The retry
+                options, `lease` and `concurrency` apply to each run of the function.
+
+        Raises:
+            ValueError: The name or an option is invalid, or the function is async.
+        """
+        checked = read_options({"keep_result": "7d", **options}, WorkflowOptions)
+        return self._declare(WorkflowHandler, name, checked)
 
     def on(
         self, *events: type, group: str | None = None, **options: Unpack[SubscriptionOptions]
@@ -124,7 +149,7 @@ class App:
 
         return declare
 
-    def publish(self, event: object, *, id: str | None = None) -> Receipt:
+    def publish(self, event: object, *, id: str | None = None) -> Receipt[None]:
         """Send an event to every subscription, and return once the broker has stored it.
 
         Args:
@@ -138,9 +163,11 @@ class App:
         """
         producer = self._registry.producer()
         message = _event_message(event, id, producer.connections.body_limit)
+        if run := running_workflow.get():
+            return _publish_as_step(run, producer, event, message)
         return producer.send_sync(message)
 
-    async def apublish(self, event: object, *, id: str | None = None) -> Receipt:
+    async def apublish(self, event: object, *, id: str | None = None) -> Receipt[None]:
         """Like `publish`, but awaits the broker instead of blocking the event loop.
 
         Args:
@@ -149,6 +176,8 @@ class App:
         """
         producer = self._registry.producer()
         message = _event_message(event, id, producer.connections.body_limit)
+        if run := running_workflow.get():
+            return _publish_as_step(run, producer, event, message)
         return await producer.send(ASYNC, message)
 
     def batch(self) -> Batch:
@@ -202,6 +231,21 @@ class App:
 
     def __repr__(self) -> str:
         return f"<App {self._registry.name}>"
+
+    def _declare(self, kind: type[TaskHandler], name: Any, options: Options) -> Any:
+        def declare(function: Callable[P, R]) -> Task[P, R]:
+            own_name = getattr(function, "__name__", "") if name in (None, function) else name
+            handler = kind(self._registry.name, own_name, function, options)
+            self._registry.add(handler)
+            return Task(self._registry, handler)
+
+        return declare(name) if callable(name) or isinstance(name, classmethod) else declare
+
+
+def _publish_as_step(
+    run: WorkflowRun, producer: Producer, event: object, message: Outgoing
+) -> Receipt[None]:
+    return run.send(producer, message, event_type_of(type(event)).codec)
 
 
 def _history_ttl(history: Duration | bool | None) -> float | None:

@@ -2,25 +2,32 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
-from postroad.client.producer import key_from, new_envelope
+from postroad.client.connections import Connections
+from postroad.client.producer import Producer, key_from, new_envelope
+from postroad.client.receipt import Receipt, link
 from postroad.client.registry import Registry
+from postroad.client.results.task_results import TaskResults
+from postroad.client.results.workflow_run import WorkflowRun
 from postroad.core.durations import Duration, to_seconds, to_timestamp
-from postroad.core.envelope import NOT_BEFORE, Outgoing, check_label
+from postroad.core.envelope import NOT_BEFORE, Outgoing, check_label, new_id
 from postroad.core.errors import ConfigError
 from postroad.core.handler import TaskHandler
-from postroad.core.message import Receipt, handled_message
+from postroad.core.message import handled_message, refuse_in_workflow, running_workflow
+from postroad.core.results.record import SEND_HEADER, is_step_id
 from postroad.runtime.callers import ASYNC
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
 R = TypeVar("R")
+T = TypeVar("T")
 
 
 class Task(Generic[P, R]):
-    """A function declared with `@app.task`.
+    """A function declared with `@app.task` or `@app.workflow`.
 
     `enqueue` sends a call to a worker. Calling the task directly runs the function here and now.
     """
@@ -29,15 +36,26 @@ class Task(Generic[P, R]):
         functools.update_wrapper(self, handler.function, updated=())
         self._registry = registry
         self._handler = handler
+        self._results = TaskResults(registry, handler)
+        self._source = self._results if handler.options.keep_result else None
         self._function: Callable[P, R] = handler.function
         self._delay: float | None = None
         self._at: float | None = None
         self._id: str | None = None
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        refuse_in_workflow(f"Calling {self._handler.spec.name} directly")
         return self._function(*args, **kwargs)
 
-    def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Receipt:
+    @overload
+    def enqueue(
+        self: "Task[Q, Coroutine[Any, Any, T]]", /, *args: Q.args, **kwargs: Q.kwargs
+    ) -> Receipt[T]: ...
+
+    @overload
+    def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Receipt[R]: ...
+
+    def enqueue(self, /, *args: Any, **kwargs: Any) -> Receipt[Any]:
         """Have a worker call the function, and return once the broker has stored the message.
 
         Args:
@@ -50,14 +68,42 @@ class Task(Generic[P, R]):
             TimeoutError: The broker did not confirm in time. It may still have the message.
         """
         producer = self._registry.producer()
-        message = self._new_message(args, kwargs, producer.connections.body_limit)
-        return producer.send_sync(message, self._handler.options)
+        message = self._new_message(args, kwargs, producer.connections)
+        if run := running_workflow.get():
+            return self._send_as_step(run, producer, message)
+        return producer.send_sync(message, self._handler.options, self._source)
 
-    async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Receipt:
+    @overload
+    async def aenqueue(
+        self: "Task[Q, Coroutine[Any, Any, T]]", /, *args: Q.args, **kwargs: Q.kwargs
+    ) -> Receipt[T]: ...
+
+    @overload
+    async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Receipt[R]: ...
+
+    async def aenqueue(self, /, *args: Any, **kwargs: Any) -> Receipt[Any]:
         """Like `enqueue`, with the same arguments, but does not block the event loop."""
         producer = self._registry.producer()
-        message = self._new_message(args, kwargs, producer.connections.body_limit)
-        return await producer.send(ASYNC, message, self._handler.options)
+        message = self._new_message(args, kwargs, producer.connections)
+        if run := running_workflow.get():
+            return self._send_as_step(run, producer, message)
+        return await producer.send(ASYNC, message, self._handler.options, self._source)
+
+    @overload
+    def receipt(self: "Task[Q, Coroutine[Any, Any, T]]", id: str) -> Receipt[T]: ...
+
+    @overload
+    def receipt(self, id: str) -> Receipt[R]: ...
+
+    def receipt(self, id: str) -> Receipt[Any]:
+        """The receipt of an earlier send, in any process. Its `tid` is empty. This does no I/O.
+
+        Args:
+            id: The `id` of the receipt that the send returned.
+        """
+        receipt: Receipt[Any] = Receipt(check_label("a message id", id), "")
+        # A workflow's step has a record even if its task has no `keep_result`.
+        return link(receipt, self._results) if self._source or is_step_id(id) else receipt
 
     def using(
         self, *, delay: Duration | None = None, at: datetime | None = None, id: str | None = None
@@ -95,20 +141,33 @@ class Task(Generic[P, R]):
             remedy = "Send it with .enqueue(...), or .using(delay=...).enqueue(...)."
             raise AttributeError(f"A task has no attribute {name!r}. {remedy}", name="")
 
-    def _new_message(self, args: tuple[Any, ...], kwargs: dict[str, Any], limit: int) -> Outgoing:
+    def _new_message(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], connections: Connections
+    ) -> Outgoing:
         self._check_caller()
         handler = self._handler
         codec, field = handler.codec, handler.spec.key
         arguments = codec.bind(args, kwargs)
         headers: dict[str, str] = {}
-        body = codec.encode(arguments, limit, headers)
+        body = codec.encode(arguments, connections.body_limit, headers)
         key = field and key_from(field, arguments.get(field, codec.defaults.get(field)))
         envelope = new_envelope(handler.name, body, key, self._id)
-        envelope.add_headers(headers)
+        if headers:
+            envelope.add_headers(headers)
         due = self._at if self._delay is None else envelope.published_at + self._delay
         if due is not None:
             envelope.add_headers({NOT_BEFORE: f"{due * 1_000:.0f}"})
-        return Outgoing(handler.spec, envelope, due)
+        if self._source is None:
+            return Outgoing(handler.spec, envelope, due)
+        connections.require_store(f"{handler.spec.name} has keep_result=, which")
+        envelope.add_headers({SEND_HEADER: new_id()})
+        send = handler.send_of(envelope, connections.features.expiry)
+        return Outgoing(handler.spec, envelope, due, send)
+
+    def _send_as_step(
+        self, run: WorkflowRun, producer: Producer, message: Outgoing
+    ) -> Receipt[Any]:
+        return run.send(producer, message, self._handler.codec, self._results)
 
     def _check_caller(self) -> None:
         caller = handled_message.get()

@@ -16,6 +16,8 @@ MADE_BY_US = {
     "postroad.Task",
     "postroad.Message",
     "postroad.Receipt",
+    "postroad.Status",
+    "postroad.TaskFailed",
     "postroad.testing.DeadLetter",
 }
 

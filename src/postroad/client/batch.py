@@ -62,15 +62,20 @@ class BatchSends:
         self._lock = threading.Lock()
         self._is_closed = False
         self._unconfirmed: deque[PendingSend] = deque()
+        self._last: dict[SendBuffer, PendingSend] = {}
 
-    def add(self, message: Outgoing) -> bool:
+    def is_open(self) -> bool:
+        return not self._is_closed
+
+    def add(self, message: Outgoing, buffer: SendBuffer) -> bool:
         """Queue a message. Returns False if the block has ended, since nobody would confirm it."""
         with self._lock:
             if self._is_closed:
                 return False
-            last = self._unconfirmed[-1] if self._unconfirmed else None
-            pending = self.buffer.add(message, last)
+            last = self._last.get(buffer)
+            pending = buffer.add(message, last)
             if pending is not last:
+                self._last[buffer] = pending
                 self._unconfirmed.append(pending)
             return True
 
@@ -80,7 +85,7 @@ class BatchSends:
     async def catch_up(self, caller: Caller, allowed: int = _MAX_UNCONFIRMED) -> None:
         """Wait until at most `allowed` pending sends are unconfirmed."""
         while pending := self._oldest_beyond(allowed):
-            await self.buffer.confirm(caller, pending)
+            await pending.buffer.confirm(caller, pending)
 
     async def close(self, caller: Caller) -> None:
         with self._lock:
@@ -95,9 +100,12 @@ class BatchSends:
             return self._unconfirmed[0] if len(self._unconfirmed) > allowed else None
 
 
-def add_to_open_batch(buffer: SendBuffer, message: Outgoing) -> BatchSends | None:
-    """Add the message to the innermost open batch of its own app, if there is one."""
+def add_to_open_batch(main: SendBuffer, buffer: SendBuffer, message: Outgoing) -> BatchSends | None:
+    """Send the message through `buffer` in the innermost open batch of its app, if there is one.
+
+    The app is known by its `main` buffer.
+    """
     for batch in open_batches.get():
-        if batch.buffer is buffer and batch.add(message):
+        if batch.buffer is main and batch.add(message, buffer):
             return batch
     return None

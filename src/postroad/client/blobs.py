@@ -30,7 +30,7 @@ MAX_BLOB_BYTES = 2**30
 
 _FOLDER = "postroad-1"
 _RELEASED = "released-"
-_ADDRESS = re.compile(r"(queue|event)/([\w-]+(?:\.[\w-]+)*)/([0-9]+)-([0-9]+)-[0-9a-f]{32}")
+_ADDRESS = re.compile(r"(queue|event|record)/([\w-]+(?:\.[\w-]+)*)/([0-9]+)-([0-9]+)-[0-9a-f]{32}")
 
 
 @dataclass
@@ -78,6 +78,19 @@ class Blobs:
         reference = Reference(address, hashlib.sha256(body).hexdigest(), len(body), fields)
         message.envelope.body = msgspec.json.encode(reference)
 
+    def store_for_record(self, app: str, record: str, body: bytes) -> bytes:
+        """Store a value for as long as this record refers to it, and return the reference."""
+        address = f"record/{app}/{time.time():.0f}-0-{new_id()}"
+        self.check()
+        try:
+            self._write(f"{address}/record", record.encode())
+            self._write(f"{address}/body", body)
+        except Exception as error:
+            raise Unavailable(f"A large value could not be stored: {summarise(error)}") from error
+        return msgspec.json.encode(
+            Reference(address, hashlib.sha256(body).hexdigest(), len(body), {})
+        )
+
     def fetch(self, reference_body: bytes) -> bytes:
         """The real body of a message whose body is a reference."""
         reference = read_reference(reference_body)
@@ -117,7 +130,7 @@ class Blobs:
         found: dict[str, Blob] = {}
         for path in files.find(root):
             address, _, filename = path.removeprefix(f"{root}/").rpartition("/")
-            if parts := _ADDRESS.fullmatch(address):
+            if (parts := _ADDRESS.fullmatch(address)) and parts[1] != "record":
                 new = Blob(address, parts[1] == "event", parts[2], int(parts[3]), int(parts[4]))
                 blob = found.setdefault(address, new)
                 marks = blob.released_at if filename.startswith(_RELEASED) else blob.handled_at

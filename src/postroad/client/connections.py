@@ -6,6 +6,7 @@ from functools import partial
 
 from postroad.backends import backend_of, create_broker
 from postroad.client.blobs import MAX_BLOB_BYTES, Blobs
+from postroad.core.envelope import MAX_BODY_BYTES
 from postroad.core.errors import ConfigError
 from postroad.core.log import log
 from postroad.core.text import summarise
@@ -52,6 +53,11 @@ class Connections:
     @property
     def broker_is_store(self) -> bool:
         return self.store_connection is self.connection
+
+    @property
+    def value_limit(self) -> int:
+        """The size limit for a result or a signal, which never passes through the broker."""
+        return max(self.body_limit, MAX_BODY_BYTES)
 
     def require_log(self, what: str) -> None:
         if not self.features.replay:

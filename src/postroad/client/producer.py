@@ -3,20 +3,27 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property, partial
 from typing import Any
 
 from postroad.client.batch import add_to_open_batch
 from postroad.client.blobs import OFFLOAD_OVER
 from postroad.client.connections import Connections
 from postroad.client.depth_limit import DepthLimit
+from postroad.client.receipt import Receipt, Source, link
+from postroad.client.results.store import Change
+from postroad.client.results.tracker import ResultTracker
 from postroad.client.send_buffer import SendBuffer
 from postroad.client.transaction import Origin, open_transaction
 from postroad.core.codec import to_json_value
 from postroad.core.envelope import Envelope, Outgoing, new_id, to_key
-from postroad.core.message import Receipt, chosen_tid, handled_message
+from postroad.core.errors import ConfigError
+from postroad.core.message import chosen_tid, handled_message, running_workflow
 from postroad.core.options import Options
+from postroad.core.results import transitions
+from postroad.core.results.record import Result
 from postroad.core.specs import QueueSpec
-from postroad.runtime.callers import BLOCKING, Caller, run_sync
+from postroad.runtime.callers import ASYNC, BLOCKING, Caller, run_sync
 from postroad.telemetry import tracing
 from postroad.telemetry.history import HistoryRecorder
 
@@ -48,10 +55,18 @@ class Producer:
         self._depth_limits: dict[str, DepthLimit] = {}
 
     async def send(
-        self, caller: Caller, message: Outgoing, options: Options | None = None
-    ) -> Receipt:
-        """Send a message. Given its task's `options`, this also enforces `max_depth`."""
-        connections, transaction = self.connections, open_transaction.get()
+        self,
+        caller: Caller,
+        message: Outgoing,
+        options: Options | None = None,
+        source: Source | None = None,
+    ) -> Receipt[Any]:
+        """Send a message. Given its task's `options`, this also enforces `max_depth`.
+
+        `source` is what the receipt of a message with a record leads to.
+        """
+        connections, transaction, batch = self.connections, open_transaction.get(), None
+        buffer = self.buffer if message.send is None else self.results.buffer
         with tracing.sending(connections.backend, message) if tracing.is_set_up() else _NO_SPAN:
             # A transaction must be able to commit while the broker is down, so it has no limit.
             if options and options.max_depth and transaction is None:
@@ -61,24 +76,55 @@ class Producer:
                 await caller.run_blocking(connections.blobs.offload, message)
 
             if transaction is not None:
+                if send := message.send:
+                    announce = send.name, partial(transitions.announce, send)
+                    await self.results.change(caller, transaction, announce)
                 await transaction.send(
                     caller, connections, self._origin, self._subscriptions(), message
                 )
                 transaction.add_to_history(self.history, message)
-            elif batch := add_to_open_batch(self.buffer, message):
+            elif batch := add_to_open_batch(self.buffer, buffer, message):
                 if batch.is_backed_up():
                     await batch.catch_up(caller)
             else:
-                await self.buffer.confirm(caller, self.buffer.add(message))
-        return Receipt(message.envelope.id, message.envelope.tid)
+                await buffer.confirm(caller, buffer.add(message))
+        receipt: Receipt[Any] = Receipt(message.envelope.id, message.envelope.tid)
+        if source is not None:
+            block = transaction or batch
+            link(receipt, source, block.is_open if block else None)
+        return receipt
 
-    def send_sync(self, message: Outgoing, options: Options | None = None) -> Receipt:
+    def send_sync(
+        self, message: Outgoing, options: Options | None = None, source: Source | None = None
+    ) -> Receipt[Any]:
         """`send` for blocking code. It joins the framework's open transaction, if there is one."""
-        find = self._ambient_transaction
-        if find and not open_transaction.get() and (ambient := find()):
+        if self._ambient_transaction and (ambient := self._find_ambient(BLOCKING)):
             with ambient:
-                return run_sync(self.send(BLOCKING, message, options))
-        return run_sync(self.send(BLOCKING, message, options))
+                return run_sync(self.send(BLOCKING, message, options, source))
+        return run_sync(self.send(BLOCKING, message, options, source))
+
+    async def send_steps(self, messages: Sequence[Outgoing]) -> None:
+        """On the I/O thread: send a workflow's steps, whose records are stored already."""
+        for message in messages:
+            if self.connections.blobs and len(message.envelope.body) > OFFLOAD_OVER:
+                await ASYNC.run_blocking(self.connections.blobs.offload, message)
+        await self.buffer.send_all(messages)
+
+    @cached_property
+    def results(self) -> ResultTracker:
+        return ResultTracker(self.connections, self.buffer)
+
+    async def change_record(self, caller: Caller, change: Change) -> Result | None:
+        """Change a message's record. Like a send, this joins the caller's transaction."""
+        with self._find_ambient(caller) or nullcontext():
+            return await self.results.change(caller, open_transaction.get(), change)
+
+    def is_in_transaction(self, caller: Caller) -> bool:
+        return bool(open_transaction.get() or self._find_ambient(caller))
+
+    def _find_ambient(self, caller: Caller) -> AbstractContextManager[None] | None:
+        find = self._ambient_transaction
+        return find() if find and not caller.is_async and not open_transaction.get() else None
 
     def _depth_limit(self, message: Outgoing, options: Options) -> DepthLimit:
         queue = message.destination
@@ -97,6 +143,11 @@ def new_envelope(name: str, body: bytes, key: str | None, message_id: str | None
     if message is None:
         envelope.tid = chosen_tid.get() or fresh_id  # A new flow is named after its first message.
         return envelope
+    if message_id is not None and running_workflow.get():
+        raise ConfigError(
+            f"{name} is a step of {message.queue}, which gives each step its id. Remove"
+            f" id={message_id!r}."
+        )
     parent = message._delivery.envelope
     envelope.tid = chosen_tid.get() or parent.tid
     envelope.parent_id = parent.id

@@ -12,7 +12,7 @@ from postroad.core.envelope import Outgoing
 from postroad.core.errors import PostroadError, QueueFull, SendTimeout, Unavailable
 from postroad.core.specs import EventSpec, QueueSpec
 from postroad.runtime import io_thread, native
-from postroad.runtime.callers import Caller
+from postroad.runtime.callers import ASYNC, Caller
 from postroad.runtime.loops import SupervisedLoop
 from postroad.telemetry.history import HistoryRecorder
 
@@ -29,14 +29,15 @@ _YIELD_EVERY = 50
 class PendingSend:
     """One message, or several of one batch, whose sender waits for a single confirmation."""
 
-    __slots__ = ("bytes", "deadline", "is_sealed", "messages", "result")
+    __slots__ = ("buffer", "bytes", "deadline", "is_sealed", "messages", "result")
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, buffer: "SendBuffer") -> None:
+        self.buffer = buffer
         self.messages: list[Outgoing] = []
         self.bytes = 0
         self.is_sealed = False
         """Whether it takes no more messages, because it is full or has left the buffer."""
-        self.deadline = time.monotonic() + timeout
+        self.deadline = time.monotonic() + buffer.timeout
         self.result: Future[Exception | None] = native.new_future()
         # A running future cannot be cancelled, so one cancelled waiter does not affect the others.
         self.result.set_running_or_notify_cancel()
@@ -75,7 +76,7 @@ class SendBuffer:
         io_thread.loop()  # If the thread cannot be started, fail before anything is queued.
         with self._lock:
             if pending is None or pending.is_sealed:
-                pending = self._last = PendingSend(self.timeout)
+                pending = self._last = PendingSend(self)
                 self._waiting.append(pending)
             pending.messages.append(message)
             pending.bytes += len(message.envelope.body)
@@ -99,6 +100,16 @@ class SendBuffer:
         error = pending.result.result() if pending.result.done() else self.timeout_error()
         if error is not None:
             raise error
+
+    async def send_all(self, messages: Sequence[Outgoing]) -> None:
+        """On the I/O thread: send messages in order, and wait until all are stored."""
+        pending = None
+        for message in messages:
+            if pending is not None and pending.is_sealed:
+                await self.confirm(ASYNC, pending)
+            pending = self.add(message, pending)
+        if pending is not None:
+            await self.confirm(ASYNC, pending)
 
     async def flushed(self) -> None:
         """On the I/O thread: wait until all that was added so far has succeeded or failed."""

@@ -15,9 +15,10 @@ from postroad.client.connections import Connections
 from postroad.client.sessions import session_for
 from postroad.core.envelope import Envelope, Outgoing
 from postroad.core.errors import ConfigError
-from postroad.core.message import handled_message
+from postroad.core.message import handled_message, refuse_in_workflow
 from postroad.core.specs import EventSpec, QueueSpec
 from postroad.core.urls import BrokerURL
+from postroad.ports.records import Conflicts, RecordWrite
 from postroad.ports.store import Outbox
 from postroad.runtime.callers import Caller, run_sync
 from postroad.telemetry.history import HistoryRecorder, Sent
@@ -110,14 +111,8 @@ class Transaction:
         message: Outgoing,
     ) -> None:
         """Write the message at once, because the user may commit before the block ends."""
-        if not caller.is_async:
-            self._refuse_async("Send with `await task.aenqueue()` or `await app.apublish()`.")
         destination = message.destination
-        if connections.outbox is not self._outbox:
-            raise ConfigError(
-                f"{destination.name} belongs to an app with another store, so it cannot join this"
-                " transaction. Give both apps the same store, or send it outside the block."
-            )
+        self._check_caller(caller, connections, destination.name)
         event = destination if isinstance(destination, EventSpec) else None
         queue = destination if isinstance(destination, QueueSpec) else None
         own = [s for s in subscriptions if event and any(e.name == event.name for e in s.events)]
@@ -125,11 +120,7 @@ class Transaction:
             if each.start is not None:  # The relay could never declare this, and would be stuck.
                 connections.require_log(f"{each.name} has start=, which")
         async with self._statement_lock:
-            if not self._is_open:
-                raise ConfigError(
-                    f"{destination.name} was sent by a task or thread that outlived the"
-                    " app.transaction() block it began in. Wait for it inside the block."
-                )
+            self._check_open(destination.name)
             if connections.broker_is_store:
                 await self._outbox.send(self._session, own, message)
             else:
@@ -138,6 +129,18 @@ class Transaction:
                     self._session, connections.backend, msgspec.json.encode(entry)
                 )
 
+    async def write_records(
+        self, caller: Caller, connections: Connections, writes: Sequence[RecordWrite]
+    ) -> Conflicts:
+        what = writes[0].queue or writes[0].name
+        self._check_caller(caller, connections, what)
+        async with self._statement_lock:
+            self._check_open(what)
+            return await self._outbox.write_records(self._session, writes)
+
+    def is_open(self) -> bool:
+        return self._is_open
+
     def add_to_history(self, history: HistoryRecorder | None, message: Outgoing) -> None:
         """Record the send in history when the block ends, unless the block raises."""
         if history is not None:
@@ -145,6 +148,7 @@ class Transaction:
             self._sent.setdefault(history, []).append(record)
 
     async def _enter(self) -> None:
+        refuse_in_workflow("app.transaction()")
         connections, session = self._get_connections(), self._session
         self._outbox = outbox = _outbox_of(connections)
         await session.begin()
@@ -179,6 +183,22 @@ class Transaction:
         if error is None:
             for history, records in sent.items():
                 history.add(records)
+
+    def _check_caller(self, caller: Caller, connections: Connections, what: str) -> None:
+        if not caller.is_async:
+            self._refuse_async("Send with `await task.aenqueue()` or `await app.apublish()`.")
+        if connections.outbox is not self._outbox:
+            raise ConfigError(
+                f"{what} belongs to an app with another store, so it cannot join this"
+                " transaction. Give both apps the same store, or send it outside the block."
+            )
+
+    def _check_open(self, what: str) -> None:
+        if not self._is_open:
+            raise ConfigError(
+                f"{what} was sent by a task or thread that outlived the"
+                " app.transaction() block it began in. Wait for it inside the block."
+            )
 
     def _refuse_async(self, remedy: str) -> None:
         if self._session.is_async:

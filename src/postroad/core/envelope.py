@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from postroad.core.errors import ConfigError, InvalidPayload
+from postroad.core.results.record import Send
 from postroad.core.rng import rng
 from postroad.core.specs import EventSpec, QueueSpec
 from postroad.core.text import brief
@@ -64,6 +65,8 @@ class Outgoing(Struct, gc=False):
     envelope: Envelope
     due: float | None = None
     """The earliest moment to deliver it, by this machine's clock."""
+    send: Send | None = None
+    """Set if the message needs a record, because its task has `keep_result`."""
 
 
 class Delivery(Struct, eq=False, gc=False):

@@ -23,6 +23,10 @@ class InvalidMessage(PostroadError, ValueError):
     """A received body cannot be decoded into the payload that its handler takes."""
 
 
+class InvalidResult(PostroadError, TypeError, ValueError):
+    """A handler returned a value that cannot be kept."""
+
+
 class WorkerKilled(PostroadError):
     """A message was given up because the processes that ran it died."""
 

@@ -1,17 +1,21 @@
 """A user's function, with the queue that feeds it and the way to call it."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from postroad.core.blob_refs import digest_of
-from postroad.core.codec import ArgumentsCodec, signatures, to_json_value
-from postroad.core.envelope import Envelope, to_key
+from postroad.core.codec import ArgumentsCodec, ReturnCodec, signatures, to_json_value
+from postroad.core.envelope import NOT_BEFORE, Envelope, ready_at, to_key
 from postroad.core.errors import ConfigError, InvalidMessage, did_you_mean
 from postroad.core.events import EventType, name_in_json
 from postroad.core.message import Once
 from postroad.core.names import check_name
-from postroad.core.options import Options
+from postroad.core.options import DEFAULT_KEEP_RESULT, Options
+from postroad.core.results.record import RUN_HEADER, SEND_HEADER, Send
 from postroad.core.schedule import TICK_ID_PREFIX
 from postroad.core.specs import QueueSpec
 
@@ -19,8 +23,29 @@ _TICK_RETENTION = 86_400
 """For how many seconds a finished cron tick is remembered, so that it does not run twice."""
 
 
+def send_in(queue: str, envelope: Envelope) -> Send:
+    """What a message says of its own send, without the options of its task."""
+    headers = envelope.headers or {}
+    # Each cron tick is one send, however often it is sent. Other producers give no token.
+    token = headers.get(SEND_HEADER) or (
+        envelope.id if envelope.id.startswith(TICK_ID_PREFIX) else f"{envelope.published_at:.3f}"
+    )
+    run = headers.get(RUN_HEADER, "")
+    return Send(
+        queue,
+        envelope.id,
+        token,
+        envelope.published_at,
+        DEFAULT_KEEP_RESULT,
+        delay=max(ready_at(envelope) - time.time(), 0) if NOT_BEFORE in headers else 0,
+        run=int(run) if run.isascii() and run.isdecimal() else 0,
+    )
+
+
 class Handler(ABC):
     """What a worker needs to run a task or a subscription: its queue, options and function."""
+
+    is_workflow = False
 
     def __init__(self, function: Callable[..., Any], spec: QueueSpec, options: Options) -> None:
         check_name("a queue", spec.name)
@@ -64,7 +89,12 @@ class Handler(ABC):
     def needs_store_for(self) -> str | None:
         """The name of an option of this handler that needs a store, if it has one."""
         options = self.options
-        uses = {"once": options.once, "rate": options.rate, "cron": options.schedule}
+        uses = {
+            "once": options.once,
+            "rate": options.rate,
+            "cron": options.schedule,
+            "keep_result": options.keep_result,
+        }
         return next((option for option, value in uses.items() if value), None)
 
     @abstractmethod
@@ -114,6 +144,9 @@ class TaskHandler(Handler):
                 f" {min(self.codec.required)}. Give every parameter a default."
             )
         self._once_fields = {name: options.once} if isinstance(options.once, str) else {}
+        self.result_codec = ReturnCodec(f"the result of {queue}", function)
+        if options.keep_result:
+            self.result_codec.check_declaration()
 
     @property
     def default_key(self) -> str | None:
@@ -121,11 +154,27 @@ class TaskHandler(Handler):
         key = self.spec.key
         return key and to_key(key, to_json_value(self.codec.defaults.get(key)))
 
+    def send_of(
+        self, envelope: Envelope, expiry: float | None, default_keep: float = DEFAULT_KEEP_RESULT
+    ) -> Send:
+        """Describe a message for its record. `expiry` is the broker's, from `Features`."""
+        options, once = self.options, self.once(envelope) if self.options.once else None
+        return replace(
+            send_in(self.spec.name, envelope),
+            keep=options.keep_result or default_keep,
+            expiry=expiry,
+            once=once and once.name,
+            once_for=options.once_for,
+            is_workflow=self.is_workflow,
+        )
+
     def name_of(self, envelope: Envelope) -> str:
         return self.name
 
     def check(self) -> None:
         self.codec.check()
+        if self.options.keep_result:
+            self.result_codec.check()
 
     def decode(self, envelope: Envelope, body: bytes) -> Any:
         envelope.name = envelope.name or self.name
@@ -142,6 +191,26 @@ class TaskHandler(Handler):
                 if name not in injected or value is not defaults.get(name, ...)
             }
         return self.function(**payload)
+
+
+class WorkflowHandler(TaskHandler):
+    """The handler of a workflow. Each of its messages is one run of the function."""
+
+    is_workflow = True
+
+    def __init__(self, app: str, name: str, function: Callable[..., Any], options: Options) -> None:
+        super().__init__(app, name, function, options)
+        if self.is_async:
+            raise ConfigError(
+                f"The workflow {self.spec.name} is async, but a workflow only enqueues and waits."
+                " Make it a plain def, and put the async work in tasks."
+            )
+        if not options.keep_result:
+            raise ConfigError(
+                f"The workflow {self.spec.name} needs its record, so keep_result cannot be turned"
+                ' off. Give a short time, such as keep_result="1m".'
+            )
+        self.may_deduplicate = False  # Its record does that, for as long as the workflow is open.
 
 
 class EventHandler(Handler):

@@ -1,26 +1,21 @@
 """What handlers and senders see of a message, and the flow that it belongs to."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from decimal import Decimal
+from numbers import Integral, Real
 from typing import Any
 
 from postroad.core.envelope import Delivery, check_label, new_id
+from postroad.core.errors import ConfigError
+from postroad.core.results.record import ProgressFields
+from postroad.core.text import brief, storable
 
-
-@dataclass(frozen=True, slots=True)
-class Receipt:
-    """What a send returns.
-
-    Attributes:
-        id: The id of the message, which its handler sees as `current().id`.
-        tid: The transaction id, which all messages of one flow share. `postroad trace` takes it.
-    """
-
-    id: str
-    tid: str
+_MAX_NOTE_LENGTH = 1_000
 
 
 @dataclass(slots=True)
@@ -38,13 +33,22 @@ class Once:
 class Message:
     """The message that is being handled, as `current()`, middleware and `recover` see it."""
 
-    __slots__ = ("_body", "_cancelled", "_delivery", "_once", "_payload", "_saw_cancellation")
+    __slots__ = (
+        "_body",
+        "_cancelled",
+        "_delivery",
+        "_once",
+        "_payload",
+        "_progress",
+        "_saw_cancellation",
+    )
 
     def __init__(self, delivery: Delivery) -> None:
         self._delivery = delivery
         self._body = delivery.envelope.body
         self._once: Once | None = None
         self._payload: Any = None
+        self._progress: ProgressFields | None = None
         self._cancelled = False
         self._saw_cancellation = False
 
@@ -107,8 +111,8 @@ class Message:
     def cancelled(self) -> bool:
         """Whether the handler should return early. A long sync handler can check this as it works.
 
-        It becomes true when the call times out, when the worker loses the message's lease, or when
-        a stopping worker's grace period ends.
+        It becomes true when the call times out, when the message is cancelled, when the worker
+        loses the message's lease, or when a stopping worker's grace period ends.
         """
         if self._cancelled:
             # A handler that has seen this may return with its work undone, so that return must not
@@ -116,6 +120,22 @@ class Message:
             self._saw_cancellation = True
             return True
         return False
+
+    def progress(self, done: float, total: float | None = None, note: str | None = None) -> None:
+        """Say how far the call has come, for `Status.progress`. This never blocks.
+
+        It has no effect in a task that keeps no result.
+
+        Args:
+            done: How much of the work is done, in any unit.
+            total: How much there is in all, if that is known.
+            note: What the call is doing now. Only about 1,000 characters are kept.
+        """
+        self._progress = (
+            _to_number("done", done),
+            None if total is None else _to_number("total", total),
+            None if note is None else storable(str(note), _MAX_NOTE_LENGTH),
+        )
 
     def __repr__(self) -> str:
         return f"<Message {self.id} queue={self.queue} tid={self.tid} attempt={self.attempt}>"
@@ -125,6 +145,22 @@ handled_message: ContextVar[Message | None] = ContextVar("postroad.message", def
 """The message whose handler is running in this context, if any."""
 chosen_tid: ContextVar[str | None] = ContextVar("postroad.tid", default=None)
 """The TID that an enclosing `use_tid` block has set, if any."""
+running_workflow: ContextVar[Any] = ContextVar("postroad.workflow", default=None)
+"""The `WorkflowRun` whose function is running in this context, if any."""
+
+
+def refuse_in_workflow(what: str) -> None:
+    if run := running_workflow.get():
+        raise ConfigError(
+            f"{what} is not allowed in the workflow {run.queue}, whose function runs again after"
+            " each wait. Do it in a task, and enqueue that."
+        )
+
+
+def _to_number(name: str, value: Any) -> int | float:
+    if not isinstance(value, Real | Decimal) or not math.isfinite(value):
+        raise ConfigError(f"progress() cannot take {name}={brief(value)}. Give a finite number.")
+    return int(value) if isinstance(value, Integral) else float(value)
 
 
 def current() -> Message:

@@ -15,9 +15,11 @@ from postroad.core.specs import DEFAULT_PARTITIONS
 
 Recover = Callable[[Any, Any], object]
 
+DEFAULT_KEEP_RESULT = 86_400.0
+
 
 class _CommonOptions(TypedDict, total=False):
-    """The options that both tasks and subscriptions take."""
+    """The options that tasks, workflows and subscriptions all take."""
 
     attempts: int | None
     """How often a message is tried, the first time included. The default is 15. None has no
@@ -30,23 +32,28 @@ class _CommonOptions(TypedDict, total=False):
     """Called as `recover(message, error)` when a message is about to be dead-lettered."""
     timeout: Duration | None
     """A call that runs longer is a failed attempt. The default is 30 min. None has no limit."""
-    ack: Literal["after", "before"]
-    """Whether a message leaves its queue "after" the call, or "before" it and so runs at most
-    once."""
     lease: Duration
     """How long a dead worker's messages stay hidden from other workers, 30 s by default."""
     concurrency: int
     """How many calls run at once in each process, 10 by default."""
+    once: bool | str
+    """Skip duplicates. True compares message ids, and the name of a field compares its values."""
+    once_for: Duration
+    """How long `once` remembers a handled message, 7 days by default."""
+
+
+class _HandlerOptions(_CommonOptions, total=False):
+    """The options that tasks and subscriptions take, but not workflows."""
+
+    ack: Literal["after", "before"]
+    """Whether a message leaves its queue "after" the call, or "before" it and so runs at most
+    once."""
     prefetch: int | None
     """How many messages each process holds, running ones included. The default is automatic."""
     prefetch_bytes: int
     """How many bytes of messages each process holds, 64 MiB by default."""
     partitions: int
     """How many workers can share an ordered queue on RabbitMQ, or a task on Kafka."""
-    once: bool | str
-    """Skip duplicates. True compares message ids, and the name of a field compares its values."""
-    once_for: Duration
-    """How long `once` remembers a handled message, 7 days by default."""
     rate: str | None
     """How often calls may start, over all workers together, such as "100/s"."""
     breaker: Breaker | None
@@ -55,7 +62,19 @@ class _CommonOptions(TypedDict, total=False):
     """Run each call in a child process, which is killed at its timeout."""
 
 
-class TaskOptions(_CommonOptions, total=False):
+class WorkflowOptions(_CommonOptions, total=False):
+    """The keyword arguments of `@app.workflow`. Their defaults are in `Options`."""
+
+    keep_result: Duration | bool
+    """How long the state and return value are kept after the end. True is a day. By default a
+    workflow's are kept for 7 days, and a task's not at all."""
+    cron: str | None
+    """A schedule on which to run it, such as "30 9 * * MON-FRI"."""
+    timezone: str | tzinfo
+    """The time zone of `cron`, such as "Europe/Paris". The default is UTC."""
+
+
+class TaskOptions(_HandlerOptions, WorkflowOptions, total=False):
     """The keyword arguments of `@app.task`. Their defaults are in `Options`."""
 
     key: str | None
@@ -64,13 +83,9 @@ class TaskOptions(_CommonOptions, total=False):
     """How many messages may wait in the queue before `when_full` applies to a send."""
     when_full: Literal["reject", "block"]
     """Whether a send to a full queue raises `QueueFull` at once, or first waits for room."""
-    cron: str | None
-    """A schedule on which to run the task, such as "30 9 * * MON-FRI"."""
-    timezone: str | tzinfo
-    """The time zone of `cron`, such as "Europe/Paris". The default is UTC."""
 
 
-class SubscriptionOptions(_CommonOptions, total=False):
+class SubscriptionOptions(_HandlerOptions, total=False):
     """The keyword arguments of `@app.on`. Their defaults are in `Options`."""
 
     ordered: bool
@@ -106,6 +121,7 @@ class Options:
     max_depth: int | None = None
     when_full: Literal["reject", "block"] = "reject"
     schedule: Schedule | None = None
+    keep_result: float | None = None
 
 
 _REQUIRES = {"once_for": "once", "when_full": "max_depth", "timezone": "cron"}
@@ -113,7 +129,7 @@ _REQUIRES = {"once_for": "once", "when_full": "max_depth", "timezone": "cron"}
 
 
 def read_options(
-    given: Mapping[str, Any], kind: type[TaskOptions] | type[SubscriptionOptions]
+    given: Mapping[str, Any], kind: type[WorkflowOptions] | type[SubscriptionOptions]
 ) -> Options:
     """Check the options that a user gave, and fill in the defaults."""
     for name in given.keys() - kind.__annotations__.keys():
@@ -123,7 +139,8 @@ def read_options(
         if name in values and not values.get(main):
             raise ConfigError(f"{name}={given[name]!r} means nothing without {main}=. Add that.")
     if values.get("ack") == "before":
-        if clash := "attempts" if "attempts" in values else values.get("once") and "once":
+        clashes = (name for name in ("once", "keep_result") if values.get(name))
+        if clash := "attempts" if "attempts" in values else next(clashes, None):
             raise ConfigError(
                 f'{clash}={given[clash]!r} cannot go with ack="before", which runs a message'
                 " at most once. Remove one of them."
@@ -157,14 +174,16 @@ def to_partitions(name: str, value: object) -> int:
 
 def _unknown(name: str, kind: type) -> ConfigError:
     known = kind.__annotations__
-    if name == "key":
+    if kind is WorkflowOptions and name in TaskOptions.__annotations__:
+        remedy = " Put it on the tasks that the workflow enqueues."
+    elif name == "key":
         remedy = " A subscription takes its key from @event(..., key=...)."
     elif "retr" in name:
         remedy = " Every exception is retried. Give attempts=, which counts the first one too."
     else:
         remedy = did_you_mean(name, known) or f" The options are {', '.join(known)}."
-    subject = "a task" if kind is TaskOptions else "a subscription"
-    return ConfigError(f"{name!r} is not an option of {subject}.{remedy}")
+    subject = kind.__name__.removesuffix("Options").lower()
+    return ConfigError(f"{name!r} is not an option of a {subject}.{remedy}")
 
 
 def _to_recover(name: str, value: Any) -> Any:
@@ -183,6 +202,12 @@ def _to_start(name: str, value: object) -> float | None:
     if value not in ("now", "earliest"):
         raise ConfigError(f'{name}={value!r} is not allowed. Give "now", "earliest" or a datetime.')
     return 0.0 if value == "earliest" else None
+
+
+def _to_keep(name: str, value: object) -> float | None:
+    if value is None or isinstance(value, bool):
+        return DEFAULT_KEEP_RESULT if value else None
+    return to_seconds(name, value, least=0.001)
 
 
 def _to_rate(name: str, value: object) -> float:
@@ -245,6 +270,7 @@ _READERS: dict[str, _Reader] = {
     "isolate": _one_of(True, False),
     "max_depth": _optional(to_count),
     "when_full": _one_of("reject", "block"),
+    "keep_result": _to_keep,
     "cron": _optional(_instance_of(str, 'text such as "30 9 * * MON-FRI"')),
     "timezone": _instance_of(str | tzinfo, 'a name such as "Europe/Paris"'),
 }

@@ -4,13 +4,14 @@ import time
 
 from postroad.core.durations import Duration, to_seconds
 from postroad.core.envelope import Delivery, ready_at
-from postroad.core.errors import InvalidMessage, QueueFull, Reject, WorkerKilled
+from postroad.core.errors import InvalidMessage, InvalidResult, QueueFull, Reject, WorkerKilled
 from postroad.core.options import Options
 from postroad.core.outcomes import Dead, Release, RetryLater
+from postroad.core.results.status import TaskFailed
 from postroad.core.rng import rng
 from postroad.core.text import format_traceback, leaves_of, summarise
 
-_PERMANENT = Reject, InvalidMessage, WorkerKilled
+_PERMANENT = Reject, InvalidMessage, InvalidResult, TaskFailed, WorkerKilled
 """Errors for which another attempt cannot help, so the message is dead-lettered at once."""
 _MIN_WAIT_FOR_ROOM, _MAX_WAIT_FOR_ROOM = 1.0, 30.0
 

@@ -54,7 +54,7 @@ def summarise(error: BaseException) -> str:
     summary = _class_and_text(error)
     if isinstance(error, BaseExceptionGroup):
         summary += f": {'; '.join(dict.fromkeys(map(_class_and_text, leaves_of(error)[:10])))}"
-    return _storable(summary, 2_000)
+    return storable(summary, 2_000)
 
 
 def leaves_of(error: BaseException) -> list[BaseException]:
@@ -75,7 +75,7 @@ def format_traceback(error: BaseException) -> str:
         lines = traceback.format_exception(error)
     except BaseException:  # Formatting reads attributes that the exception's class may override.
         lines = [*traceback.format_tb(error.__traceback__), summarise(error)]
-    return _storable("".join(lines), 16_000)
+    return storable("".join(lines), 16_000)
 
 
 def _class_and_text(error: BaseException) -> str:
@@ -87,7 +87,7 @@ def _class_and_text(error: BaseException) -> str:
         return f"{name}: <its text cannot be shown>"
 
 
-def _storable(text: str, limit: int) -> str:
+def storable(text: str, limit: int) -> str:
     """Shorten text to about `limit` characters, and escape those that a database would refuse."""
     if len(text) > limit:
         text = f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"

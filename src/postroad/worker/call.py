@@ -17,6 +17,7 @@ from postroad.core.log import log
 from postroad.core.message import handled_message
 from postroad.core.options import Options
 from postroad.core.outcomes import Ack, Dead, Outcome, Release
+from postroad.core.results.status import TaskFailed
 from postroad.core.retry import (
     Retry,
     after_failure,
@@ -32,6 +33,7 @@ from postroad.worker.bridge import EnteredOnLoop, on_loop, on_thread
 from postroad.worker.context import ExecutionContext
 from postroad.worker.job import Interruption, Job
 from postroad.worker.process import programs
+from postroad.worker.results.calls import TrackedCall
 
 
 class Call(Protocol):
@@ -54,6 +56,7 @@ class LocalCall:
         self._blobs = context.blobs
         self._process = context.process
         self._stalls = context.process.stalls
+        self._tracked = TrackedCall(handler, context.producer)
 
     def attempt(self, job: Job) -> Outcome:
         message, envelope = job.message, job.delivery.envelope
@@ -63,7 +66,7 @@ class LocalCall:
                 self._fetch_blob(job)
             message._payload = self._handler.decode(envelope, message._body)
             if job.error is None and not (job.interruption and message.cancelled):
-                if self._middleware:
+                if self._middleware or job.tracking:
                     self._call_in_middleware(job)
                 else:
                     self._await_if_needed(job, self._handler.call(message._payload))
@@ -81,7 +84,7 @@ class LocalCall:
                 await run_blocking(self._fetch_blob, job)
             message._payload = self._handler.decode(envelope, message._body)
             if job.error is None and not (job.interruption and message.cancelled):
-                if self._middleware:
+                if self._middleware or job.tracking:
                     await self._call_in_middleware_async(job)
                 else:
                     await self._handler.call(message._payload)
@@ -143,7 +146,13 @@ class LocalCall:
 
     def _call_in_middleware(self, job: Job, index: int = 0) -> None:
         if index == len(self._middleware):
-            self._await_if_needed(job, self._handler.call(job.message._payload))
+            tracking = job.tracking
+            if tracking and self._handler.is_workflow:
+                self._tracked.run_workflow(job, tracking)
+                return
+            value = self._await_if_needed(job, self._handler.call(job.message._payload))
+            if tracking:
+                self._tracked.keep(tracking, value)
             return
         manager = self._middleware[index](job.message)
         if isinstance(manager, AbstractAsyncContextManager):
@@ -154,7 +163,9 @@ class LocalCall:
 
     async def _call_in_middleware_async(self, job: Job, index: int = 0) -> None:
         if index == len(self._middleware):
-            await self._handler.call(job.message._payload)
+            value = await self._handler.call(job.message._payload)
+            if job.tracking:
+                await self._tracked.keep_async(job.tracking, value)
             return
         manager = self._middleware[index](job.message)
         if isinstance(manager, AbstractAsyncContextManager):
@@ -165,11 +176,12 @@ class LocalCall:
             with manager, _KeepOriginalError():
                 await self._call_in_middleware_async(job, index + 1)
 
-    def _await_if_needed(self, job: Job, result: object) -> None:
+    def _await_if_needed(self, job: Job, result: object) -> object:
         # A plain decorator can hide an async function. Acking without awaiting would lose the work.
         if result is not None and isawaitable(result):
             job.uses_loop = True
-            on_loop(self._process.loop, result, copy_context())
+            return on_loop(self._process.loop, result, copy_context())
+        return result
 
     def _cancel_soon(self, job: Job, task: asyncio.Task[object] | None) -> None:
         def cancel() -> None:
@@ -232,7 +244,7 @@ def decide_outcome(job: Job, options: Options, now: float) -> Outcome:
         level, text = logging.ERROR, f"Dead-lettered after {counted(outcome.attempts, 'attempt')}"
     else:
         level, text = logging.WARNING, f"Failed, to be tried again in {outcome.delay:.3g} s"
-    explains_itself = isinstance(job.error, Retry | Reject | PostroadError)
+    explains_itself = isinstance(job.error, Retry | Reject | PostroadError | TaskFailed)
     shown = None if explains_itself else job.error
     log_message(level, delivery, f"{text}: {job.error_summary}", shown)
     return outcome
@@ -243,8 +255,9 @@ def _was_cut_short(job: Job) -> bool:
     if job.interruption is Interruption.TIMEOUT or job.message._saw_cancellation:
         return True
     # The call ran to its end. Its own outcome is true, and the broker ignores that outcome if
-    # another worker has the message now. But at a stop, an error may come from the stop itself.
-    return job.interruption is Interruption.STOP and job.error is not None
+    # another worker has the message now. But at a stop, an error may come from the stop itself,
+    # and a cancelled message is not tried again.
+    return job.interruption is not Interruption.LOST and job.error is not None
 
 
 def _may_be_due_to_a_stop_signal(job: Job) -> bool:

@@ -2,13 +2,14 @@
 
 import asyncio
 import decimal
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import Context, copy_context
 from dataclasses import dataclass
 from functools import partial
 
 from postroad.client.batch import open_batches
 from postroad.client.blobs import Blobs
+from postroad.client.producer import Producer
 from postroad.client.registry import Registry
 from postroad.client.transaction import open_transaction
 from postroad.core.concurrency import default_max_threads
@@ -71,13 +72,14 @@ class ExecutionContext:
     process: ProcessContext
     middleware: Sequence[Hook]
     blobs: Blobs | None
+    producer: Callable[[], Producer]
 
     @classmethod
     def of(cls, registry: Registry, process: ProcessContext) -> "ExecutionContext":
         connections, middleware = registry.connections(), registry.middleware
         if tracing.is_set_up():
             middleware = [partial(tracing.processing, connections.backend), *middleware]
-        return cls(process, middleware, connections.blobs)
+        return cls(process, middleware, connections.blobs, registry.producer)
 
 
 class PrefetchBudget:

@@ -71,7 +71,9 @@ class Executor:
         self._slots: Slots
         is_isolated = queue.options.isolate and children is not None
         if queue.handler.is_async and not is_isolated:
-            self._slots = TaskSlots(queue, process, self._run_as_task, self._fail)
+            self._slots = self._task_slots = TaskSlots(
+                queue, process, self._run_as_task, self._fail
+            )
         else:
             threads = process.child_threads if is_isolated else process.threads
             self._slots = ThreadSlots(queue, process, threads, self._run_on_thread, self._fail)
@@ -135,14 +137,15 @@ class Executor:
                     job.finish(outcome)
         except BaseException as error:
             self._fail(job, error)
+        self._task_slots.free(job)
 
     def _may_start(self, job: Job) -> bool:
         """Check the job one last time. If it may not start, it goes back to the broker."""
         queue, now = self._queue, monotonic()
         if job.outcome is not None:
             return False
-        if children := self._children:
-            job.in_child |= queue.options.isolate or children.takes_every_call
+        if (children := self._children) and (queue.options.isolate or children.takes_every_call):
+            job.in_child = True
         # Each child process counts its own calls.
         is_within_limits = queue.limits is None or job.in_child or queue.limits.count_call()
         if job.delivery.receipt is None:  # It was acked on receipt, so it cannot go back.
@@ -209,7 +212,11 @@ class Executor:
                 self._finalizers[index].finalize(job, partial(self._finalize, index=index + 1))
         except BaseException as error:
             self._report_failure(job, error)
-            if isinstance(job.outcome, Ack) and not is_last:  # An ack must follow every finalizer.
+            if job.tracking and not job.tracking.is_settled:  # Its end must be stored first.
+                job.outcome = RetryLater(job.delivery, 1)
+            elif (
+                isinstance(job.outcome, Ack) and not is_last
+            ):  # An ack must follow every finalizer.
                 job.outcome = self._outcome_of_failure(job, error)
             self._settle(job)
 

@@ -22,6 +22,7 @@ from postroad.worker.job import Job
 from postroad.worker.lifespans import lifespans
 from postroad.worker.maintenance.blob_cleaner import BlobCleaner
 from postroad.worker.maintenance.cron import CronScheduler
+from postroad.worker.maintenance.due_results import DueResults
 from postroad.worker.maintenance.heartbeat import HeartbeatWriter
 from postroad.worker.maintenance.outbox_relay import OutboxRelay
 from postroad.worker.maintenance.task import MaintenanceTask
@@ -199,6 +200,8 @@ class WorkerGroup:
             connections.store_connection.start_pruning()
             if tasks := [handler for handler in handlers if isinstance(handler, TaskHandler)]:
                 self._run(CronScheduler(registry.producer(), store, tasks))
+            if any(handler.options.keep_result for handler in registry.handlers.values()):
+                self._run(DueResults(registry.name, registry.producer().results, BURST_HORIZON))
         if connections.urls not in self._maintained:  # Apps with the same URLs share these.
             self._maintained.add(connections.urls)
             if store and connections.outbox:

@@ -4,9 +4,13 @@ import math
 from collections.abc import Callable
 from enum import Enum
 
+from msgspec import Struct
+
 from postroad.core.envelope import Delivery
 from postroad.core.message import Message
-from postroad.core.outcomes import Dead, Outcome, Release
+from postroad.core.outcomes import Ack, Dead, Outcome, Release
+from postroad.core.results.record import Result, Send, State, StoredValue
+from postroad.core.results.workflows import Run
 
 
 class Interruption(Enum):
@@ -15,6 +19,29 @@ class Interruption(Enum):
     TIMEOUT = "it ran past its timeout"
     LOST = "its lease is lost"
     STOP = "the worker is stopping"
+    CANCEL = "it was cancelled"
+
+
+class Tracking(Struct):
+    """The state of a job whose message has a record in the store."""
+
+    send: Send
+    owner: str
+    """Identifies this job in the record's claim."""
+    record: Result | None = None
+    """As this job last wrote it. None until the job has claimed it."""
+    claimed_at: float = math.inf
+    is_duplicate: bool = False
+    value: StoredValue | None = None
+    run: Run | None = None
+    is_settled: bool = False
+    """Whether the record has decided the job's outcome."""
+    state: State | None = None
+    """The state of this send then. None if the record describes another."""
+
+    def settle_as(self, record: Result | None) -> None:
+        self.is_settled = True
+        self.state = record.state if record and record.send == self.send.token else None
 
 
 class Job:
@@ -46,6 +73,7 @@ class Job:
         "outcome",
         "received_at",
         "started_at",
+        "tracking",
         "uses_loop",
     )
 
@@ -64,6 +92,7 @@ class Job:
         # When the lock that `once` took in the store runs out.
         self.lock_ends = math.inf
 
+        self.tracking: Tracking | None = None
         self.in_child = False
         # Whether the call depends on the handlers' event loop, which another call may block.
         self.uses_loop = False
@@ -91,7 +120,16 @@ class Job:
     @property
     def is_duplicate(self) -> bool:
         """Whether `once` found its work already done."""
+        if self.tracking is not None and self.tracking.is_duplicate:
+            return True
         return self.message._once is not None and self.message._once.is_duplicate
+
+    @property
+    def is_work_done(self) -> bool:
+        """Whether it is acked for having been handled, and not merely cancelled or skipped."""
+        return isinstance(self.outcome, Ack) and (
+            not self.tracking or self.tracking.state == "done"
+        )
 
     @property
     def can_be_released(self) -> bool:
@@ -112,8 +150,12 @@ class Job:
         self.finish(Release(self.delivery))
 
     def interrupt(self, why: Interruption, now: float) -> None:
-        """Ask the call to end early, and set `message.cancelled`. Only the first reason counts."""
-        if self.interruption is None:
+        """Ask the call to end early, and set `message.cancelled`.
+
+        Only the first reason counts, except that a call which ignores a cancellation can still be
+        interrupted for another reason.
+        """
+        if self.interruption in (None, Interruption.CANCEL) and self.interruption is not why:
             self.interruption, self.interrupted_at = why, now
             self.message._cancelled = True
             if cancel := self.cancel:

@@ -95,9 +95,12 @@ def _matching(flag: str, globs: Sequence[str], queues: list[str]) -> set[str]:
 def _check(registry: Registry, handler: Handler) -> None:
     handler.check()
     connections = registry.connections()
-    if option := handler.needs_store_for():
-        connections.require_store(f"{handler.spec.name} has {option}=, which")
+    for other in registry.handlers.values():
+        if other.is_workflow:  # Any of the app's tasks may be one of its steps.
+            connections.require_store(f"The workflow {other.spec.name}")
     if handler.spec.start is not None:
         connections.require_log(f"{handler.spec.name} has start=, which")
+    if option := handler.needs_store_for():
+        connections.require_store(f"{handler.spec.name} has {option}=, which")
     if connections.blobs:
         connections.blobs.check()

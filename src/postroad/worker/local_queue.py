@@ -54,7 +54,8 @@ class LocalQueue:
         self.fetch_in = fetch_in
         """Has the worker ask the broker for more after this many seconds."""
         self._blocked = Counter[object]()
-        self._handler_time: float | None = None
+        self.handler_time: float | None = None
+        """The average duration of a call, once one has ended."""
 
     def stop(self) -> None:
         # Messages that were acked on receipt cannot go back, so they may still start.
@@ -80,13 +81,13 @@ class LocalQueue:
         if self.gated:
             self.gated.difference_update(dropped)
         self.held_bytes -= sum([len(job.delivery.envelope.body) for job in dropped])
-        average = self._handler_time
+        average = self.handler_time
         for job in dropped:
             if (duration := job.duration) is not None:
                 average = (
                     duration if average is None else average + (duration - average) * _SMOOTHING
                 )
-        self._handler_time = average
+        self.handler_time = average
         return dropped
 
     def set_blocked(self, gate: object, count: int) -> None:
@@ -132,11 +133,15 @@ class LocalQueue:
                 return False
         return True
 
+    def note_slow_calls(self, seconds: float) -> None:
+        """Every running call has taken this long, so do not count on quicker ones."""
+        self.handler_time = max(seconds, self.handler_time or 0)
+
     def take_surplus(self, handler_time: float) -> Iterator[Job]:
         """Remove and yield the ready jobs that are too many, now that calls take `handler_time`."""
-        self._handler_time = max(handler_time, self._handler_time or 0)
+        self.note_slow_calls(handler_time)
         with suppress(IndexError):
-            while len(self.ready) > prefetch_depth(self.options, self._handler_time):
+            while len(self.ready) > prefetch_depth(self.options, self.handler_time):
                 yield self.ready.pop()
 
     def _depth(self) -> int:
@@ -145,7 +150,7 @@ class LocalQueue:
             return 0
         if self.breaker and self.breaker.state == "probing":
             return 1
-        depth = prefetch_depth(self.options, self._handler_time)
+        depth = prefetch_depth(self.options, self.handler_time)
         if rate := self.options.rate:
             depth = min(depth, len(self.held) - len(self.gated) + math.ceil(rate * RATE_HORIZON))
         return depth + min(self._blocked.total(), MAX_PREFETCH)

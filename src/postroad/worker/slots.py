@@ -119,7 +119,7 @@ class TaskSlots:
             queue.running += 1
             try:
                 variables = process.new_variables()
-                self._tasks[job] = process.loop.create_task(self._work(job), context=variables)
+                self._tasks[job] = process.loop.create_task(self._run(job), context=variables)
             except BaseException as error:  # The user may have set a task factory.
                 queue.running -= 1
                 self._fail(job, error)
@@ -127,8 +127,8 @@ class TaskSlots:
         if self._sweep_timer is None and self._tasks:
             self._sweep_timer = process.loop.call_later(_SWEEP_INTERVAL, self._sweep)
 
-    async def _work(self, job: Job) -> None:
-        await self._run(job)
+    def free(self, job: Job) -> None:
+        """`run` must call this as its last step. A wrapper for that would slow every message."""
         self._tasks.pop(job, None)
         self._queue.running -= 1
         self._start_tasks()

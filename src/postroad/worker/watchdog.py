@@ -101,7 +101,7 @@ class Watchdog:
     def _watch_timeouts(self, queue: LocalQueue, running: list[Job], now: float) -> None:
         timeout = queue.options.timeout or math.inf
         for job in running:
-            if job.interruption is not None:
+            if job.interruption is not None and job.interruption is not Interruption.CANCEL:
                 if now - job.interrupted_at > self._grace and not job.is_stuck:
                     self._handle_stuck(job, job.interruption)
             elif now - job.started_at > timeout and self._stalls.is_late(job, timeout, now):

@@ -7,6 +7,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from postroad.client.registry import Registry
 from postroad.core.envelope import Delivery
@@ -16,6 +17,7 @@ from postroad.core.outcomes import Dead, Outcome, Release, RetryLater
 from postroad.core.retry import backoff
 from postroad.core.text import counted, summarise
 from postroad.runtime import io_thread
+from postroad.runtime.batcher import Batcher
 from postroad.runtime.loops import SupervisedLoop, spawn
 from postroad.telemetry.heartbeats import QueueHeartbeat
 from postroad.telemetry.logs import log_message
@@ -33,6 +35,8 @@ from postroad.worker.local_queue import LocalQueue
 from postroad.worker.metrics_recorder import MetricsRecorder
 from postroad.worker.process.child_pool import ChildPool
 from postroad.worker.process.limits import ProcessLimits
+from postroad.worker.results.gate import TrackingGate
+from postroad.worker.results.parts import WorkerResults
 from postroad.worker.watchdog import Watchdog, WatchedQueue
 
 SETTLE_TIMEOUT = 3.0
@@ -72,7 +76,12 @@ class Worker:
         # The order of these lists is the order in which a job passes them.
         gates: list[Gate] = []
         finalizers: list[Finalizer] = []
-        self._loops: list[SupervisedLoop] = [fetcher.loop]
+        self._loops: list[SupervisedLoop | Batcher[Any]] = [fetcher.loop]
+        self._results = WorkerResults(registry, self.queues, fetcher.lost) if store else None
+        if self._results:
+            gates.append(TrackingGate(broker.features.expiry))
+            finalizers.append(self._results.finalizer)
+            self._loops += self._results.loops
         self._blob_finalizer = connections.blobs and BlobFinalizer(connections.blobs)
         if self._blob_finalizer:
             finalizers.append(self._blob_finalizer)
@@ -85,6 +94,8 @@ class Worker:
         suspects = SuspectGate(children, fetcher.jobs)
         gates.append(suspects)
         self._loops.append(suspects.loop)
+        if self._results:
+            gates.append(self._results.gate)
 
         context = ExecutionContext.of(registry, process)
         self._executors = {
@@ -116,7 +127,7 @@ class Worker:
         return next(filter(None, troubles), None if self._is_started else "It is starting.")
 
     async def is_drained(self, horizon: float) -> bool:
-        return await self._fetcher.is_drained(horizon)
+        return not self._is_following_up() and await self._fetcher.is_drained(horizon)
 
     def unfinished_jobs(self) -> list[Job]:
         return [job for job in self._fetcher.jobs() if job.outcome is None]
@@ -146,7 +157,10 @@ class Worker:
         for job in self.unfinished_jobs():
             # The finalizers are skipped, so that a `once` lock stays until the process has gone.
             job.outcome = self._outcome_of_abandoned(job)
-            self._fetcher.settle(job)
+            if self._results:  # Only the job's record must still say how it ended.
+                self._results.finalizer.finalize(job, self._fetcher.settle)
+            else:
+                self._fetcher.settle(job)
 
     async def close(self) -> None:
         # A handler that was not abandoned keeps its lease for as long as it runs.
@@ -190,7 +204,10 @@ class Worker:
 
     def _has_settled(self) -> bool:
         is_stopping = self._stopping is not None and not self._stopping.done()
-        return not is_stopping and not any(self._fetcher.jobs())
+        return not is_stopping and not any(self._fetcher.jobs()) and not self._is_following_up()
+
+    def _is_following_up(self) -> bool:
+        return self._results is not None and self._results.is_following_up
 
     def _outcome_of_abandoned(self, job: Job) -> Outcome:
         delivery, options = job.delivery, self.queues[job.delivery.queue].options

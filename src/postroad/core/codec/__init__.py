@@ -26,7 +26,7 @@ from postroad.core.envelope import MAX_BODY_BYTES, check_body, too_deep, too_lar
 from postroad.core.errors import ConfigError, InvalidMessage, InvalidPayload, did_you_mean
 from postroad.core.text import summarise
 
-__all__ = ["ArgumentsCodec", "Codec", "is_pydantic", "to_json_value"]
+__all__ = ["ArgumentsCodec", "Codec", "ReturnCodec", "is_pydantic", "to_json_value"]
 
 _WRAPS_HINT = " If this is a decorator's wrapper, put @functools.wraps(function) on it instead."
 
@@ -275,6 +275,25 @@ class ArgumentsCodec(Codec):
             return size
 
         return measure
+
+
+class ReturnCodec(Codec):
+    """The codec of a function's return value."""
+
+    def annotation(self) -> Any:
+        hint = signatures.signature_of(self._type).return_annotation
+        return signatures.resolve(
+            self._type, Parameter("value", Parameter.KEYWORD_ONLY, annotation=hint)
+        )
+
+    def _all_annotations(self) -> Any:
+        return self.annotation()
+
+    def _build_decoder(self) -> unions.Decode:
+        return build_decoder(self.annotation())
+
+    def _build_measure(self) -> Measure:
+        return plain_measure(self.annotation())
 
 
 def _reason(error: Exception) -> str:

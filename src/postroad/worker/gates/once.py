@@ -87,7 +87,7 @@ class OnceGate:
     async def _unlock_finished(self) -> None:
         if finished := list(self._finished):
             done_for = {
-                entry.once.name: entry.once.keep if isinstance(entry.job.outcome, Ack) else None
+                entry.once.name: entry.once.keep if entry.job.is_work_done else None
                 for entry, _ in finished
             }
             await self._store.unlock(self._owner, done_for)
@@ -143,7 +143,10 @@ class OnceGate:
                 if log.isEnabledFor(logging.DEBUG):
                     log_message(logging.DEBUG, job.delivery, "Skipped as a duplicate")
                 entry.once.is_duplicate = True
-                job.finish(Ack(job.delivery))
+                if job.tracking is None:
+                    job.finish(Ack(job.delivery))
+                else:  # A later gate skips it, and gives its record the first message's outcome.
+                    admitted[entry.proceed].append(job)
             else:
                 self._locked[entry.once.name] = entry
                 if job.outcome is None:

@@ -125,4 +125,7 @@ class CronScheduler(MaintenanceTask):
         # After a crash right here the tick is sent again, and the worker skips it by its id.
         handler = task.handler
         envelope = new_envelope(handler.name, b"{}", handler.default_key, tick_id(task.queue, tick))
-        await self._producer.send(ASYNC, Outgoing(handler.spec, envelope))
+        message = Outgoing(handler.spec, envelope)
+        if handler.options.keep_result:
+            message.send = handler.send_of(envelope, self._producer.connections.features.expiry)
+        await self._producer.send(ASYNC, message)

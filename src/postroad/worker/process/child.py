@@ -6,9 +6,9 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from contextvars import Context
 from queue import SimpleQueue
 from typing import NamedTuple
@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from postroad.client.registry import Registry
 from postroad.core.handler import Handler
 from postroad.core.outcomes import Outcome
+from postroad.core.results.record import ProgressFields
 from postroad.worker.bridge import on_loop
 from postroad.worker.call import LocalCall
 from postroad.worker.context import ExecutionContext, ProcessContext
@@ -28,10 +29,13 @@ from postroad.worker.process.child_protocol import (
     AttemptReply,
     AttemptRequest,
     CancelRequest,
+    ProgressNotice,
     RecoverRequest,
 )
 from postroad.worker.process.launch import Launch, Notice, ParentCommand, Pipe
 from postroad.worker.process.limits import ProcessLimits
+
+_PROGRESS_INTERVAL = 0.2
 
 
 class _PendingCall(NamedTuple):
@@ -39,6 +43,41 @@ class _PendingCall(NamedTuple):
 
     job: Job
     is_recovery: bool
+
+
+class _ProgressSender:
+    """Passes a call's progress to the worker from a thread, so that `progress()` never blocks."""
+
+    def __init__(self, replies: Pipe) -> None:
+        self._replies = replies
+        self._lock = threading.Lock()
+        self._job: Job | None = None
+        self._sent: ProgressFields | None = None
+        self._thread: threading.Thread | None = None
+
+    @contextmanager
+    def of(self, job: Job) -> Iterator[None]:
+        if job.tracking is not None:
+            self._thread = self._thread or _start_thread(self._keep_sending)
+            self._job, self._sent = job, None
+        try:
+            yield
+        finally:
+            self._send(is_last=True)
+
+    def _keep_sending(self) -> None:
+        while True:
+            time.sleep(_PROGRESS_INTERVAL)
+            self._send()
+
+    def _send(self, is_last: bool = False) -> None:
+        with self._lock:  # A notice must not follow the reply, or the next call would get it.
+            progress = self._job and self._job.message._progress
+            if progress and progress != self._sent:
+                self._sent = progress
+                self._replies.send(ProgressNotice(progress))
+            if is_last:
+                self._job = None
 
 
 class ChildProcess:
@@ -49,6 +88,7 @@ class ChildProcess:
         self._replies = replies
         self._pending: SimpleQueue[_PendingCall | None] = SimpleQueue()
         self._job: Job | None = None
+        self._progress = _ProgressSender(replies)
         self._calls: dict[str, tuple[Handler, LocalCall]] = {}
         self._limit_reached: str | None = None
         self._limits = None
@@ -134,10 +174,11 @@ class ChildProcess:
         job.in_child = handler.options.isolate
         # A child has no watchdog, and the lack of its ticks must not be taken for a freeze.
         self._process.stalls.resume()
-        if handler.is_async:
-            outcome: Outcome = on_loop(self._process.loop, call.attempt_async(job), variables)
-        else:
-            outcome = variables.run(call.attempt, job)
+        with self._progress.of(job):
+            if handler.is_async:
+                outcome: Outcome = on_loop(self._process.loop, call.attempt_async(job), variables)
+            else:
+                outcome = variables.run(call.attempt, job)
         if self._limits:
             self._limits.count_call()
             self._limits.check_memory()
@@ -147,6 +188,7 @@ class ChildProcess:
             job.is_healthy,
             job.is_duplicate,
             self._limit_reached,
+            job.tracking,
         )
 
     def _recover(self, job: Job, variables: Context) -> None:
@@ -161,6 +203,7 @@ class ChildProcess:
     def _new_job(self, request: AttemptRequest) -> Job:
         job = self._job = Job(request.delivery, time.monotonic(), math.inf, lambda _: None)
         job.message._once, job.error = request.once, request.error
+        job.tracking = request.tracking
         return job
 
     def _note_limit(self, reason: str) -> None:

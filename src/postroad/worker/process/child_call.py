@@ -25,6 +25,7 @@ from postroad.worker.process.child_protocol import (
     AttemptReply,
     AttemptRequest,
     CancelRequest,
+    ProgressNotice,
     RecoverRequest,
 )
 from postroad.worker.process.launch import Subprocess, describe_exit
@@ -131,7 +132,7 @@ class ChildCall:
         # Each call gets a new token. With the old one, it would take the record that a dead child
         # committed for its own, and repeat that transaction.
         once = job.message._once and dataclasses.replace(job.message._once, token=new_id())
-        return AttemptRequest(delivery, once, job.error)
+        return AttemptRequest(delivery, once, job.error, job.tracking)
 
     def _ask(self, request: AttemptRequest | RecoverRequest) -> Any:
         """Send a request and wait for the reply. Returns None if the child died first."""
@@ -145,7 +146,8 @@ class ChildCall:
         job.cancel = job.kill if self._options.isolate else partial(self._cancel, child)
         if job.interruption:
             job.cancel()
-        reply = child.replies.receive()
+        while isinstance(reply := child.replies.receive(), ProgressNotice):
+            job.message._progress = reply.progress
         with self._lock:
             self._awaits_reply = False
             job.cancel = job.kill = None
@@ -178,6 +180,8 @@ class ChildCall:
         job.error_summary, job.is_healthy = reply.error_summary, reply.is_healthy
         if job.message._once is not None:
             job.message._once.is_duplicate = reply.is_duplicate
+        if job.tracking and reply.tracking:
+            job.tracking.value, job.tracking.run = reply.tracking.value, reply.tracking.run
         self._limit_reached = reply.limit_reached
         return replace(reply.outcome, delivery=job.delivery)
 

@@ -5,7 +5,8 @@ from msgspec import Struct
 from postroad.core.envelope import Delivery
 from postroad.core.message import Once
 from postroad.core.outcomes import Outcome
-from postroad.worker.job import Interruption
+from postroad.core.results.record import ProgressFields
+from postroad.worker.job import Interruption, Tracking
 
 
 class AttemptRequest(Struct):
@@ -16,6 +17,7 @@ class AttemptRequest(Struct):
     once: Once | None
     error: BaseException | None
     """If this is set, the attempt fails with it and the handler is not called."""
+    tracking: Tracking | None
 
 
 class AttemptReply(Struct):
@@ -28,6 +30,13 @@ class AttemptReply(Struct):
     is_duplicate: bool
     limit_reached: str | None
     """Why the child should be replaced, if it should."""
+    tracking: Tracking | None
+
+
+class ProgressNotice(Struct):
+    """The call's latest progress. The child sends these before its reply."""
+
+    progress: ProgressFields
 
 
 class RecoverRequest(Struct):

@@ -1,0 +1,1 @@
+"""Results and workflows, as far as senders, workers and operators share them."""

@@ -1,0 +1,314 @@
+"""What the store keeps about one message. It is stored as JSON, so never remove or rename a field.
+
+A record also says what its latest change still requires of other records or of the broker. That
+work is the record's *follow-up*. Whoever made the change does it at once. If that process dies, the
+record falls due and a worker does it instead.
+"""
+
+import hashlib
+import re
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+from msgspec import Struct
+
+SEND_HEADER = "resultsend"
+"""Marks a message that has a record. Its value is `Send.token`."""
+RUN_HEADER = "workflowrun"
+"""On a message that wakes a workflow: the number of the run that it asks for."""
+
+_STEP_ID = re.compile("step-[0-9a-f]{32}-[0-9]+")
+_EXPIRY_MARGIN = 3_600.0
+
+State = Literal["waiting", "running", "done", "dead", "cancelled", "expired", "replaced"]
+ProgressFields = tuple[int | float, int | float | None, str | None]
+"""Done, total and note."""
+
+
+class Send(Struct, frozen=True, gc=False):
+    """One send of a message that has a record."""
+
+    queue: str
+    id: str
+    token: str
+    """Tells this send from others under the same id. Copies of one message share it."""
+    enqueued_at: float
+    keep: float
+    """For how many seconds the record is kept after its end."""
+    expiry: float | None = None
+    """After how many seconds the broker drops a waiting message."""
+    delay: float = 0
+    once: str | None = None
+    """The name that this message shares with its duplicates."""
+    once_for: float = 0
+    is_workflow: bool = False
+    run: int = 0
+
+    @property
+    def name(self) -> str:
+        return record_name(self.queue, self.id)
+
+
+class StoredValue(Struct, frozen=True, omit_defaults=True, gc=False):
+    """Encoded arguments, or an encoded return value or signal."""
+
+    body: str
+    """JSON, or the reference to a blob that the record owns."""
+    headers: dict[str, str] | None = None
+
+
+class Claim(Struct, frozen=True, gc=False):
+    """One job's right to change a running record. It lapses unless the job renews it."""
+
+    owner: str
+    since: float
+    until: float
+    crashes: int
+
+
+class StepSet(Struct, frozen=True, array_like=True, gc=False):
+    """The positions of some of a workflow's steps, at one bit for each."""
+
+    bits: bytes = b""
+
+    @classmethod
+    def of(cls, positions: Iterable[int]) -> "StepSet":
+        bits = bytearray()
+        for position in positions:
+            bits += bytes(max(0, position // 8 + 1 - len(bits)))
+            bits[position // 8] |= 1 << position % 8
+        return cls(bytes(bits))
+
+    def __or__(self, other: "StepSet") -> "StepSet":
+        return self._from(int(self) | int(other))
+
+    def __sub__(self, other: "StepSet") -> "StepSet":
+        return self._from(int(self) & ~int(other))
+
+    def __contains__(self, position: int) -> bool:
+        return position // 8 < len(self.bits) and bool(self.bits[position // 8] >> position % 8 & 1)
+
+    def __iter__(self) -> Iterator[int]:
+        return filter(self.__contains__, range(len(self.bits) * 8))
+
+    def __len__(self) -> int:
+        return int(self).bit_count()
+
+    def __int__(self) -> int:
+        return int.from_bytes(self.bits, "little")
+
+    @classmethod
+    def _from(cls, number: int) -> "StepSet":
+        return cls(number.to_bytes((number.bit_length() + 7) // 8, "little"))
+
+
+NO_STEPS = StepSet()
+
+
+class Step(Struct, frozen=True, gc=False):
+    """Makes a record a step of a workflow."""
+
+    workflow: str
+    """The name of the workflow's record."""
+    workflow_send: str
+    position: int
+    destination: str
+    """The task's queue, or the event's name."""
+    arguments: StoredValue
+
+
+class Signal(Struct, frozen=True, gc=False):
+    id: str
+    name: str
+    value: StoredValue
+    sent_at: float = 0
+
+
+class Wait(Struct, frozen=True, omit_defaults=True, gc=False):
+    """What a workflow waits for: steps, or a signal, or only its deadline."""
+
+    index: int
+    """How many waits came before this one."""
+    steps: StepSet = NO_STEPS
+    signal: str | None = None
+    deadline: float | None = None
+
+
+class Start(Struct, frozen=True, gc=False):
+    """The message that started a workflow. Each message that wakes it is a copy of this."""
+
+    name: str
+    tid: str
+    parent_id: str | None
+    arguments: StoredValue
+
+
+class Workflow(Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """The state of a workflow that is open, or that is a dead letter."""
+
+    start: Start | None = None
+    run: int = 0
+    """How often it has been woken. Only a message with this number may run the function."""
+    must_wake: bool = False
+    """Whether the broker has yet to confirm that message."""
+    is_suspended: bool = False
+    wait: Wait | None = None
+    is_returning: bool = False
+    """Whether the function has returned, which makes it too late to cancel."""
+
+    steps: int = 0
+    sent: int = 0
+    """The broker has confirmed the steps before this position."""
+    ended: StepSet = NO_STEPS
+    reported: StepSet = NO_STEPS
+    """The steps that have reported their end since the latest run began."""
+
+    # What the function has seen, so that later runs see the same.
+    waits: str = ""
+    """How each wait ended, as one `replay.WaitEnd` letter for each."""
+    failures: "dict[int, Result]" = {}
+    taken: tuple[Signal, ...] = ()
+    cancelled_at: int | None = None
+    """How many steps it had sent when it learned that it was cancelled."""
+
+    signals: tuple[Signal, ...] = ()
+    """Those that have not been taken yet."""
+    steps_to_cancel: int = 0
+    """The steps before this position have yet to be cancelled."""
+    uncaught: StepSet = NO_STEPS
+    """The failed steps of the wait whose `TaskFailed` made it a dead letter."""
+    went_on: bool = False
+    """Whether it sent steps or waited again after that wait."""
+    redrives: int = 0
+    steps_to_rerun: StepSet = NO_STEPS
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.steps or self.waits or self.wait)
+
+
+class ClosedWorkflow(Struct, frozen=True, gc=False):
+    """A workflow that is over, and whose steps have yet to be told so."""
+
+    send: str
+    steps: int
+    sent: int
+    steps_to_cancel: int
+
+
+class Result(Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """The record of one message id. All times but `enqueued_at` are by the store's clock."""
+
+    version: int = 0
+    queue: str
+    id: str
+    send: str
+    """The token of the send that the other fields describe."""
+    keep: float
+    enqueued_at: float
+
+    state: State = "waiting"
+    attempt: int = 0
+    progress: ProgressFields | None = None
+    value: StoredValue | None = None
+    """A done record lacks this only if a crash lost the return value."""
+    error: str | None = None
+    started_at: float | None = None
+    finished_at: float | None = None
+    claim: Claim | None = None
+    is_cancel_requested: bool = False
+
+    queued_at: float | None = None
+    """When its message became due. None if the broker has no message that matters to it."""
+    expiry: float | None = None
+    other_sends: tuple[str, ...] = ()
+    """Other sends under this id that have not ended."""
+    cancelled_sends: tuple[str, ...] = ()
+    """Cancelled sends that are still in the broker. The record must outlive their messages."""
+    ended_sends: tuple[str, ...] = ()
+
+    once: str | None = None
+    followers: tuple[tuple[str, str], ...] = ()
+    """The name and token of each record that is to end as this one does. See `once_record_name`."""
+    superseded: "tuple[Result, ...]" = ()
+    """Earlier sends under this id, whose followers have yet to be told how they ended."""
+    step: Step | None = None
+    rerun: str | None = None
+    """For a nested workflow: the token of the latest redrive that its own workflow has given it."""
+    must_report: bool = False
+    """Whether the step's workflow has yet to be told of its end."""
+    workflow: Workflow | None = None
+    closed: tuple[ClosedWorkflow, ...] = ()
+    follow_up_at: float | None = None
+    """When another process should take over the follow-up."""
+
+    @property
+    def has_ended(self) -> bool:
+        return self.finished_at is not None
+
+    @property
+    def needs_follow_up(self) -> bool:
+        workflow = self.workflow
+        return bool(
+            self.must_report
+            or self.closed
+            or self.superseded
+            or (self.followers and self.has_ended)
+            or (workflow and (workflow.must_wake or workflow.steps_to_cancel))
+        )
+
+    @property
+    def dropped_at(self) -> float | None:
+        """The time by which the broker has certainly dropped the message."""
+        if self.expiry is None or self.queued_at is None:
+            return None
+        return self.queued_at + self.expiry + _EXPIRY_MARGIN
+
+    def due_at(self) -> float | None:
+        """When a worker must next look at this record, even if no message arrives."""
+        workflow = self.workflow
+        if self.follow_up_at is None and self.expiry is None and workflow is None:
+            return None
+        deadline = (
+            workflow.wait.deadline if workflow and workflow.is_suspended and workflow.wait else None
+        )
+        return min(filter(None, (self.follow_up_at, self.dropped_at, deadline)), default=None)
+
+    def expires_at(self) -> float | None:
+        """When the store may delete this record. None while anything still depends on it."""
+        if self.finished_at is None or self.cancelled_sends or self.step or self.workflow:
+            return None
+        return None if self.follow_up_at else self.finished_at + self.keep
+
+    def is_claimed(self, now: float) -> bool:
+        return self.claim is not None and now < self.claim.until
+
+    def is_owned_by(self, owner: str) -> bool:
+        return self.claim is not None and self.claim.owner == owner
+
+
+def record_name(queue: str, message_id: str) -> str:
+    # A workflow reads its steps' records before its function has said which queues they are for.
+    return message_id if is_step_id(message_id) else f"{queue} {message_id}"
+
+
+def is_step_id(message_id: str) -> bool:
+    return message_id.startswith("step-") and _STEP_ID.fullmatch(message_id) is not None
+
+
+def once_record_name(once: str) -> str:
+    """The record through which duplicates get the outcome of the message that did the work.
+
+    It is a follower of that message, and the duplicates are followers of it.
+    """
+    return f"once {once}"
+
+
+def step_prefix(workflow_name: str, send: str) -> str:
+    """A step's id, which is also its record's name, is this followed by its position."""
+    return f"step-{hashlib.sha256(f'{workflow_name} {send}'.encode()).hexdigest()[:32]}-"
+
+
+def step_names(workflow_name: str, send: str, count: int) -> list[str]:
+    prefix = step_prefix(workflow_name, send)
+    return [f"{prefix}{position}" for position in range(count)]

@@ -1,0 +1,108 @@
+"""The changes to a record that come from operators and from the passing of time."""
+
+from msgspec.structs import replace
+
+from postroad.core.results import workflows
+from postroad.core.results.record import Result, Send
+from postroad.core.results.transitions import (
+    cancel_now,
+    close_workflow,
+    end,
+    schedule_follow_up,
+    with_workflow,
+)
+
+
+def redrive(send: Send, record: Result | None, now: float) -> Result | None:
+    """An operator is about to redrive this send's dead letter."""
+    if record is None:
+        return None if send.run else workflows.redrive(send, None, now)
+    return workflows.redrive(send, record, now) if _is_letter_of(send, record) else record
+
+
+def discard(send: Send, record: Result | None, now: float) -> Result | None:
+    """An operator is about to delete this send's dead letter."""
+    if record is None or not _is_letter_of(send, record):
+        return record
+    return end(record, now, "cancelled")
+
+
+def purge(until: float, record: Result | None, now: float) -> Result | None:
+    """An operator deletes the messages that were waiting in the record's queue at `until`."""
+    if record is None or record.queued_at is None or record.has_ended or record.is_claimed(now):
+        return record
+    return cancel_now(record, now) if record.enqueued_at <= until else record
+
+
+def forget_purged(record: Result | None, now: float) -> Result | None:
+    """The broker has deleted the cancelled messages, so the record need not wait for them."""
+    if record is None or not record.cancelled_sends:
+        return record
+    return replace(
+        record,
+        cancelled_sends=(),
+        ended_sends=record.ended_sends + record.cancelled_sends,
+        queued_at=None if record.has_ended and not record.workflow else record.queued_at,
+    )
+
+
+def remove(record: Result | None, now: float) -> Result | None:
+    """An operator has removed the record's queue, with its messages and dead letters."""
+    if record is not None and (record.workflow or not record.has_ended):
+        record = cancel_now(replace(record, claim=None), now)
+    return forget_purged(record, now)
+
+
+def fall_due(record: Result | None, now: float) -> Result | None:
+    """Act on whichever of the times in `Result.due_at` have passed."""
+    if record is None:
+        return None
+    if record.dropped_at is not None and record.dropped_at <= now:
+        record = _expire(record, now)
+    if record.follow_up_at is not None and record.follow_up_at <= now:
+        record = schedule_follow_up(record, now)
+    return workflows.wake_if_ready(record, now)
+
+
+def finish_follow_up(done: Result, record: Result | None, now: float) -> Result | None:
+    """All that the record needed when it was `done` has been carried out."""
+    if record is None or record.follow_up_at is None:
+        return record
+    had, has = done.workflow, record.workflow
+    if had and has and done.send == record.send:
+        # Steps are cancelled a second time when the function learns of the cancellation.
+        is_same_cancel = (has.steps_to_cancel, has.cancelled_at) == (
+            had.steps_to_cancel,
+            had.cancelled_at,
+        )
+        record = with_workflow(
+            record,
+            must_wake=has.must_wake and has.run != had.run,
+            steps_to_cancel=0 if is_same_cancel else has.steps_to_cancel,
+        )
+    is_same_end = done.has_ended and done.finished_at == record.finished_at
+    record = replace(
+        record,
+        must_report=record.must_report and not is_same_end,
+        followers=tuple(
+            f for f in record.followers if not (done.has_ended and f in done.followers)
+        ),
+        superseded=tuple(each for each in record.superseded if each not in done.superseded),
+        closed=tuple(each for each in record.closed if each not in done.closed),
+    )
+    return record if record.needs_follow_up else replace(record, follow_up_at=None)
+
+
+def _is_letter_of(send: Send, record: Result) -> bool:
+    is_current_run = record.workflow is None or record.workflow.run == send.run
+    return record.state == "dead" and record.send == send.token and is_current_run
+
+
+def _expire(record: Result, now: float) -> Result:
+    """The broker has dropped the record's message or dead letter, since it was too old."""
+    if record.is_claimed(now):
+        return replace(record, queued_at=now)
+    record = replace(record, cancelled_sends=(), other_sends=(), queued_at=None, claim=None)
+    if not record.has_ended:
+        return end(close_workflow(record, cancels_steps=True), now, "expired")
+    return schedule_follow_up(close_workflow(record), now)

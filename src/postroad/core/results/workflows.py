@@ -1,0 +1,227 @@
+"""The changes to a workflow's record, and to those of its steps. See `transitions` for the rules.
+
+A run of the function is stored in four parts, and a crash between any two is harmless:
+
+1. `record_run` stores what the function saw, and how many steps it has sent.
+2. `record_step` stores each new step.
+3. The broker confirms the steps' messages.
+4. `confirm_steps`, and then `suspend` or an ordinary success or failure.
+"""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from postroad.core.envelope import Outgoing
+from postroad.core.results.record import (
+    NO_STEPS,
+    Result,
+    Send,
+    Signal,
+    Start,
+    Step,
+    StepSet,
+    Wait,
+    Workflow,
+)
+from postroad.core.results.transitions import (
+    cancel,
+    cancel_now,
+    fail,
+    new_record,
+    restart,
+    schedule_follow_up,
+    wake,
+    with_workflow,
+)
+
+
+class UnsentStep(Struct):
+    """A step that the broker is not known to have."""
+
+    message: Outgoing
+    send: Send
+    step: Step
+    is_event: bool
+
+
+class Run(Struct):
+    """What one run of a workflow's function did."""
+
+    workflow: Workflow
+    """The workflow as the run found it, updated with what the function saw and sent."""
+    unsent: list[UnsentStep]
+    knew_of_cancel: bool
+    wait: Wait | None = None
+    """The wait that suspended it. Its `deadline` is None until it is first stored."""
+    timeout: float | None = None
+    start: Start | None = None
+
+
+def record_run(owner: str, run: Run, record: Result | None, now: float) -> Result | None:
+    if record is None or record.workflow is None or not record.is_owned_by(owner):
+        return record
+    if record.is_cancel_requested and not run.knew_of_cancel:
+        # The run has had no effect yet, so it is discarded for one that sees the cancellation.
+        return fail(owner, None, 0, None, record, now)
+    stored, seen = record.workflow, run.workflow
+    taken = {signal.id for signal in seen.taken[len(stored.taken) :]}
+    has_just_seen_cancel = seen.cancelled_at != stored.cancelled_at
+    record = with_workflow(
+        record,
+        start=stored.start or run.start,
+        is_returning=seen.is_returning,
+        steps=seen.steps,
+        ended=seen.ended,
+        waits=seen.waits,
+        failures=seen.failures,
+        taken=seen.taken,
+        cancelled_at=seen.cancelled_at,
+        signals=tuple(signal for signal in stored.signals if signal.id not in taken),
+        # A step that was not stored yet when the request came has escaped it.
+        steps_to_cancel=seen.cancelled_at if has_just_seen_cancel else stored.steps_to_cancel,
+        uncaught=seen.uncaught,
+        went_on=seen.went_on,
+    )
+    return schedule_follow_up(record, now) if has_just_seen_cancel else record
+
+
+def record_step(
+    unsent: UnsentStep, is_cancelled: bool, record: Result | None, now: float
+) -> Result:
+    send = unsent.send
+    if record is None:
+        record = replace(new_record(send, now), step=unsent.step)
+        if is_cancelled or unsent.is_event:
+            state = "cancelled" if is_cancelled else "done"
+            return replace(record, state=state, finished_at=now, queued_at=None)
+        return record
+    if not is_due_for_rerun(send.token, record):
+        return record
+    if record.workflow is None:
+        return restart(send, record, now)
+    # Starting a dead workflow afresh would repeat its steps, so it is redriven instead.
+    record = redrive(send, replace(record, rerun=send.token), now)
+    if record.has_ended:  # It cannot be redriven, so it reports the same end once more.
+        return schedule_follow_up(replace(record, must_report=True), now)
+    return wake(record, now)
+
+
+def is_due_for_rerun(token: str, step: Result) -> bool:
+    """Whether a step has failed, and has not run again for the redrive that `token` stands for."""
+    is_first_send = token == step.id
+    return (
+        step.has_ended
+        and step.state != "done"
+        and not is_first_send
+        and token not in (step.send, step.rerun)
+    )
+
+
+def must_send(unsent: UnsentStep, record: Result) -> bool:
+    """Whether to send a step's message, now that its record is stored."""
+    if unsent.is_event:
+        return record.state == "done"
+    # The record of a cancelled send is kept until its message arrives, so that must be sent too.
+    token = unsent.send.token
+    is_untouched = record.send == token and not record.has_ended and record.started_at is None
+    return is_untouched or token in record.cancelled_sends
+
+
+def confirm_steps(owner: str, run: Run, record: Result | None, now: float) -> Result | None:
+    if record is None or record.workflow is None or not record.is_owned_by(owner):
+        return record
+    # An event, or a step that was cancelled before it was stored, has no worker to report its end.
+    cancelled_at, workflow = run.workflow.cancelled_at or 0, record.workflow
+    unsent = (
+        each.step.position
+        for each in run.unsent
+        if each.is_event or each.step.position < cancelled_at
+    )
+    reported = workflow.reported | StepSet.of(unsent)
+    return with_workflow(record, sent=workflow.steps, reported=reported, steps_to_rerun=NO_STEPS)
+
+
+def suspend(owner: str, run: Run, record: Result | None, now: float) -> Result | None:
+    if record is None or run.wait is None or not record.is_owned_by(owner):
+        return record
+    wait = run.wait
+    if wait.deadline is None and run.timeout is not None:
+        wait = replace(wait, deadline=now + run.timeout)
+    record = replace(record, state="waiting", claim=None, queued_at=None, error=None)
+    return wake_if_ready(with_workflow(record, is_suspended=True, wait=wait), now)
+
+
+def report(send: str, steps: StepSet, record: Result | None, now: float) -> Result | None:
+    """These steps of the workflow have ended."""
+    if record is None or record.workflow is None or record.send != send:
+        return record
+    if not steps - record.workflow.reported:
+        return record
+    return wake_if_ready(with_workflow(record, reported=record.workflow.reported | steps), now)
+
+
+def add_signal(signal: Signal, record: Result | None, now: float) -> Result | None:
+    if record is None or (record.has_ended and record.workflow is None):
+        return record
+    workflow = record.workflow or Workflow()
+    if any(each.id == signal.id for each in workflow.signals + workflow.taken):
+        return record
+    signals = (*workflow.signals, replace(signal, sent_at=now))
+    return wake_if_ready(replace(record, workflow=replace(workflow, signals=signals)), now)
+
+
+def wake_if_ready(record: Result, now: float) -> Result:
+    workflow = record.workflow
+    if workflow is None or not workflow.is_suspended or workflow.wait is None:
+        return record
+    wait = workflow.wait
+    is_ready = (
+        (wait.steps and not wait.steps - workflow.reported)
+        or any(signal.name == wait.signal for signal in workflow.signals)
+        or (wait.deadline is not None and wait.deadline <= now)
+        or (record.is_cancel_requested and workflow.cancelled_at is None)
+    )
+    return wake(record, now) if is_ready else record
+
+
+def release_step(
+    is_sent: bool, must_cancel: bool, record: Result | None, now: float
+) -> Result | None:
+    """The step's workflow is over, so from now on the step is an ordinary message."""
+    if record is None or record.step is None:
+        return record
+    record = replace(record, step=None, must_report=False)
+    if not is_sent and not record.has_ended and record.started_at is None:
+        return cancel_now(replace(record, queued_at=None), now)
+    record = schedule_follow_up(record, now)
+    return cancel(record, now) if must_cancel else record
+
+
+def redrive(send: Send, record: Result | None, now: float) -> Result:
+    """The message's dead letter is about to go back to its queue."""
+    if record is None:
+        return new_record(send, now)
+    if record.state != "dead" or not can_redrive(record):
+        return record
+    record = replace(
+        record, state="waiting", attempt=0, error=None, finished_at=None, queued_at=now
+    )
+    workflow = record.workflow
+    if workflow is None or not workflow.uncaught:
+        return record
+    return with_workflow(
+        record,
+        wait=None,
+        waits=workflow.waits[:-1],
+        failures={
+            at: each for at, each in workflow.failures.items() if at not in workflow.uncaught
+        },
+        uncaught=NO_STEPS,
+        redrives=workflow.redrives + 1,
+        steps_to_rerun=workflow.uncaught,
+    )
+
+
+def can_redrive(record: Result) -> bool:
+    """False for a workflow that went on after the failure that killed it, as to compensate."""
+    return record.workflow is None or not record.workflow.went_on

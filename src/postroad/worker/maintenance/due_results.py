@@ -1,0 +1,41 @@
+"""Acting on records that have fallen due: timers, lost messages, and unfinished follow-ups."""
+
+from postroad.client.results.store import PAGE
+from postroad.client.results.tracker import ResultTracker
+from postroad.core.results import upkeep
+from postroad.worker.maintenance.task import MaintenanceTask
+
+_POLL_INTERVAL = 0.5
+_MIN_INTERVAL = 0.01
+
+
+class DueResults(MaintenanceTask):
+    """Every worker of an app does this. Of those that find a record, only one gets to change it."""
+
+    def __init__(
+        self,
+        app: str,
+        tracker: ResultTracker,
+        burst_horizon: float,
+    ) -> None:
+        super().__init__("Checking the store for workflows that are due")
+        self._app = app
+        self._tracker = tracker
+        self._burst_horizon = burst_horizon
+
+    async def step(self) -> float:
+        store = self._tracker.store
+        due = await store.records.due(self._app, PAGE)
+        if due.names:
+            updated = await store.update((name, upkeep.fall_due) for name in due.names)
+            await self._tracker.follow_up(updated.to_follow_up)
+            return _MIN_INTERVAL
+        if due.next_at is None:
+            return _POLL_INTERVAL
+        return min(max(due.next_at - due.now, _MIN_INTERVAL), _POLL_INTERVAL)
+
+    async def is_done(self) -> bool:
+        due = await self._tracker.store.records.due(self._app, 1)
+        return not due.names and (
+            due.next_at is None or due.next_at > due.now + self._burst_horizon
+        )

@@ -1,0 +1,143 @@
+"""Before a job is settled, storing how it ended. The record then decides what the broker hears."""
+
+import logging
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+from postroad.client.producer import Producer
+from postroad.client.results.store import Change, Updated
+from postroad.core.handler import TaskHandler
+from postroad.core.outcomes import Ack, Dead, Outcome, Release, RetryLater
+from postroad.core.results import transitions, workflows
+from postroad.core.results.record import Result, once_record_name
+from postroad.core.results.transitions import Transition, Verdict
+from postroad.core.text import summarise
+from postroad.runtime.batcher import Batcher
+from postroad.telemetry.logs import log_message
+from postroad.worker.job import Job, Tracking
+from postroad.worker.local_queue import LocalQueue
+from postroad.worker.results.gate import outcome_of_ended
+from postroad.worker.results.steps import send_steps
+
+_RETRY_DELAY = 5.0
+
+
+class _Entry(NamedTuple):
+    job: Job
+    tracking: Tracking
+    proceed: Callable[[Job], None]
+
+
+class ResultFinalizer:
+    """It serves all of a worker's queues, with one round trip to the store for many jobs."""
+
+    def __init__(
+        self,
+        producer: Producer,
+        queues: dict[str, LocalQueue],
+        follow_up: Callable[[Updated], None],
+        on_call_ended: Callable[[], None],
+    ) -> None:
+        self._producer = producer
+        self._queues = queues
+        self._follow_up = follow_up
+        self._on_call_ended = on_call_ended
+        self.loop = Batcher("Storing results", self._store_endings, _retry_later)
+
+    def applies_to(self, queue: LocalQueue) -> bool:
+        return isinstance(queue.handler, TaskHandler)
+
+    def finalize(self, job: Job, proceed: Callable[[Job], None]) -> None:
+        tracking = job.tracking
+        if tracking is None:
+            proceed(job)
+            return
+        self._on_call_ended()
+        # A job can be given up before it has claimed its record, as after too many crashes.
+        if tracking.record or (isinstance(job.outcome, Dead) and not tracking.is_settled):
+            self.loop.add(_Entry(job, tracking, proceed))
+        else:
+            proceed(job)
+
+    async def _store_endings(self, entries: list[_Entry]) -> None:
+        entries = [entry for entry in entries if not entry.tracking.is_settled]
+        producer = self._producer
+        store = producer.results.store
+        with_steps = [job for job, tracking, _ in entries if tracking.run and tracking.run.unsent]
+        await send_steps(producer, with_steps, self._queues, self._follow_up)
+        firsts = await store.update(
+            (once_record_name(once), partial(transitions.add_follower, tracking.send))
+            for job, tracking, _ in entries
+            if job.is_duplicate and (once := tracking.record and tracking.record.once)
+        )
+        changes: list[Change] = []
+        for job, tracking, _ in entries:
+            changes += ((tracking.send.name, each) for each in self._changes(job, tracking, firsts))
+        guesses = {each.send.name: each.record for _, each, _ in entries if each.record}
+        updated = await store.update(changes, guesses)
+        self._follow_up(firsts)
+        self._follow_up(updated)
+        now = store.now()
+        for job, tracking, proceed in entries:
+            record = updated[tracking.send.name]
+            job.outcome = _outcome(job, tracking, record, now)
+            tracking.settle_as(record)
+            proceed(job)
+
+    def _changes(self, job: Job, tracking: Tracking, firsts: Updated) -> Iterator[Transition]:
+        outcome, owner, run = job.outcome, tracking.owner, tracking.run
+        progress = job.message._progress
+        if tracking.record is None:
+            lease, delivery = self._queues[job.delivery.queue].options.lease, job.delivery
+            yield partial(
+                transitions.claim, tracking.send, owner, delivery.attempt, delivery.crashes, lease
+            )
+        if run and not run.unsent:
+            yield partial(workflows.record_run, owner, run)
+        if run:
+            yield partial(workflows.confirm_steps, owner, run)
+        if isinstance(outcome, Dead):
+            yield partial(transitions.fail, owner, outcome.error, None, progress)
+        elif isinstance(outcome, RetryLater | Release):
+            yield partial(transitions.fail, owner, job.error_summary, outcome.delay, progress)
+        elif run and run.wait:
+            yield partial(workflows.suspend, owner, run)
+        elif job.is_duplicate and _is_follower(tracking, firsts):
+            yield partial(transitions.become_follower, owner)
+        else:
+            yield partial(transitions.succeed, owner, tracking.value, progress)
+
+
+def _is_follower(tracking: Tracking, firsts: Updated) -> bool:
+    """False for a duplicate that has no other message to get its outcome from."""
+    once, send = tracking.record and tracking.record.once, tracking.send
+    first = firsts[once_record_name(once)] if once else None
+    return first is not None and (send.name, send.token) in first.followers
+
+
+def _outcome(job: Job, tracking: Tracking, record: Result | None, now: float) -> Outcome:
+    outcome = job.outcome
+    if record is None:
+        return (
+            Release(job.delivery) if isinstance(outcome, Ack) else outcome or Release(job.delivery)
+        )
+    verdict = transitions.verdict(tracking.send, tracking.owner, record, now)
+    if verdict is Verdict.DEAD_LETTER and isinstance(outcome, Dead):
+        return outcome
+    if verdict is not Verdict.WAIT:
+        return outcome_of_ended(job, verdict, record)
+    if isinstance(outcome, RetryLater | Release):
+        return outcome
+    if job.is_duplicate and record.queued_at is None:
+        return Ack(job.delivery)
+    # Another job has taken the record over, or a workflow's run was discarded.
+    return Release(job.delivery)
+
+
+def _retry_later(entry: _Entry, error: BaseException) -> None:
+    job = entry.job
+    if not entry.tracking.is_settled:
+        job.outcome, job.error_summary = RetryLater(job.delivery, _RETRY_DELAY), summarise(error)
+        log_message(logging.ERROR, job.delivery, f"The worker failed: {job.error_summary}", error)
+        entry.proceed(job)
