@@ -15,7 +15,7 @@ from postroad.core.events import EventType, name_in_json
 from postroad.core.message import Once
 from postroad.core.names import check_name
 from postroad.core.options import DEFAULT_KEEP_RESULT, Options
-from postroad.core.results.record import RUN_HEADER, SEND_HEADER, Send
+from postroad.core.results.record import RUN_HEADER, SEND_HEADER, Send, record_name
 from postroad.core.schedule import TICK_ID_PREFIX
 from postroad.core.specs import QueueSpec
 
@@ -32,6 +32,7 @@ def send_in(queue: str, envelope: Envelope) -> Send:
     )
     run = headers.get(RUN_HEADER, "")
     return Send(
+        record_name(queue, envelope.id),
         queue,
         envelope.id,
         token,

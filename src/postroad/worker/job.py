@@ -22,7 +22,7 @@ class Interruption(Enum):
     CANCEL = "it was cancelled"
 
 
-class Tracking(Struct):
+class Tracking(Struct, gc=False):
     """The state of a job whose message has a record in the store."""
 
     send: Send
@@ -31,6 +31,8 @@ class Tracking(Struct):
     record: Result | None = None
     """As this job last wrote it. None until the job has claimed it."""
     claimed_at: float = math.inf
+    steps: list[Result | None] | None = None
+    """The records of a workflow's steps, if the gate has read them."""
     is_duplicate: bool = False
     value: StoredValue | None = None
     run: Run | None = None

@@ -116,7 +116,8 @@ class WorkflowRun:
         envelope, position, record = message.envelope, self.replay.position, self._record
         token = self.replay.token_of(position)
         if task is None:
-            send = Send(self.queue, envelope.id, token, envelope.published_at, record.keep)
+            name, sent_at = envelope.id, envelope.published_at
+            send = Send(name, self.queue, envelope.id, token, sent_at, record.keep)
         else:
             envelope.add_headers({SEND_HEADER: token})
             expiry = self._connections.features.expiry

@@ -28,6 +28,8 @@ ProgressFields = tuple[int | float, int | float | None, str | None]
 class Send(Struct, frozen=True, gc=False):
     """One send of a message that has a record."""
 
+    name: str
+    """The name of its record, which `record_name` gives."""
     queue: str
     id: str
     token: str
@@ -43,10 +45,6 @@ class Send(Struct, frozen=True, gc=False):
     once_for: float = 0
     is_workflow: bool = False
     run: int = 0
-
-    @property
-    def name(self) -> str:
-        return record_name(self.queue, self.id)
 
 
 class StoredValue(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -143,7 +141,7 @@ class Start(Struct, frozen=True, gc=False):
     arguments: StoredValue
 
 
-class Workflow(Struct, frozen=True, omit_defaults=True, kw_only=True):
+class Workflow(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
     """The state of a workflow that is open, or that is a dead letter."""
 
     start: Start | None = None
@@ -196,7 +194,7 @@ class ClosedWorkflow(Struct, frozen=True, gc=False):
     steps_to_cancel: int
 
 
-class Result(Struct, frozen=True, omit_defaults=True, kw_only=True):
+class Result(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
     """The record of one message id. All times but `enqueued_at` are by the store's clock."""
 
     version: int = 0

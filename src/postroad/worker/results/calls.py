@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import cached_property
 from typing import Any
 
 from postroad.client.producer import Producer
@@ -23,24 +24,30 @@ class TrackedCall:
 
     def __init__(self, handler: Handler, producer: Callable[[], Producer]) -> None:
         self._handler = handler
-        self._producer = producer
+        self._get_producer = producer
+
+    @cached_property
+    def _producer(self) -> Producer:
+        return self._get_producer()
 
     def keep(self, tracking: Tracking, value: Any) -> None:
         self._store(tracking, *self._encode(value))
 
     async def keep_async(self, tracking: Tracking, value: Any) -> None:
         body, headers = self._encode(value)
-        if needs_blob(self._producer().connections.blobs, body):
+        if needs_blob(self._producer.connections.blobs, body):
             await run_blocking(self._store, tracking, body, headers)
         else:
             self._store(tracking, body, headers)
 
     def run_workflow(self, job: Job, tracking: Tracking) -> None:
         """Call the function. A suspension is a normal return, which is all that middleware sees."""
-        record, name, producer = tracking.record, tracking.send.name, self._producer()
+        record, name, producer = tracking.record, tracking.send.name, self._producer
         assert record is not None
         assert record.workflow is not None
-        steps = _read_steps(job, producer, step_names(name, record.send, record.workflow.steps))
+        steps, tracking.steps = tracking.steps, None
+        if steps is None:
+            steps = _read_steps(job, producer, step_names(name, record.send, record.workflow.steps))
         call = WorkflowRun(producer, name, record, steps)
         token = running_workflow.set(call)
         value, error, has_returned = None, None, False
@@ -61,28 +68,26 @@ class TrackedCall:
 
     def _start_of(self, job: Job, tracking: Tracking) -> Start:
         envelope, send = job.delivery.envelope, tracking.send
-        blobs = self._producer().connections.blobs
+        blobs = self._producer.connections.blobs
         arguments = store_value(blobs, send.queue, send.name, job.message._body, envelope.headers)
         return Start(envelope.name, envelope.tid, envelope.parent_id, arguments)
 
     def _encode(self, value: Any) -> tuple[bytes, dict[str, str]]:
         assert isinstance(self._handler, TaskHandler)
         headers: dict[str, str] = {}
-        limit = self._producer().connections.value_limit
+        limit = self._producer.connections.value_limit
         try:
             return self._handler.result_codec.encode(value, limit, headers), headers
         except (InvalidPayload, ValueError) as error:
             raise InvalidResult(str(error).replace("Cannot send", "Cannot keep", 1)) from None
 
     def _store(self, tracking: Tracking, body: bytes, headers: dict[str, str]) -> None:
-        blobs, send = self._producer().connections.blobs, tracking.send
+        blobs, send = self._producer.connections.blobs, tracking.send
         tracking.value = store_value(blobs, send.queue, send.name, body, headers)
 
 
 def _read_steps(job: Job, producer: Producer, names: list[str]) -> list[Result | None]:
     """Wait out an outage of the store, which is no fault of the workflow."""
-    if not names:
-        return []
     reading: Future[list[Result | None]] = io_thread.submit(producer.results.waiter.read(names))
     while not reading.done():
         io_thread.wait(reading, _CANCELLATION_CHECK_INTERVAL)

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 from postroad.client.results.store import Change, ResultStore, Updated
@@ -13,7 +14,7 @@ from postroad.core.handler import TaskHandler
 from postroad.core.outcomes import Ack, Dead, RetryLater
 from postroad.core.prefetch import prefetch_depth
 from postroad.core.results import transitions
-from postroad.core.results.record import SEND_HEADER, Result, once_record_name
+from postroad.core.results.record import SEND_HEADER, Result, once_record_name, step_names
 from postroad.core.results.transitions import Verdict
 from postroad.core.text import summarise
 from postroad.runtime.batcher import Batcher
@@ -27,6 +28,7 @@ Proceed = Callable[[list[Job]], None]
 _CLAIM_AHEAD = 0.02
 """A claimed job shows as running. So jobs are claimed only if they should start within this time,
 which still lets those of a quick handler share a round trip."""
+_MAX_STEPS_READ_AHEAD = 50
 _TICK = 0.2
 _SLOW_CALL = 1.0
 _RETRY_DELAY = 5.0
@@ -132,6 +134,7 @@ class ResultGate:
         self._follow_up(updated)
         records = [updated[entry.tracking.send.name] for entry in entries]
         await self._find_duplicates(entries, records)
+        await self._read_steps(entries, records)
         admitted: dict[Proceed, list[Job]] = {}
         now, unwanted = store.now(), []
         for entry, record in zip(entries, records, strict=True):
@@ -176,6 +179,18 @@ class ResultGate:
             first, has_begun = firsts[name], record.workflow and record.workflow.has_begun
             if first and (first.has_ended or first.send != record.send) and not has_begun:
                 entry.tracking.is_duplicate = True
+
+    async def _read_steps(self, entries: list[_Entry], records: list[Result | None]) -> None:
+        """Read the steps of all the small workflows at once. A large one reads its own later."""
+        names = [
+            (tracking, step_names(tracking.send.name, record.send, record.workflow.steps))
+            for (_, tracking, _, _), record in zip(entries, records, strict=True)
+            if record and record.workflow and record.is_owned_by(tracking.owner)
+            if record.workflow.steps <= _MAX_STEPS_READ_AHEAD
+        ]
+        steps = iter(await self._store.read([name for _, own in names for name in own]))
+        for tracking, own in names:
+            tracking.steps = list(islice(steps, len(own)))
 
     async def _tick(self) -> float | None:
         now, claimed = time.monotonic(), []
