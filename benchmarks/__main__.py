@@ -4,11 +4,11 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks import chart, comparisons, stress
+from benchmarks import chart, comparisons, stress, workflows
 from tests.support.rigs import start_server
 
 SUITES = [comparisons.peers, comparisons.latency, comparisons.features]
-SUITES += [comparisons.isolation, comparisons.release]
+SUITES += [comparisons.isolation, comparisons.release, workflows.workflows]
 SUITES += [stress.idle, stress.memory, stress.fairness, stress.backlogs, stress.tuning]
 
 
@@ -19,7 +19,15 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--chart", type=Path, help="Draw the drain rates in this SVG file.")
+    group = parser.add_argument_group("the workflows suite")
+    for flag, choices in (
+        ("--rows", workflows.ROWS),
+        ("--implementations", workflows.IMPLEMENTATIONS),
+    ):
+        group.add_argument(flag, nargs="+", choices=list(choices), default=list(choices))
+    group.add_argument("--scale", type=float, default=1, help="Multiply every size by this.")
     arguments = parser.parse_args()
+    selection = {name: getattr(arguments, name) for name in ("rows", "implementations", "scale")}
     if unknown := set(arguments.backends) - set(comparisons.PEERS):
         parser.error(
             f"there is no benchmark for {unknown.pop()}. Choose from {list(comparisons.PEERS)}."
@@ -29,7 +37,8 @@ def main():
         server = start_server(backend)
         try:
             for suite in (suite for suite in SUITES if suite.__name__ in arguments.only):
-                for line in suite(backend, server, arguments.rounds):
+                options = selection if suite is workflows.workflows else {}
+                for line in suite(backend, server, arguments.rounds, **options):
                     print(f"{backend} {suite.__name__}: {line}")
         finally:
             server.stop()

@@ -107,12 +107,12 @@ def isolation(backend, server, rounds):
         yield f"{name:<23} {each['drain']:>8,.1f}/s"
 
 
-def release(_, server, rounds):
+def release(_, server, rounds, count=BACKLOG):
     """This checkout's plain rates, beside those of the last release."""
 
     def trial(env):
         with fresh_url(server) as url:
-            settings = {"url": url, "count": BACKLOG, "env": env}
+            settings = {"url": url, "count": count, "env": env}
             sent = measure("postroad_app", "send", **settings)
             return sent | measure("postroad_app", "drain", **settings)
 

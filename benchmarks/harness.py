@@ -13,6 +13,8 @@ from pathlib import Path
 from statistics import median
 from tempfile import NamedTemporaryFile, TemporaryDirectory
 
+import psutil
+
 ROOT = Path(__file__).parents[1]
 PEER_PYTHON = ROOT / ".venv-peers/bin/python"
 TIME_LIMIT = 300
@@ -22,7 +24,7 @@ class RunnerProcess:
     """A running `benchmarks.runner`."""
 
     def __init__(self, implementation, phase, **settings):
-        self._is_postroad = implementation == "postroad_app"
+        self._is_postroad = implementation.startswith("postroad")
         python = sys.executable if self._is_postroad else PEER_PYTHON
         self.process = subprocess.Popen(
             [python, "-m", "benchmarks.runner", implementation, phase],
@@ -55,6 +57,14 @@ class RunnerProcess:
 
     def result(self):
         return json.loads(self.line_with("RESULT").removeprefix("RESULT"))
+
+    def cpu_share(self, seconds):
+        """How much of a core the process and its children use over the next seconds."""
+        supervisor = psutil.Process(self.process.pid)
+        processes = [supervisor, *supervisor.children(recursive=True)]
+        before = sum(sum(each.cpu_times()[:2]) for each in processes)
+        time.sleep(seconds)
+        return (sum(sum(each.cpu_times()[:2]) for each in processes) - before) / seconds
 
     def _signal(self, number):
         with suppress(ProcessLookupError):

@@ -1,8 +1,9 @@
 """Runs one phase of a benchmark and prints its figures: `python -m benchmarks.runner NAME PHASE`.
 
 NAME is a module in `implementations/`. It defines `send_singly(numbers)`, `send_in_bulk(numbers)`
-and `drain()`, which runs a worker whose handler calls `on_handled(n)`. The peers run in an
-environment without Postroad, so this module must not import it.
+and `drain()`, which runs a worker whose handler calls `on_handled(n)`. The phase "time" calls
+the function that the settings name. The peers run in an environment without Postroad, so this
+module must not import it.
 """
 
 import json
@@ -14,7 +15,7 @@ import time
 from importlib import import_module
 from itertools import count
 from pathlib import Path
-from statistics import quantiles
+from statistics import median, quantiles
 
 SETTINGS = json.loads(os.environ["BENCH"])
 URL, COUNT = SETTINGS["url"], SETTINGS["count"]
@@ -79,6 +80,17 @@ def _rate(send, total):
     return total / (time.perf_counter() - started)
 
 
+def _median_seconds(function, arguments):
+    function(*(min(each, _WARM_UP) for each in arguments))  # This also waits for the worker.
+    seconds = []
+    for _ in range(SETTINGS["repeats"]):
+        time.sleep(random.uniform(0.01, 0.03))
+        started = time.perf_counter()
+        function(*arguments)
+        seconds.append(time.perf_counter() - started)
+    return median(seconds)
+
+
 def _spaced_timestamps():
     for _ in range(COUNT):
         time.sleep(random.uniform(0.01, 0.03))
@@ -95,6 +107,9 @@ def main(implementation, phase):
             _report(single=single, bulk=_rate(implementation.send_in_bulk, COUNT))
         case "fill":
             _report(bulk=_rate(implementation.send_in_bulk, COUNT))
+        case "time":
+            function = getattr(implementation, SETTINGS["call"])
+            _report(seconds=_median_seconds(function, SETTINGS["arguments"]))
         case "trickle":
             implementation.send_singly(_spaced_timestamps())
             _report()

@@ -3,8 +3,6 @@
 import time
 from functools import partial
 
-import psutil
-
 from benchmarks.harness import RunnerProcess, fill_and_drain, fresh_url, interleaved, measure
 
 BACKLOGS = {
@@ -25,12 +23,7 @@ def idle(_, server, __):
     ):
         worker.line_with("Consuming from")
         time.sleep(5)
-        supervisor = psutil.Process(worker.process.pid)
-        processes = [supervisor, *supervisor.children(recursive=True)]
-        before = sum(sum(each.cpu_times()[:2]) for each in processes)
-        time.sleep(10)
-        used = sum(sum(each.cpu_times()[:2]) for each in processes) - before
-        yield f"200 handlers use {used / 10:.1%} of a core"
+        yield f"200 handlers use {worker.cpu_share(seconds=10):.1%} of a core"
 
 
 def memory(_, server, __):
