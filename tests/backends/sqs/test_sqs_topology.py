@@ -13,6 +13,7 @@ from postroad.core.outcomes import Dead
 from postroad.core.specs import EventSpec, QueueSpec
 from postroad.runtime import io_thread
 from tests.support import ledger
+from tests.support.inline import work_until
 from tests.support.processes import ROOT
 from tests.support.scenario import Changed
 from tests.support.sqs_boundary import (
@@ -286,3 +287,19 @@ def test_the_documented_iam_policy_has_what_each_role_uses_and_no_more(aws, rig)
 
     io_thread.run(operate())
     assert used() - allowed["Send"] - allowed["Work"] == allowed["Operate"] | allowed["List"]
+
+
+def test_an_app_that_has_only_tasks_needs_no_permission_on_sns(aws, site, rig):
+    for operation in rig.client("sns").meta.service_model.operation_names:
+        aws.fail(operation, refusal("AuthorizationError", status=403), times=100)
+    site.deploy(key="key", attempts=2)
+    site.work.enqueue(1, "k", ["fail:2"])
+    work_until(site.app, lambda: aws.stats(site.work._handler.spec).dead)
+    assert {call.service for call in aws.calls} == {"sqs"}
+
+    site.json("enqueue", "shop.work", '{"n": 2, "key": "k"}')
+    assert site.json("dead", "redrive", "shop.work", "--all")["count"] == 1
+    assert [(queue["name"], queue["ready"]) for queue in site.json("queues")] == [("shop.work", 2)]
+    assert io_thread.run(aws.broker.inspector.check_health()) == []
+    site.json("remove", "shop.work", "--yes")
+    assert {call.operation for call in aws.calls if call.service == "sns"} == {"ListTopics"}

@@ -1,4 +1,4 @@
-"""moto on loopback or, with POSTROAD_TEST_SQS=sqs://<region>, a real account."""
+"""moto on loopback. POSTROAD_TEST_SQS selects "elasticmq" or a real account, "sqs://<region>"."""
 
 import os
 import socket
@@ -17,6 +17,7 @@ from postroad.core.urls import BrokerURL
 from tests.support.processes import ROOT
 from tests.support.proxy import Proxy
 from tests.support.rig import Rig
+from tests.support.sqs_elasticmq import ElasticMQ
 from tests.support.sqs_environment import REGION, confine_aws_clients
 
 
@@ -46,11 +47,13 @@ class Moto:
 
 class Server:
     def __init__(self):
-        real = os.environ.get("POSTROAD_TEST_SQS")
-        if not real:
+        choice = os.environ.get("POSTROAD_TEST_SQS") or "moto"
+        self.stand_in = None
+        if choice in ("moto", "elasticmq"):
             confine_aws_clients()
-        self.moto = None if real else Moto()
-        self.address = SQSAddress(BrokerURL(real or _url("", self.moto.port)))
+            self.stand_in = Moto() if choice == "moto" else ElasticMQ()
+        url = _url("", self.stand_in.port) if self.stand_in else choice
+        self.address = SQSAddress(BrokerURL(url))
         self.client = cache(self._make_client)
         self._session = botocore.session.Session(profile=self.address.profile)
 
@@ -58,17 +61,20 @@ class Server:
     def rig(self, folder):
         namespace = f"test{os.urandom(4).hex()}"
         try:
-            if self.moto is None:
+            if self.stand_in is None:
                 yield RealRig(self, namespace)
-            else:
-                with Proxy(self.moto.port) as proxy:
+            elif isinstance(self.stand_in, Moto):
+                with Proxy(self.stand_in.port) as proxy:
                     yield MotoRig(self, namespace, proxy)
+            else:
+                with Proxy(self.stand_in.port) as entrance, Proxy(entrance.port) as proxy:
+                    yield ElasticMQRig(self, namespace, entrance, proxy)
         finally:
             self._delete_namespace(namespace)
 
     def stop(self):
-        if self.moto:
-            self.moto.stop()
+        if self.stand_in:
+            self.stand_in.stop()
 
     def _make_client(self, service):
         address = self.address
@@ -78,7 +84,8 @@ class Server:
 
     def _delete_namespace(self, namespace):
         sqs, sns = self.client("sqs"), self.client("sns")
-        for arn in sns.get_paginator("list_topics").paginate().search("Topics[].TopicArn"):
+        topics = sns.get_paginator("list_topics").paginate().search("Topics[].TopicArn")
+        for arn in () if isinstance(self.stand_in, ElasticMQ) else topics:
             if f":{namespace}-" in arn:
                 sns.delete_topic(TopicArn=arn)
         for url in sqs.list_queues(QueueNamePrefix=f"{namespace}-").get("QueueUrls", ()):
@@ -107,10 +114,10 @@ class SQSRig(Rig):
 class MotoRig(SQSRig):
     def __init__(self, server, namespace, proxy):
         super().__init__(server, namespace)
-        self._moto = server.moto
+        self._moto = server.stand_in
         self.proxy = proxy
         self.endpoint = server.address.endpoint_url
-        self.url = _url(namespace, server.moto.port)
+        self.url = _url(namespace, server.stand_in.port)
         self.proxied_url = _url(namespace, proxy.port)
 
     def refusing_writes(self):
@@ -127,6 +134,34 @@ class MotoRig(SQSRig):
             yield
         finally:
             self._moto.set_mode("up")
+
+
+class ElasticMQRig(SQSRig):
+    """All clients connect through `entrance`, since ElasticMQ itself cannot be made to fail."""
+
+    def __init__(self, server, namespace, entrance, proxy):
+        super().__init__(server, namespace)
+        self._entrance = entrance
+        self.proxy = proxy
+        self.url = _url(namespace, entrance.port)
+        self.proxied_url = _url(namespace, proxy.port)
+
+    @contextmanager
+    def crashed(self):
+        self._entrance.black_hole(new_ones_too=True)
+        self._entrance.cut()
+        try:
+            yield
+        finally:
+            self._entrance.heal()
+            self._entrance.cut()
+
+    def refusing_writes(self):
+        pytest.skip("ElasticMQ cannot be made to refuse writes")
+
+    @property
+    def endpoint(self):
+        pytest.skip("ElasticMQ has no S3")
 
 
 class RealRig(SQSRig):

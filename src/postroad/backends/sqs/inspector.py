@@ -41,8 +41,9 @@ class SQSInspector(Inspector):
         return await map_concurrently(self._queue_stats, queues)
 
     async def check_health(self) -> list[Finding]:
-        checks = SQSHealthChecks(self._queues, self._names, self._topics, await self._topics.arns())
         queues = (await self.catalog()).queues.values()
+        arns = await self._topics.arns() if any(queue.events for queue in queues) else {}
+        checks = SQSHealthChecks(self._queues, self._names, self._topics, arns)
         return [finding for queue in queues async for finding in checks.check(queue)]
 
     def dead_letters(self, queue: QueueSpec) -> AsyncGenerator[list[DeadLetter], None]:

@@ -71,8 +71,13 @@ class SNSTopics:
         return {name: arn for name, arn in named.items() if name.startswith(self._names.prefix)}
 
     async def events(self) -> list[EventSpec]:
+        """The events recorded on the topics. There are none for a caller that may not use SNS."""
+        try:
+            arns = await self.arns()
+        except RequestRefused:
+            return []  # An app that has only tasks needs no permission on SNS.
         found = []
-        for name, arn in (await self.arns()).items():
+        for name, arn in arns.items():
             with suppress(ResourceMissing):
                 found += tags.to_events(await self._tags(arn), name)
         return found
