@@ -108,11 +108,15 @@ def test_a_full_queue_rejects_until_it_has_room(site):
         with site.app.batch():
             for n in range(7, 1_000):
                 site.work.enqueue(n)
+                accepted.append(n)
 
+    accepted = []
     with pytest.raises(QueueFull):
         flood()
+    # SQS can hand messages to the long poll of the worker that has exited. Those are not waiting.
+    assert 5 <= len(accepted) <= 5 + (site.stats().unacked or 0)
     site.burst()
-    assert sorted(site.done()) == [0, 1, 2, 3, 4, 7, 8, 9, 10, 11]
+    assert sorted(site.done()) == [0, 1, 2, 3, 4, *accepted]
 
 
 def test_a_full_queue_blocks_until_it_has_room_or_the_timeout(site):
