@@ -9,7 +9,7 @@ PARALLEL = -n 6 --dist loadgroup
 # ARGS may select no test in one part of `test-all`, which pytest reports with exit code 5.
 SELECTION = $(ARGS) $(if $(filter test-all,$(MAKECMDGOALS)),$(if $(ARGS),|| [ $$? = 5 ]))
 
-.PHONY: demo test test-slow stand-ins test-all test-python3.14 chaos packaging lint bench
+.PHONY: demo test test-slow stand-ins elasticmq test-all test-python3.14 chaos packaging lint bench
 # Each test target keeps the cores busy by itself.
 .NOTPARALLEL:
 
@@ -25,6 +25,10 @@ test-slow: .venv/dev
 
 stand-ins: .venv/dev
 	$(BIN)/pytest -n 5 -m 'stand_in and not (chaos or packaging)' $(SELECTION)
+
+# The contract's tests of tasks, on a second imitation of SQS.
+elasticmq: .venv/dev
+	POSTROAD_TEST_SQS=elasticmq $(BIN)/pytest -n 2 -p tests.support.sqs_elasticmq tests/contract -k sqs $(ARGS)
 
 test-all: test test-slow stand-ins
 
