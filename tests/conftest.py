@@ -11,7 +11,7 @@ from hypothesis import settings
 
 from postroad import App
 from postroad.telemetry import history
-from tests.support.rigs import BACKENDS, REAL_SERVERS, STAND_INS, start_server
+from tests.support.rigs import BACKENDS, REAL_SERVERS, SMOKE_SERVERS, STAND_INS, start_server
 from tests.support.site import Site
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -42,7 +42,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker("stand_in")
         if backend in REAL_SERVERS:
             item.add_marker("real_server")
-        if backend not in STAND_INS and _is_quick(item):
+        if _is_quick(item):
             item.add_marker("quick")
         if group := _server_group(item):
             item.add_marker(pytest.mark.xdist_group(group))
@@ -65,9 +65,12 @@ def _is_redundant(item):
 
 def _is_quick(item):
     """Whether `make test` runs this case."""
-    if _parameters(item).get("backend") in REAL_SERVERS:
+    backend = _parameters(item).get("backend")
+    if backend in SMOKE_SERVERS:
         return item.get_closest_marker("smoke") is not None and not _is_sync_twin(item)
-    return item.nodeid.startswith(("tests/unit/", "tests/contract/"))
+    return backend in (None, "sqlite") and item.nodeid.startswith(
+        ("tests/unit/", "tests/contract/")
+    )
 
 
 def _starts_first(item):
@@ -82,7 +85,7 @@ def _server_group(item):
     Processes never share a server, because tests kill it.
     """
     backend = _parameters(item).get("backend")
-    if backend in REAL_SERVERS and item.get_closest_marker("quick"):
+    if backend in SMOKE_SERVERS and item.get_closest_marker("quick"):
         return backend
     if backend == "rabbitmq":  # A node is too heavy for more than two processes to have one.
         return ("rabbitmq", "rabbitmq2")[zlib.crc32(item.originalname.encode()) % 2]
@@ -119,7 +122,7 @@ def servers():
 def rig(request, backend, servers, tmp_path):
     """An empty namespace on a real broker, with ways to make that broker fail."""
     # A smoke test is the only check of its guarantee on this broker in `make test`.
-    must_run = backend in REAL_SERVERS and request.node.get_closest_marker("smoke")
+    must_run = backend in SMOKE_SERVERS and request.node.get_closest_marker("smoke")
     give_up = pytest.fail if must_run else pytest.skip
     with servers(backend).rig(tmp_path) as rig:
         for marker in request.node.iter_markers("needs"):

@@ -67,7 +67,7 @@ def steadily(site, per_second, **payload):
 
 
 def test_no_consumers_then_dead_letters_then_health(site, backend):
-    if backend in ("kafka", "sqs"):  # Neither tells of its consumers, so workers' reports must.
+    if backend == "sqs":  # It does not tell of its consumers, so workers' reports must.
         site.use_store()
     site.work.enqueue(1, script=["reject:no such card"])
     finding(site, "no-consumers", window=0.1)

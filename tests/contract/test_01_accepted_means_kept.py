@@ -2,7 +2,6 @@ import time
 
 import pytest
 
-from postroad import QueueFull
 from tests.support.waiting import until
 
 SEND_FOR_EVER = """
@@ -54,14 +53,14 @@ def test_sends_that_the_broker_refuses_raise_and_the_rest_are_kept(site, rig):
             try:
                 work.enqueue(n)
                 returned.append(n)
-            except (QueueFull, TimeoutError):
+            except rig.refusals:
                 pass
 
     until(lambda: send([-1]) or returned)
     send(range(250))
     with rig.refusing_writes():
         send(range(250, 253))
-        with pytest.raises((QueueFull, TimeoutError)), site.app.batch():
+        with pytest.raises(rig.refusals), site.app.batch():
             site.work.enqueue(253)
     assert not {250, 251, 252} & set(returned)
     until(lambda: send([254]) or 254 in returned)

@@ -3,6 +3,7 @@ from contextlib import nullcontext
 from types import MappingProxyType
 
 from postroad.backends import create_broker
+from postroad.core.errors import QueueFull
 from postroad.core.urls import BrokerURL
 
 
@@ -25,6 +26,9 @@ class Rig(ABC):
 
     unknown_stats = ()
     """The fields of `postroad queues` that the broker's page in docs/ lists as unknown."""
+
+    refusals = (QueueFull, TimeoutError)
+    """What a send may raise in `refusing_writes`."""
 
     @property
     def features(self):

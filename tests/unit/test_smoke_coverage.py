@@ -1,14 +1,14 @@
-"""`make test` checks every guarantee on every real broker."""
+"""`make test` checks every guarantee on every broker that it starts."""
 
 import re
 import subprocess
 import sys
 
 from tests.support.processes import ROOT
-from tests.support.rigs import REAL_SERVERS
+from tests.support.rigs import SMOKE_SERVERS
 
 
-def test_make_test_runs_the_model_and_a_case_of_each_guarantee_on_each_real_broker():
+def test_make_test_runs_the_model_and_a_case_of_each_guarantee_on_each_of_its_brokers():
     numbers = re.findall(r"^(\d+)\. \*\*", (ROOT / "docs/guarantees.md").read_text(), re.MULTILINE)
     assert len(numbers) >= 12
     files = ["test_state_machine", *(f"test_{int(number):02}_" for number in numbers)]
@@ -18,7 +18,7 @@ def test_make_test_runs_the_model_and_a_case_of_each_guarantee_on_each_real_brok
     missing = [
         (file, backend)
         for file in files
-        for backend in ("sqlite", *REAL_SERVERS)
+        for backend in ("sqlite", *SMOKE_SERVERS)
         if not re.search(rf"^tests/contract/{file}.*\[.*\b{backend}\b", cases, re.MULTILINE)
     ]
     assert missing == [], "Mark one test in each of these files with @pytest.mark.smoke."

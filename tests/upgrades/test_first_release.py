@@ -45,7 +45,7 @@ def release(tmp_path_factory):
     return folder / "src"
 
 
-@pytest.mark.on("sqlite", "postgres", "rabbitmq", "redis")
+@pytest.mark.on("sqlite", "postgres", "rabbitmq", "redis", "kafka")
 @pytest.mark.parametrize("direction", ["upgrade", "rollback"])
 def test_nothing_is_lost_or_reordered_while_the_workers_are_replaced(site, release, direction):
     """Senders of both versions take turns with the same keys, through the whole deploy."""

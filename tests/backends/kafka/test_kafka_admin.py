@@ -1,119 +1,31 @@
-"""Administrative requests. The mock cluster lacks them, so they are faked as Kafka documents them.
-
-The fakes replace methods of the confluent-kafka client, and everything above those is real.
-"""
+"""Creating, checking and deleting topics and groups, and finding offsets by time."""
 
 import time
-from concurrent.futures import Future
 from datetime import UTC, datetime
-from types import SimpleNamespace
 
 import pytest
-from confluent_kafka import OFFSET_END, Consumer, KafkaError, KafkaException, TopicPartition
-from confluent_kafka.admin import AdminClient
 
 from postroad.admin.replay import replay_events
-from postroad.backends.kafka import cluster
+from postroad.backends.kafka.health import _faults
+from postroad.backends.kafka.layout import TopicSpec
 from postroad.core.errors import ConfigError
 from postroad.runtime import io_thread
 from tests.support.inline import work_until
+from tests.support.kafka_port import broker_of, declare, findings
 from tests.support.scenario import Changed, Removed
-from tests.support.waiting import until
+from tests.support.waiting import TIMEOUT, until
 
 pytestmark = pytest.mark.on("kafka")
 
-WEEK_MS = str(7 * 86_400_000)
-
-
-class FakeAdmin:
-    """A fake of the admin API. A request for a name in `refusals` fails with that error code."""
-
-    def __init__(self, mock):
-        self.mock = mock
-        self.created, self.configs, self.refusals, self.members = {}, {}, {}, {}
-        self.deleted_groups = []
-
-    def create_topics(self, new):
-        self._check(new.topic)
-        if self.mock.call("topic_create", new.topic.encode(), new.num_partitions, 1):
-            raise KafkaException(KafkaError(KafkaError.TOPIC_ALREADY_EXISTS))
-        self.created[new.topic], self.configs[new.topic] = new, dict(new.config)
-
-    def delete_topics(self, name):
-        self._check(name)
-        del self.created[name]
-        self.mock.delete_topic(name)
-
-    def describe_configs(self, resource):
-        self._check(resource.name)
-        config = self.configs[resource.name]
-        return {name: SimpleNamespace(value=value) for name, value in config.items()}
-
-    def describe_consumer_groups(self, group):
-        if group not in self.members:
-            raise KafkaException(KafkaError(KafkaError.GROUP_ID_NOT_FOUND))
-        return SimpleNamespace(members=self.members[group])
-
-    def delete_consumer_groups(self, group):
-        self.deleted_groups.append(group)
-
-    def _check(self, name):
-        if name in self.refusals:
-            raise KafkaException(KafkaError(self.refusals[name]))
-
-
-@pytest.fixture
-def admin(rig, monkeypatch):
-    def as_method(serve):
-        def method(_, requests, request_timeout):
-            (request,), answer = requests, Future()
-            try:
-                answer.set_result(serve(request))
-            except KafkaException as failure:
-                answer.set_exception(failure)
-            return {"only": answer}
-
-        return method
-
-    fake = FakeAdmin(rig.mock)
-    for name in (name for name in vars(FakeAdmin) if not name.startswith("_")):
-        monkeypatch.setattr(AdminClient, name, as_method(getattr(fake, name)))
-    return fake
-
-
-@pytest.fixture
-def time_index(rig, monkeypatch):
-    """Add the lookup of offsets by timestamp, which the mock cluster lacks."""
-
-    class Indexed(Consumer):
-        def offsets_for_times(self, asked, timeout):
-            if asked[0].offset < 0:
-                return super().offsets_for_times(asked, timeout)
-            records = rig.read(asked[0].topic)
-            return [TopicPartition(at.topic, at.partition, first(records, at)) for at in asked]
-
-    def first(records, at):
-        later = (r for r in records if r.partition() == at.partition)
-        return next((r.offset() for r in later if r.timestamp()[1] >= at.offset), OFFSET_END)
-
-    if rig.mock:
-        monkeypatch.setattr(cluster, "Consumer", Indexed)
+WEEK_MS, MONTH_MS = str(7 * 86_400_000), str(30 * 86_400_000)
 
 
 def inspector(site):
-    return site.app._registry.connection().broker.inspector
+    return broker_of(site).inspector
 
 
 def spec(site, queue="shop.work"):
     return site.app._registry.handlers[queue].spec
-
-
-def declare(site):
-    io_thread.run(site.app._registry.connection().broker.declare([spec(site)]))
-
-
-def findings(site):
-    return {each.check: each for each in io_thread.run(inspector(site).check_health())}
 
 
 def next_millisecond():
@@ -123,67 +35,58 @@ def next_millisecond():
     return moment
 
 
-def test_topics_are_created_as_declared(admin, site, rig):
-    url = rig.url_with({"topic.replication.factor": 3, "topic.min.insync.replicas": 2})
-    site.deploy(url=url.replace("?", "/staging?"), partitions=6, groups={"a": {}})
+def test_topics_are_created_as_declared(site, rig):
+    url = rig.url_with({"topic.min.insync.replicas": 2})
+    site.deploy(url=url, partitions=6, groups={"a": {}})
     site.work.enqueue(1)
     site.app.publish(Changed(1, "k"))
-    month_ms = str(30 * 86_400_000)
+    configs = {topic: rig.config(topic) for topic in rig.topics()}
     assert {
-        name.removeprefix("staging..."): (new.num_partitions, new.config["retention.ms"])
-        for name, new in admin.created.items()
-        if name.startswith("staging...")
+        topic: (partitions, configs[topic]["retention.ms"])
+        for topic, partitions in rig.topics().items()
     } == {
         "postroad..catalog": (1, "-1"),
         "thing": (4, WEEK_MS),
         "shop.work..queue": (6, WEEK_MS),
         "shop.work..delay": (8, WEEK_MS),
-        "shop.work..dead": (1, month_ms),
+        "shop.work..dead": (1, MONTH_MS),
         "shop.a..queue": (4, WEEK_MS),
         "shop.a..delay": (8, WEEK_MS),
-        "shop.a..dead": (1, month_ms),
+        "shop.a..dead": (1, MONTH_MS),
     }
-    assert {
-        (new.replication_factor, new.config["min.insync.replicas"], new.config["cleanup.policy"])
-        for new in admin.created.values()
-    } == {(3, "2", "delete")}
+    assert {(each["min.insync.replicas"], each["cleanup.policy"]) for each in configs.values()} == {
+        ("2", "delete")
+    }
 
 
-def test_a_topic_that_exists_is_used_as_it_is(admin, site, rig):
-    rig.mock.create_topic("thing", 3)
-    admin.configs["thing"] = {}
+def test_a_topic_that_exists_is_used_as_it_is(site, rig):
+    rig.create_topic("thing", 3)
     site.deploy(groups={"a": {}})
     with site.app.batch():
         for n in range(20):
             site.app.publish(Changed(n, f"k{n}"))
     work_until(site.app, lambda: len(site.done()) == 20)
-    assert "thing" not in admin.created
-    assert admin.created["shop.a..queue"].num_partitions == 3
+    assert rig.topics()["thing"] == rig.topics()["shop.a..queue"] == 3
     assert "thing has 3 partitions, not 4" in findings(site)["kafka-partitions"].evidence
 
 
-def test_a_topic_that_may_not_be_created_gives_an_error_with_its_settings(
-    admin, site, rig, monkeypatch
-):
-    async def ignore(*_):
-        """A cluster without auto.create.topics.enable ignores the request."""
-
-    monkeypatch.setattr(cluster.Cluster, "auto_create", ignore)
-    admin.refusals["shop.work..queue"] = KafkaError.TOPIC_AUTHORIZATION_FAILED
-    with pytest.raises(ConfigError, match=rf"work\.\.queue .* --partitions 4 .*ms={WEEK_MS}"):
-        site.work.enqueue(1)
-    rig.mock.create_topic("shop.work..queue", 4)
+def test_a_topic_that_may_not_be_created_gives_an_error_with_its_settings(site, rig):
+    settings = rf"work\.\.queue .* --partitions 4 .*ms={WEEK_MS}"
+    with rig.denied("create", prefix="shop.work..queue"):
+        with pytest.raises(ConfigError, match=settings):
+            site.work.enqueue(1)
+        assert "shop.work..queue" not in rig.topics()
     site.work.enqueue(1)
     assert site.stats().ready == 1
 
 
-def test_too_many_replicas_are_refused_with_the_remedy(admin, site):
-    admin.refusals["postroad..catalog"] = KafkaError.INVALID_REPLICATION_FACTOR
+def test_too_many_replicas_are_refused_with_the_remedy(site, rig):
+    site.deploy(url=rig.url_with({"topic.replication.factor": 3}))
     with pytest.raises(ConfigError, match=r"Lower topic\.replication\.factor"):
         site.work.enqueue(1)
 
 
-def test_a_keyed_task_cannot_change_its_partitions(admin, site):
+def test_a_keyed_task_cannot_change_its_partitions(site):
     site.deploy(key="key", partitions=4)
     declare(site)
     site.deploy(key="key", partitions=8)
@@ -191,32 +94,39 @@ def test_a_keyed_task_cannot_change_its_partitions(admin, site):
         declare(site)
 
 
-def test_remove_deletes_the_queues_topics_and_group_but_not_the_log(admin, site):
+def test_remove_deletes_the_queues_topics_and_group_but_not_the_log(site, rig):
+    def groups():
+        listing = rig.admin.list_consumer_groups().result(TIMEOUT)
+        return {group.group_id for group in listing.valid}
+
     site.deploy(groups={"a": {}})
     site.app.publish(Changed(1, "k"))
+    site.burst("--only", "shop.a")
+    assert rig.named("shop.a") in groups()
     io_thread.run(inspector(site).remove(spec(site, "shop.a")))
-    assert set(admin.created) == {"postroad..catalog", "thing"}
-    assert admin.deleted_groups == ["shop.a"]
-    assert io_thread.run(inspector(site).catalog()).queues == {}
+    until(lambda: not any(topic.startswith("shop.a") for topic in rig.topics()))
+    assert "thing" in rig.topics()
+    assert rig.named("shop.a") not in groups()
+    assert "shop.a" not in io_thread.run(inspector(site).catalog()).queues
 
 
-def test_a_deleted_topic_is_created_again_and_an_old_purge_hides_nothing_in_it(admin, site):
+def test_a_deleted_topic_is_created_again_and_an_old_purge_hides_nothing_in_it(site, rig):
     async def purge():
         return [count async for count in inspector(site).purge(spec(site))]
 
     site.deploy(key="key")
     site.work.enqueue(0, key="k")
     assert io_thread.run(purge()) == [1]
-    admin.delete_topics("shop.work..queue")
+    rig.delete_topic("shop.work..queue")
     assert "shop.work..queue does not exist" in findings(site)["kafka-missing-topic"].evidence
     for n in (1, 2):
         site.work.enqueue(n, key="k")
-    assert "shop.work..queue" in admin.created
+    assert "shop.work..queue" in rig.topics()
     work_until(site.app, lambda: 2 in site.done())
     assert site.done() == [1, 2]
 
 
-def test_a_worker_goes_on_after_its_topics_are_deleted_by_a_removal(admin, site, caplog):
+def test_a_worker_goes_on_after_its_topics_are_deleted_by_a_removal(site, caplog):
     def script():
         site.wait_done([1])
         io_thread.run(inspector(site).remove(spec(site)))
@@ -230,11 +140,11 @@ def test_a_worker_goes_on_after_its_topics_are_deleted_by_a_removal(admin, site,
     assert site.done() == [1, 2]
 
 
-def test_a_worker_creates_a_topic_that_was_deleted_by_hand(admin, site, rig, caplog):
+def test_a_worker_creates_a_topic_that_was_deleted_by_hand(site, rig, caplog):
     def script():
         site.wait_done([1])
-        admin.delete_topics("shop.work..queue")
-        until(lambda: "shop.work..queue" in admin.created)
+        rig.delete_topic("shop.work..queue")
+        until(lambda: "shop.work..queue" in rig.topics())
         rig.produce("shop.work..queue", {"value": b'{"n": 2}', "key": b"k"})
         site.wait_done([2])
         return True
@@ -245,19 +155,18 @@ def test_a_worker_creates_a_topic_that_was_deleted_by_hand(admin, site, rig, cap
     assert "The queue shop.work was deleted" in caplog.text
 
 
-def test_queues_counts_members_and_lag(admin, site):
+def test_queues_counts_members_and_lag(site):
     site.deploy(concurrency=2, prefetch=2)
     site.work.using(delay="1h").enqueue(0)
     for n in range(5):
         site.work.enqueue(n, script=["wait:go"])
     assert site.stats().consumers == 0
-    admin.members["shop.work"] = ["one", "two"]
 
     def look():
         site.wait_started(2)
         stats = site.stats()
         site.open("go")
-        assert (stats.ready, stats.unacked, stats.delayed, stats.consumers) == (3, 2, 1, 2)
+        assert (stats.ready, stats.unacked, stats.delayed, stats.consumers) == (3, 2, 1, 1)
         return True
 
     work_until(site.app, look)
@@ -280,40 +189,36 @@ def test_queues_counts_members_and_lag(admin, site):
     ],
 )
 def test_doctor_names_a_setting_that_loses_messages(
-    admin, site, topic, setting, value, check, severity
+    site, rig, topic, setting, value, check, severity
 ):
     declare(site)
     assert set(findings(site)) == {"kafka-one-replica"}
-    admin.configs[topic][setting] = value
+    rig.configure(topic, setting, value)
     found = findings(site)[f"kafka-{check}"]
     assert (found.severity, found.evidence) == (
         severity,
-        f"The topic {topic} has {setting}={value}.",
+        f"The topic {rig.named(topic)} has {setting}={value}.",
     )
 
 
-def test_doctor_wants_two_replicas_in_sync(admin, site, rig):
-    assert not rig.mock.call("broker_add", 2)
-    rig.mock.create_topic("shop.work..queue", 4, replicas=2)
-    admin.configs["shop.work..queue"] = {"min.insync.replicas": "1"}
-    declare(site)
-    assert "shop.work..queue has" in findings(site)["kafka-min-insync"].evidence
-    assert "shop.work..queue" not in findings(site)["kafka-one-replica"].evidence
+def test_doctor_wants_two_replicas_in_sync():
+    topic, config = TopicSpec("t", 1, 60), {"min.insync.replicas": "1"}
+    assert list(_faults(topic, [2], config)) == [("kafka-min-insync", "has min.insync.replicas=1")]
 
 
 def test_the_command_line_needs_no_store_and_doctor_says_what_it_could_not_check(site, rig):
-    assert rig.mock
     site.deploy(groups={"a": {}})
     site.app.publish(Changed(1, "k", ["reject:no"]))
     work_until(site.app, lambda: site.stats("shop.a").dead == 1)
     assert site.json("replay", "shop.a", "--since", "earliest")["count"] == 1
     assert site.json("dead", "redrive", "shop.a", "--all")["count"] == 1
     assert [(q["ready"], q["dead"]) for q in site.json("queues")] == [(2, 0), (0, 0)]
-    report = site.cli("doctor", "--window", "0.1s", "--json")
+    with rig.denied("describe_configs"):
+        report = site.cli("doctor", "--window", "0.1s", "--json")
     assert "kafka-settings-hidden" in report.stdout, report.stderr
 
 
-def test_a_subscription_starts_at_a_given_time(time_index, site):
+def test_a_subscription_starts_at_a_given_time(site):
     site.app.publish(Changed(1, "k"))
     site.app.publish(Changed(1, "21"))
     between = datetime.fromtimestamp(next_millisecond(), UTC).isoformat()
@@ -327,7 +232,7 @@ def test_a_subscription_starts_at_a_given_time(time_index, site):
     assert sorted(site.done(queue="shop.some")) == [2, 3, 3]
 
 
-def test_replay_appends_a_time_range_for_one_subscription(time_index, site):
+def test_replay_appends_a_time_range_for_one_subscription(site):
     site.deploy(groups={"a": {}, "b": {}})
     site.app.publish(Changed(1, "k"))
     since = next_millisecond()

@@ -10,8 +10,8 @@ from confluent_kafka import Consumer, TopicPartition
 
 from postroad import use_tid
 from postroad.core.errors import ConfigError
-from postroad.runtime import io_thread
 from tests.support.inline import dead_letters, work_until
+from tests.support.kafka_port import declare
 from tests.support.scenario import Changed, Removed
 
 pytestmark = pytest.mark.on("kafka")
@@ -31,14 +31,8 @@ def bare(**fields):
     return json.dumps(fields).encode()
 
 
-def declare(site):
-    registry = site.app._registry
-    specs = [handler.spec for handler in registry.handlers.values()]
-    io_thread.run(registry.connection().broker.declare(specs))
-
-
 def test_keys_go_where_javas_partitioner_puts_them(site, rig):
-    rig.mock.create_topic("thing", 61)
+    rig.create_topic("thing", 61)
     for key in JAVA_MURMUR2:
         site.app.publish(Changed(1, key))
     assert {record.key().decode(): record.partition() for record in rig.read("thing")} == {
@@ -127,8 +121,8 @@ def test_events_that_a_subscription_does_not_take_are_skipped_and_committed(site
         site.app.publish(event)
     work_until(site.app, lambda: site.stats("shop.thing.removed").ready == 0 and seen)
     assert seen == [Removed(2, "k")]
-    partition_id = TopicPartition(rig.topic("thing"), rig.read("thing")[0].partition())
-    with closing(rig.plain(Consumer, **{"group.id": rig.topic("shop.thing.removed")})) as theirs:
+    partition_id = TopicPartition(rig.named("thing"), rig.read("thing")[0].partition())
+    with closing(rig.plain(Consumer, **{"group.id": rig.named("shop.thing.removed")})) as theirs:
         assert theirs.committed([partition_id], 10)[0].offset == 3
 
 

@@ -1,99 +1,158 @@
-"""librdkafka's mock cluster, or the real one whose URL is in POSTROAD_TEST_KAFKA."""
+"""A private Kafka node, with a namespace for each test."""
 
-import os
 import secrets
 from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 from socket import SHUT_WR
-from urllib.parse import urlencode, urlsplit
+from tempfile import TemporaryDirectory
+from urllib.parse import urlencode
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
-from confluent_kafka.admin import AdminClient
+from confluent_kafka.admin import (
+    AclBinding,
+    AclBindingFilter,
+    AdminClient,
+    AlterConfigOpType,
+    ConfigEntry,
+    ConfigResource,
+    NewTopic,
+)
 
-from postroad.backends.kafka.settings import KafkaSettings
-from postroad.client import connections as connection
-from postroad.core.urls import BrokerURL
+from postroad.client import connections
+from postroad.core.errors import ConfigError
 from postroad.runtime import io_thread
-from tests.support.kafka_mock import PRODUCE, MockCluster
+from tests.support.kafka_node import Node
 from tests.support.proxy import Proxy
 from tests.support.rig import Rig
-from tests.support.waiting import TIMEOUT
+from tests.support.waiting import TIMEOUT, until
 
 IN_ORDER = {"sticky.partitioning.linger.ms": 900_000}
 """Many tests expect one sender's unkeyed messages roughly in order, so those share a partition."""
 QUICK = {
-    # The mock's rebalances take a second less than the session, however soon all have joined.
-    "session.timeout.ms": 1_300,
+    # Leases in tests are a few seconds, and a killed worker should be noticed as soon.
+    "session.timeout.ms": 1_500,
     "heartbeat.interval.ms": 100,
-    # It answers an empty fetch only after this long, even if a record comes meanwhile.
-    "fetch.wait.max.ms": 30,
     # No less: a producer's first send waits up to a second for the client's own timers.
     "socket.timeout.ms": 3_000,
     "socket.connection.setup.timeout.ms": 2_000,
     "reconnect.backoff.ms": 20,
     "reconnect.backoff.max.ms": 200,
-    # It keeps only 5 MiB of a partition.
-    "compression.type": "lz4",
 }
 NEW_PROTOCOL = {
     "group.protocol": "consumer",
     "session.timeout.ms": None,
     "heartbeat.interval.ms": None,
 }
-_TIMED_WHILE_JOINING = "::test_three_workers_hold_one_rate_smoothly"
-"""In the classic protocol the mock rebalances again whenever a member syncs after the leader."""
+_PROPERTIES = {
+    # Everything is allowed until a test calls `denied`.
+    "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+    "allow.everyone.if.no.acl.found": "true",
+    "group.consumer.min.heartbeat.interval.ms": 100,
+    "group.consumer.heartbeat.interval.ms": 100,
+    "group.consumer.min.session.timeout.ms": 1_000,
+}
 
 
 class Server:
-    """Each test has a mock cluster of its own, or a namespace on the real one."""
+    def __init__(self, properties=()):
+        self._folder = TemporaryDirectory(prefix="postroad-kafka-")
+        self.node = Node(Path(self._folder.name), _PROPERTIES | dict(properties))
+        try:
+            self.node.start()
+        except BaseException:
+            self.stop()
+            raise
 
     @contextmanager
     def rig(self, folder):
-        if url := os.environ.get("POSTROAD_TEST_KAFKA"):
-            rig = RealRig(url)
-            try:
-                yield rig
-            finally:
-                rig.disconnect()
-                rig.delete_topics()
-        else:
-            with MockCluster() as mock, AdvertisedProxy(mock.port) as proxy:
-                rig = MockRig(mock, proxy)
-                try:
-                    yield rig
-                finally:
-                    rig.disconnect()
+        with AdvertisedProxy(self.node.port) as proxy, closing(KafkaRig(self.node, proxy)) as rig:
+            yield rig
 
     def stop(self):
-        pass
+        self.node.kill()
+        self._folder.cleanup()
 
 
 class KafkaRig(Rig):
+    """Its methods take the names of topics and groups without the namespace."""
+
     unknown_stats = ("oldest_age",)
+    refusals = (ConfigError, TimeoutError)
 
-    def __init__(self):
-        self._name = f"test-{secrets.token_hex(4)}"
+    def __init__(self, node, proxy):
+        self.node = node
+        self.proxy = proxy
+        self._namespace = f"test-{secrets.token_hex(4)}"
+        self.url = self.url_with(IN_ORDER)
+        self.proxied_url = self.url_with(IN_ORDER, port=proxy.port)
+        self.admin = self.plain(AdminClient)
 
-    def topic(self, name):
-        return name
+    def close(self):
+        # This process's clients would keep reconnecting until they are collected.
+        for each in list(connections._open.values()):
+            if self._namespace in each.url.secret:
+                io_thread.run(each.broker.close())
+        if topics := [self.named(name) for name in self.topics()]:
+            results(self.admin.delete_topics(topics))
+        del self.admin
+
+    def url_with(self, query, port=None):
+        """None leaves a setting out."""
+        given = {name: value for name, value in (QUICK | query).items() if value is not None}
+        return f"kafka://127.0.0.1:{port or self.node.port}/{self._namespace}?{urlencode(given)}"
+
+    def named(self, name):
+        """What Kafka calls this topic or group."""
+        return f"{self._namespace}...{name}"
 
     def plain(self, kind, **config):
         """A client that knows nothing of Postroad."""
-        return kind(KafkaSettings(BrokerURL(self.url)).admin() | config)
+        quiet = {"log_level": 0, "reconnect.backoff.max.ms": 200}
+        return kind({"bootstrap.servers": self.node.address} | quiet | config)
+
+    def topics(self):
+        """The number of partitions of each topic."""
+        return {
+            name.removeprefix(self.named("")): len(topic.partitions)
+            for name, topic in self.admin.list_topics(timeout=TIMEOUT).topics.items()
+            if name.startswith(self.named(""))
+        }
+
+    def create_topic(self, topic, partitions, config=()):
+        new = NewTopic(self.named(topic), partitions, config=dict(config))
+        results(self.admin.create_topics([new]))
+        until(lambda: topic in self.topics())
+
+    def delete_topic(self, topic):
+        results(self.admin.delete_topics([self.named(topic)]))
+        until(lambda: topic not in self.topics())
+
+    def config(self, topic):
+        (entries,) = results(
+            self.admin.describe_configs([ConfigResource("topic", self.named(topic))])
+        )
+        return {name: entry.value for name, entry in entries.items()}
+
+    def configure(self, topic, name, value):
+        entry = ConfigEntry(name, value, incremental_operation=AlterConfigOpType.SET)
+        change = ConfigResource("topic", self.named(topic), incremental_configs=[entry])
+        results(self.admin.incremental_alter_configs([change]))
+        until(lambda: self.config(topic)[name] == value)
 
     def produce(self, topic, *records):
         """Each record is a value, or the arguments of `Producer.produce`."""
         producer = self.plain(Producer, partitioner="murmur2_random")
         for record in records:
             fields = record if isinstance(record, dict) else {"value": record}
-            producer.produce(self.topic(topic), **fields)
+            producer.produce(self.named(topic), **fields)
         assert producer.flush(TIMEOUT) == 0
 
     def read(self, topic):
         """All of its records, in each partition's order."""
-        config, topic = {"group.id": self._name, "enable.partition.eof": True}, self.topic(topic)
+        config = {"group.id": "plain", "enable.partition.eof": True, "fetch.wait.max.ms": 10}
         with closing(self.plain(Consumer, **config)) as consumer:
-            left = set(consumer.list_topics(topic, TIMEOUT).topics[topic].partitions)
-            consumer.assign([TopicPartition(topic, n, OFFSET_BEGINNING) for n in left])
+            left = set(range(self.topics()[topic]))
+            consumer.assign([TopicPartition(self.named(topic), n, OFFSET_BEGINNING) for n in left])
             records = []
             while left:
                 message = consumer.poll(TIMEOUT)
@@ -103,75 +162,37 @@ class KafkaRig(Rig):
                     records.append(message)
             return records
 
-    def disconnect(self):
-        """Close this process's clients, which would keep reconnecting until they are collected."""
-        for each in list(connection._open.values()):
-            if self._name in each.url.secret:
-                io_thread.run(each.broker.close())
-
-
-class MockRig(KafkaRig):
-    _BY_TIME = "finds no offset for a time"
-    _MEMBERS = "cannot describe a group's members"
-    stand_in_limits = {  # noqa: RUF012
-        "*::test_a_new_subscription_starts_now_at_the_earliest_or_at_a_moment*": _BY_TIME,
-        "*::test_replay_appends_a_stretch_of_the_log_under_the_same_ids*": _BY_TIME,
-        "*::test_the_command_line_sends_with_the_declared_key*": _BY_TIME,
-        "*::test_a_blob_stays_for_the_log_each_subscription_and_a_replay*": _BY_TIME,
-        "*::test_queues_counts_what_the_broker_can_tell*": _MEMBERS,
-    }
-
-    def __init__(self, mock, proxy):
-        super().__init__()
-        self.mock = mock
-        self.proxy = proxy
-        is_timed = _TIMED_WHILE_JOINING in os.environ.get("PYTEST_CURRENT_TEST", "")
-        self.url = self.url_with(IN_ORDER | (NEW_PROTOCOL if is_timed else {}))
-        self.proxied_url = self.url_with(IN_ORDER, port=proxy.port)
-
-    def url_with(self, query, port=None):
-        """None leaves a setting out."""
-        query = QUICK | {"client.id": self._name} | query
-        given = urlencode({name: value for name, value in query.items() if value is not None})
-        return f"kafka://127.0.0.1:{port or self.mock.port}?{given}"
+    @contextmanager
+    def denied(self, operation, kind="topic", prefix=""):
+        """A block in which ACLs deny one operation on the topics or groups with this prefix."""
+        scope = kind, self.named(prefix), "prefixed"
+        ours = AclBindingFilter(*scope, None, None, "any", "any")
+        # Once a resource has any ACL, only what an ACL allows is allowed.
+        for count, rule in enumerate([("all", "allow"), (operation, "deny")], 1):
+            results(self.admin.create_acls([AclBinding(*scope, "User:*", "*", *rule)]))
+            until(lambda count=count: len(self.admin.describe_acls(ours).result()) == count)
+        try:
+            yield
+        finally:
+            results(self.admin.delete_acls([ours]))
+            until(lambda: not self.admin.describe_acls(ours).result())
 
     def refusing_writes(self):
-        return self.mock.refusing(PRODUCE)
+        """Take the permission away, since a single node never lacks replicas."""
+        return self.denied("write")
 
+    @contextmanager
     def crashed(self):
-        return self.mock.down()
+        self.node.kill()
+        try:
+            yield
+        finally:
+            self.node.start()
 
 
-class RealRig(KafkaRig):
-    """Its tests of faults skip: the cluster is not ours to break, and clients bypass a proxy."""
-
-    def __init__(self, url):
-        super().__init__()
-        parts = urlsplit(url)
-        query = "&".join(filter(None, [urlencode(IN_ORDER), parts.query]))
-        self.url = f"kafka://{parts.netloc}/{self._name}?{query}"
-
-    def topic(self, name):
-        return f"{self._name}...{name}"
-
-    def __getattr__(self, name):
-        if name in ("mock", "proxied_url", "url_with"):
-            self.crashed()
-        raise AttributeError(name)
-
-    def crashed(self):
-        import pytest
-
-        pytest.skip("faults cannot be injected into a real cluster")
-
-    refusing_writes = crashed
-
-    def delete_topics(self):
-        admin = self.plain(AdminClient)
-        topics = admin.list_topics(timeout=30).topics
-        if ours := [name for name in topics if name.startswith(self.topic(""))]:
-            for deletion in admin.delete_topics(ours).values():
-                deletion.result()
+def results(futures):
+    """Wait for the answers to an admin request."""
+    return [future.result(TIMEOUT) for future in futures.values()]
 
 
 class AdvertisedProxy(Proxy):

@@ -24,7 +24,6 @@ class KafkaBroker(Broker):
         # Kafka's default limit of 1 MiB must also hold a dead letter's headers and traceback.
         max_body_bytes=900 * 2**10,
         expiry=QUEUE_RETENTION,
-        stand_in="librdkafka's mock cluster",
     )
 
     def __init__(self, settings: KafkaSettings) -> None:
