@@ -16,10 +16,11 @@ SELECTION = $(ARGS) $(if $(filter test-all,$(MAKECMDGOALS)),$(if $(ARGS),|| [ $$
 demo: .venv/plain
 	$(BIN)/postroad demo
 
-# The unit tests, the whole contract on SQLite, and the smoke tests on the other real brokers.
+# The unit tests, the whole contract on SQLite, and the smoke tests on PostgreSQL, RabbitMQ and Redis.
 test: .venv/dev lint
 	$(BIN)/pytest $(PARALLEL) -m quick $(SELECTION)
 
+# The rest of the contract on those, and all of it on Kafka.
 test-slow: .venv/dev
 	$(BIN)/pytest $(PARALLEL) -m 'not (quick or stand_in or chaos or packaging)' $(SELECTION)
 

@@ -23,6 +23,7 @@ class MockCluster:
         self.address = self._call("cluster_bootstraps").decode()
         assert self.address.startswith("127.0.0.1:")
         self._call("group_initial_rebalance_delay_ms", 0)
+        self._call("set_controller_id", 1)
 
     def __enter__(self):
         return self

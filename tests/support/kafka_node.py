@@ -1,5 +1,6 @@
 """Private Kafka nodes, each both broker and controller, with every port on loopback."""
 
+import os
 import subprocess
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -80,6 +81,8 @@ class Node:
             "offsets.topic.replication.factor": 1,
             **dict(properties),
         }
+        self.classes = None
+        """A folder of more classes for the server, such as a policy."""
         self._jvm = jvm
         self._process = None
         self._output = self.folder / "output"
@@ -152,7 +155,8 @@ class Node:
         return path
 
     def _java(self, *arguments):
-        return [maven.java(), *self._jvm, *_JVM, *self._archive(), "-cp", libs() / "*", *arguments]
+        path = os.pathsep.join(str(each) for each in (libs() / "*", self.classes) if each)
+        return [maven.java(), *self._jvm, *_JVM, *self._archive(), "-cp", path, *arguments]
 
     def _archive(self):
         return [f"-XX:SharedArchiveFile={_class_archive()}"]

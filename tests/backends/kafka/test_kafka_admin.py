@@ -51,7 +51,7 @@ def test_topics_are_created_as_declared(site, rig):
         "shop.work..delay": (8, WEEK_MS),
         "shop.work..dead": (1, MONTH_MS),
         "shop.a..queue": (4, WEEK_MS),
-        "shop.a..delay": (8, WEEK_MS),
+        "shop.a..delay": (4, WEEK_MS),
         "shop.a..dead": (1, MONTH_MS),
     }
     assert {(each["min.insync.replicas"], each["cleanup.policy"]) for each in configs.values()} == {
@@ -71,11 +71,13 @@ def test_a_topic_that_exists_is_used_as_it_is(site, rig):
 
 
 def test_a_topic_that_may_not_be_created_gives_an_error_with_its_settings(site, rig):
-    settings = rf"work\.\.queue .* --partitions 4 .*ms={WEEK_MS}"
-    with rig.denied("create", prefix="shop.work..queue"):
-        with pytest.raises(ConfigError, match=settings):
-            site.work.enqueue(1)
-        assert "shop.work..queue" not in rig.topics()
+    settings = rf"work\.\.queue: .* Give the user Create .* --partitions 4, .*ms={WEEK_MS}"
+    with (
+        rig.denied("create", "broker"),
+        rig.denied("create", prefix="shop.work..queue"),
+        pytest.raises(ConfigError, match=settings),
+    ):
+        site.work.enqueue(1)
     site.work.enqueue(1)
     assert site.stats().ready == 1
 

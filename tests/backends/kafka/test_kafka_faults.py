@@ -61,16 +61,17 @@ def test_a_new_member_gets_partitions_but_no_key_that_still_runs(site, rig, join
     assert not any(delivery.redelivered for delivery in old.got + new.got)
 
 
-@pytest.mark.parametrize("batch", [1, 100])
-def test_a_record_that_is_too_large_for_its_topic_is_refused_alone(site, rig, batch):
+@pytest.mark.parametrize(("batch", "large"), [(1, 1), (100, 1), (2, 0)])
+def test_a_record_that_is_too_large_for_its_topic_is_refused_alone(site, rig, batch, large):
+    """The broker refuses the whole request, and would take a new producer's next one."""
     rig.create_topic("shop.q..queue", 1, {"max.message.bytes": "10000"})
     site.deploy(url=rig.url_with({"batch.num.messages": batch}))
-    refused = send(site, ["k" * (20_000 if n == 1 else 1) for n in range(20)])
-    assert list(refused) == [1]
-    assert isinstance(refused[1], InvalidPayload)
-    assert "max.message.bytes" in str(refused[1])
+    refused = send(site, ["k" * (20_000 if n == large else 1) for n in range(20)])
+    assert list(refused) == [large]
+    assert isinstance(refused[large], InvalidPayload)
+    assert "max.message.bytes" in str(refused[large])
     firsts = dict.fromkeys(int(record.value()) for record in rig.read("shop.q..queue"))
-    assert list(firsts) == [0, *range(2, 20)]
+    assert list(firsts) == [n for n in range(20) if n != large]
 
 
 def test_a_send_without_permission_names_the_remedy(site, rig):

@@ -20,7 +20,7 @@ MAX_IN_FLIGHT = 5
 def mock():
     with MockCluster() as mock:
         layout = KafkaLayout("")
-        for topic in (layout.catalog, *layout.owned_by(QUEUE, 1)):
+        for topic in (layout.catalog, layout.backup, *layout.owned_by(QUEUE, 1)):
             mock.create_topic(topic.name, topic.partitions)
         yield mock
 

@@ -45,7 +45,7 @@ class FakeCluster:
         self.settings, self.layout = KafkaSettings(BrokerURL("kafka://")), KafkaLayout("")
         self.now = 1_000.0
         self.keys, self.commits = [], {}
-        self.groups = self
+        self.groups = self.backup = self
         self.finished = set()
         self.may_repeat = set()
         """Records finished by a worker that then crashed, perhaps before it had stored that."""
@@ -70,6 +70,12 @@ class FakeCluster:
 
     async def commit(self, group, commits):
         self.commits.setdefault(group, {}).update(commits)
+
+    async def load(self, group, ids):
+        return {}
+
+    async def topic_id(self, topic):
+        return topic
 
     async def refresh(self):
         """The catalog never changes."""

@@ -13,6 +13,7 @@ from unittest.mock import patch
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
+from confluent_kafka.admin import NewTopic
 
 from postroad.backends.kafka.settings import KafkaSettings
 from postroad.client import connections
@@ -33,7 +34,7 @@ IAM = {"sasl_mechanism": "AWS_MSK_IAM"}
 SIGNER = "aws_msk_iam_sasl_signer.MSKAuthTokenProvider.generate_auth_token"
 PREFIXES = {
     "The catalog": [("topic", "postroad..catalog")],
-    "The other topics": [("topic", "shop."), ("topic", "thing")],
+    "The other topics": [("topic", "shop."), ("topic", "thing"), ("topic", "postroad..commits")],
     "The groups": [("group", "shop.")],
 }
 PREFIXES["All topics"] = PREFIXES["The catalog"] + PREFIXES["The other topics"]
@@ -156,6 +157,8 @@ def test_the_documented_acls_are_enough_for_a_sender_and_a_worker(site, protocol
     site.work.enqueue(7)
     site.app.publish(Changed(8, "key"))
 
+    backup = NewTopic(f"{site.namespace}...postroad..commits", 1)
+    site.node.admin.create_topics([backup])[backup.topic].result()
     worker = site.worker(url=site.url_with(WORKER, group_protocol=protocol))
     site.wait_done([1, 3, 4, 5, 6, 7, 8])
     assert worker.stop() == 0
@@ -168,7 +171,7 @@ def test_the_documented_acls_are_enough_for_a_sender_and_a_worker(site, protocol
 def test_a_sender_needs_each_of_its_acls_and_says_so(site, missing):
     rows = [row for row in FIRST_SENDER if row != missing]
     site.deploy(url=site.url_with(rows, socket_timeout_ms=3_000))
-    with pytest.raises(ConfigError, match=r"permissions that docs|does not let this user create"):
+    with pytest.raises(ConfigError, match=r"permissions that docs|Give the user Create"):
         site.work.enqueue(1)
 
 

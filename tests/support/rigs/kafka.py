@@ -54,9 +54,10 @@ _PROPERTIES = {
 
 
 class Server:
-    def __init__(self, properties=()):
+    def __init__(self, properties=(), classes=None):
         self._folder = TemporaryDirectory(prefix="postroad-kafka-")
         self.node = Node(Path(self._folder.name), _PROPERTIES | dict(properties))
+        self.node.classes = classes
         try:
             self.node.start()
         except BaseException:
@@ -164,8 +165,12 @@ class KafkaRig(Rig):
 
     @contextmanager
     def denied(self, operation, kind="topic", prefix=""):
-        """A block in which ACLs deny one operation on the topics or groups with this prefix."""
-        scope = kind, self.named(prefix), "prefixed"
+        """A block in which ACLs deny one operation on the topics or groups with this prefix.
+
+        The kind "broker" is the client's name for the cluster as a whole.
+        """
+        name = "kafka-cluster" if kind == "broker" else self.named(prefix)
+        scope = kind, name, "literal" if kind == "broker" else "prefixed"
         ours = AclBindingFilter(*scope, None, None, "any", "any")
         # Once a resource has any ACL, only what an ACL allows is allowed.
         for count, rule in enumerate([("all", "allow"), (operation, "deny")], 1):

@@ -1,7 +1,8 @@
 """The partitions of one queue that are assigned to this worker, and fetching their records."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 
 from confluent_kafka import KafkaError, Message
 
@@ -53,8 +54,8 @@ class Assignment:
         self._shares: dict[int, tuple[object, list[PartitionState]]] = {}
         """The ownership token and the partitions of each share, by its number."""
         self._fetcher = self._new_fetcher()
-        self._lead_partitions = 0
-        """The number of partitions in the lead topic."""
+        self.partition_counts: Counter[str] = Counter()
+        """How many partitions each topic had when a share was last opened."""
 
     @property
     def owned(self) -> list[PartitionState]:
@@ -66,7 +67,8 @@ class Assignment:
 
         A member that has all of several partitions is alone, or Kafka would have spread them.
         """
-        return len(self._shares) < self._lead_partitions or self._lead_partitions == 1
+        shares = self.partition_counts[self.topics.lead]
+        return len(self._shares) < shares or shares == 1
 
     async def update(self, tokens: OwnershipTokens, is_current: Callable[[], bool]) -> None:
         """Close the partitions that this worker has lost, and open those that it has gained.
@@ -81,7 +83,11 @@ class Assignment:
         ids = await self._cluster.partitions(*self.topics.consumed, fresh=True)
         if state.spec is None or {each.topic for each in ids} != set(self.topics.consumed):
             raise QueueMissing(self._spec.name)
-        self._lead_partitions = sum(each.topic == self.topics.lead for each in ids)
+        counts = Counter(each.topic for each in ids)
+        if self._shares and self.has_grown(counts):
+            self.close()
+            gained = set(tokens)
+        self.partition_counts = counts
         # Shares use the number of partitions that was first declared, so that workers agree even
         # while partitions are being added.
         numbers = {
@@ -89,7 +95,8 @@ class Assignment:
             for each in ids
         }
         ids = [each for each in ids if numbers[each] in gained]
-        by_partition = await read_progress(self._cluster, self._spec, state, ids)
+        topic_ids = {topic: await self._cluster.topic_id(topic) for topic in self.topics.consumed}
+        by_partition = await read_progress(self._cluster, self._catalog, self._spec, ids)
         if is_current():
             self._shares |= {number: (tokens[number], []) for number in gained}
             for partition_id, progress in by_partition.items():
@@ -102,7 +109,13 @@ class Assignment:
                     )
                 partition = self._partition(partition_id)
                 partition.open(progress.checkpoint)
+                partition.topic_id = topic_ids[partition_id.topic]
                 self._shares[numbers[partition_id]][1].append(partition)
+
+    def has_grown(self, counts: Mapping[str, int]) -> bool:
+        """Whether the shares lack partitions that were added. Only the lead topic's rebalance."""
+        others = self.partition_counts.keys() - {self.topics.lead}
+        return any(counts[topic] > self.partition_counts[topic] for topic in others)
 
     def close(self, numbers: Iterable[int] | None = None) -> None:
         """Close the shares with these numbers, or all of them."""

@@ -3,18 +3,18 @@
 Each process reads the entries in order, and so arrives at the same view of every queue.
 """
 
-import asyncio
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
-from contextlib import aclosing, suppress
+from contextlib import suppress
 
 import msgspec
 from msgspec import Struct
 
+from postroad.backends.kafka.backup import CommitBackup
 from postroad.backends.kafka.cluster import Cluster
-from postroad.backends.kafka.fetcher import RecordFetcher
 from postroad.backends.kafka.layout import VERSION, PartitionId
 from postroad.backends.kafka.producer import KafkaProducer, ProducerRecord
+from postroad.backends.kafka.topic_reader import TopicReader
 from postroad.backends.shared.records import Versioned, check_version, merged
 from postroad.core.specs import EventSpec, QueueSpec
 
@@ -39,6 +39,8 @@ class CatalogEntry(Struct, omit_defaults=True):
     removed: bool = False
     recreated: str | None = None
     """A topic that was deleted and created again, so that its offsets restart at 0."""
+    key_partitions: dict[str, int] = {}
+    """Over how many partitions of a topic keys are spread, whatever an operator adds later."""
 
 
 class OffsetRanges:
@@ -97,11 +99,11 @@ class KafkaCatalog:
         self._cluster = cluster
         self._producer = producer
         self._topic = cluster.layout.catalog.name
-        self._fetcher = RecordFetcher(cluster.settings, cluster.layout.reader_group)
-        self._reading = asyncio.Lock()
-        self._position = 0
+        self._reader = TopicReader(cluster, self._topic, self._apply_record, self._reset)
+        self.backup = CommitBackup(cluster, producer)
         self.states: dict[str, QueueState] = {}
         self.events: dict[str, EventSpec] = {}
+        self.key_partitions: dict[str, int] = {}
 
     @property
     def queues(self) -> dict[str, QueueSpec]:
@@ -111,13 +113,7 @@ class KafkaCatalog:
         return self.states.get(queue) or QueueState()
 
     async def refresh(self) -> None:
-        async with self._reading:
-            partitions = (await self._cluster.partitions(self._topic))[:1]
-            end = sum((await self._cluster.ends(partitions)).values())
-            if end < self._position:  # The topic was deleted.
-                self._position, self.states, self.events = 0, {}, {}
-            if end > self._position:
-                await self._read(partitions[0], end)
+        await self._reader.catch_up()
 
     async def record(self, entries: Sequence[CatalogEntry]) -> None:
         """Append entries, then read them back, since other processes may have appended first."""
@@ -130,18 +126,13 @@ class KafkaCatalog:
             await self.refresh()
 
     def close(self) -> None:
-        self._fetcher.close()
+        self._reader.close()
+        self.backup.close()
 
-    async def _read(self, partition: PartitionId, end: int) -> None:
-        start = max(self._position, (await self._cluster.beginnings([partition]))[partition])
-        async with aclosing(self._fetcher.scan({partition: range(start, end)})) as pages:
-            async for page in pages:
-                for message in page:
-                    self._apply_record(message.value() or b"")
-                    self._position = (message.offset() or 0) + 1
-        self._position = end
+    def _reset(self) -> None:
+        self.states, self.events, self.key_partitions = {}, {}, {}
 
-    def _apply_record(self, record: bytes) -> None:
+    def _apply_record(self, _key: bytes, record: bytes) -> None:
         # A record that cannot be decoded was not written by Postroad, and is skipped.
         with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             version = msgspec.json.decode(record, type=Versioned).version
@@ -162,7 +153,9 @@ class KafkaCatalog:
             state.floors = state.floors | entry.floors
             for start, stop in entry.discarded:
                 state.discarded.add(start, stop)
+        self.key_partitions |= entry.key_partitions
         if entry.recreated:
+            self.key_partitions.pop(entry.recreated, None)
             for state in self.states.values():
                 self._forget_offsets(state, entry.recreated)
 

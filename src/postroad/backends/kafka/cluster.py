@@ -5,23 +5,30 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from confluent_kafka import (
     Consumer,
     KafkaError,
     KafkaException,
-    Producer,
+    TopicCollection,
     TopicPartition,
 )
 from confluent_kafka.admin import AdminClient, ConfigResource  # type: ignore[attr-defined]
 from confluent_kafka.cimpl import NewTopic
 
 from postroad.backends.kafka.client import KafkaClient
-from postroad.backends.kafka.errors import MISSING, NOT_ALLOWED, is_transient
+from postroad.backends.kafka.errors import (
+    MISSING,
+    NOT_ALLOWED,
+    NOT_CREATED,
+    explain_not_created,
+    is_transient,
+)
 from postroad.backends.kafka.group_offsets import GroupOffsets, errors_in
 from postroad.backends.kafka.layout import KafkaLayout, PartitionId, TopicSpec
 from postroad.backends.kafka.settings import KafkaSettings
+from postroad.core.errors import Unavailable
 
 T = TypeVar("T")
 
@@ -48,9 +55,6 @@ class Cluster:
         config = settings.fetcher(self.layout.reader_group)
         self._lookup_client: KafkaClient[Consumer] = KafkaClient(
             settings, Consumer, config, Consumer.close
-        )
-        self._auto_creator = KafkaClient(
-            settings, Producer, settings.auto_creator(), lambda _: None
         )
         self._replicas: dict[str, tuple[float, Replicas]] = {}
 
@@ -87,24 +91,33 @@ class Cluster:
             for partition, offset in found.items()
         }
 
-    async def create(self, topic: TopicSpec) -> bool:
-        """Create a topic unless it exists. Return False if the cluster does not allow that."""
-        config = {"retention.ms": str(topic.retention_ms), "cleanup.policy": "delete"}
-        new = NewTopic(
-            topic.name,
-            topic.partitions,
-            self.settings.replicas,
-            config=config | self.settings.topic_config,
-        )
-        tolerated = NOT_ALLOWED | {KafkaError.TOPIC_ALREADY_EXISTS}
+    async def create(self, topic: TopicSpec) -> None:
+        """Create a topic, unless it exists, and wait until the cluster lists it."""
+        config = topic.config | self.settings.topic_config
+        new = NewTopic(topic.name, topic.partitions, self.settings.replicas, config=config)
+        tolerated = NOT_CREATED | {KafkaError.TOPIC_ALREADY_EXISTS}
         answer = await self._admin_request(topic.name, AdminClient.create_topics, [new], tolerated)
-        return not isinstance(answer, KafkaError) or answer.code() not in NOT_ALLOWED
+        if isinstance(answer, KafkaError) and answer.code() in NOT_CREATED:
+            # A user who may create it can have done so meanwhile.
+            if await self.replicas(topic.name):
+                return
+            raise explain_not_created(self.settings, answer, topic)
+        deadline = time.monotonic() + self._timeout / 2
+        while not await self.replicas(topic.name):
+            if time.monotonic() > deadline:
+                url = self.settings.url
+                raise Unavailable(f"The topic {topic.name} has not appeared on {url} yet.")
+            await asyncio.sleep(0.02)
 
-    async def auto_create(self, topic: str) -> None:
-        """Ask for a topic's metadata, which creates it if `auto.create.topics.enable` is on."""
-        await self._auto_creator.call(
-            lambda client: client.list_topics(topic, self._timeout), topic
+    async def topic_id(self, topic: str) -> str | None:
+        """What tells a topic from an earlier one of the same name, if the cluster has such ids."""
+        request = TopicCollection([topic])
+        answer = await self._admin_request(
+            topic, AdminClient.describe_topics, request, NOT_ALLOWED | MISSING
         )
+        if isinstance(answer, KafkaError) or not answer.topic_id.get_most_significant_bits():
+            return None
+        return str(answer.topic_id)
 
     async def delete_topic(self, topic: str) -> bool:
         """Delete a topic if the cluster allows that, and return whether it is gone."""
@@ -117,10 +130,7 @@ class Cluster:
     async def delete_group(self, group: str) -> None:
         """Delete a group if it exists, has no members, and the cluster allows that."""
         tolerated = NOT_ALLOWED | {KafkaError.GROUP_ID_NOT_FOUND, KafkaError.NON_EMPTY_GROUP}
-        # Counting the members also shows whether the cluster has the group API. A request to delete
-        # a group on a cluster without it corrupts librdkafka's memory.
-        if await self.members(group) == 0:
-            await self._admin_request(group, AdminClient.delete_consumer_groups, [group], tolerated)
+        await self._admin_request(group, AdminClient.delete_consumer_groups, [group], tolerated)
 
     async def members(self, group: str) -> int | None:
         """The number of a group's members, or None if the cluster does not allow asking."""
@@ -132,12 +142,10 @@ class Cluster:
             return None if answer.code() in NOT_ALLOWED else 0
         return len(answer.members)
 
-    async def topic_config(self, topic: str) -> dict[str, str] | None:
-        """A topic's settings, or None if the cluster does not allow reading them."""
-        request = [ConfigResource("topic", topic)]
-        answer = await self._admin_request(
-            topic, AdminClient.describe_configs, request, NOT_ALLOWED
-        )
+    async def config(self, kind: Literal["topic", "group"], name: str) -> dict[str, str] | None:
+        """A topic's or a group's settings, or None if the cluster does not allow reading them."""
+        request = [ConfigResource(kind, name)]
+        answer = await self._admin_request(name, AdminClient.describe_configs, request, NOT_ALLOWED)
         if isinstance(answer, KafkaError):
             return None
         return {name: entry.value for name, entry in answer.items()}
@@ -146,7 +154,6 @@ class Cluster:
         self.groups.close()
         self._admin.close()
         self._lookup_client.close()
-        self._auto_creator.close()
 
     async def _offsets(
         self, partitions: Collection[PartitionId], when: int
@@ -181,7 +188,7 @@ class Cluster:
         self,
         subject: str,
         method: Callable[..., Mapping[Any, Future[Any]]],
-        request: list[Any],
+        request: list[Any] | TopicCollection,
         tolerated: Collection[int] = (),
     ) -> Any:
         """Make an admin request. An error whose code is `tolerated` is returned, not raised."""

@@ -7,17 +7,21 @@ from contextlib import suppress
 
 from postroad.backends.kafka.catalog import KafkaCatalog, Offsets
 from postroad.backends.kafka.cluster import Cluster
+from postroad.backends.kafka.member import check_sessions
 from postroad.backends.kafka.progress import read_progress
 from postroad.backends.kafka.queue_consumer import KafkaQueueConsumer
 from postroad.backends.kafka.router import KafkaRouter
 from postroad.backends.shared.republisher import Republisher
 from postroad.core.envelope import Delivery
 from postroad.core.errors import ConfigError, QueueMissing, Unavailable
+from postroad.core.log import log
 from postroad.core.outcomes import Outcome
 from postroad.ports.broker import Consumer, ConsumerListener, ConsumerSpec, Credit
-from postroad.runtime.loops import SupervisedLoop
+from postroad.runtime.loops import SupervisedLoop, spawn
 
 _WATCH_INTERVAL = 1.0
+_BACKUP_INTERVAL = 300.0
+"""This much work can run again, if a queue's last worker is killed and its commits then expire."""
 _LAST_COMMIT_TIMEOUT = 0.25
 """How long a stop waits for its last commit.
 
@@ -40,6 +44,7 @@ class KafkaConsumer(Consumer):
     ) -> None:
         self._cluster = cluster
         self._catalog = catalog
+        self._specs = specs
         self._listener = listener
         self._republisher = Republisher(router.send)
         republish = self._republisher.publish
@@ -50,6 +55,8 @@ class KafkaConsumer(Consumer):
         self._seen_starts: dict[str, tuple[int, Offsets]] = {}
         """Each queue's epoch and purge offsets, as they were last seen in the catalog."""
         self._watcher = SupervisedLoop("Watching the Kafka catalog", self._watch)
+        self._backup_loop = SupervisedLoop("Backing up Kafka commits", self._back_up)
+        self._can_back_up = True
         self._topics_checked_at = time.monotonic()
         self._watch_error: Exception | None = None
         """Why the last check of the catalog failed. The worker's next idle call raises it."""
@@ -62,6 +69,8 @@ class KafkaConsumer(Consumer):
         if not self._seen_starts:
             self._check_catalog()
             self._watcher.wake()
+            self._backup_loop.wake()
+            spawn("Checking the groups' sessions", check_sessions(self._cluster, self._specs))
         for outcome in outcomes:
             self._queues[outcome.delivery.queue].in_flight.settle(outcome)
         if self._stopped:
@@ -85,8 +94,8 @@ class KafkaConsumer(Consumer):
         await asyncio.gather(*(queue.extend(deliveries) for queue in queues))
 
     async def is_drained(self, horizon: float) -> bool:
-        for name, queue in self._queues.items():
-            progress = await read_progress(self._cluster, queue.spec, self._catalog.state(name))
+        for queue in self._queues.values():
+            progress = await read_progress(self._cluster, self._catalog, queue.spec)
             if any(each.has_work(time.time() + horizon) for each in progress.values()):
                 return False
         return self._republisher.is_idle
@@ -100,6 +109,7 @@ class KafkaConsumer(Consumer):
             await _until(self._is_saved, _LAST_COMMIT_TIMEOUT)
             for queue in self._queues.values():
                 queue.leave()
+            self._backup_loop.wake()
         await _until(self._is_saved, _SAVE_TIMEOUT * 2)
 
     async def close(self) -> None:
@@ -110,10 +120,16 @@ class KafkaConsumer(Consumer):
             self._watcher.cancel()
             for queue in self._queues.values():
                 queue.close()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_SAVE_TIMEOUT):
-                for queue in self._queues.values():
-                    await queue.wait_until_left()
+        try:
+            with suppress(TimeoutError, Unavailable):
+                async with asyncio.timeout(_SAVE_TIMEOUT):
+                    if self._can_back_up:
+                        await self._back_up()
+                    for queue in self._queues.values():
+                        await queue.wait_until_left()
+        finally:
+            # This comes last, because cancelling a write would make the producer reconnect.
+            self._backup_loop.cancel()
 
     def _common_config_error(self) -> ConfigError | None:
         """A configuration error, if every queue is stopped by one.
@@ -141,6 +157,22 @@ class KafkaConsumer(Consumer):
             self._watch_error = None
             self._check_catalog()
         return _WATCH_INTERVAL
+
+    async def _back_up(self) -> float:
+        try:
+            await self._catalog.backup.create()
+            were_changed = [await queue.back_up() for queue in self._queues.values()]
+        except ConfigError as error:
+            if self._can_back_up:
+                log.warning(
+                    "Commits are not backed up, so handled messages can run again after a week"
+                    " without workers. %s",
+                    error,
+                )
+            self._can_back_up = False
+            return _BACKUP_INTERVAL
+        self._can_back_up = True
+        return _BACKUP_INTERVAL if any(were_changed) else _WATCH_INTERVAL
 
     async def _check_topics(self) -> None:
         for queue in self._queues.values():

@@ -2,6 +2,7 @@
 
 from confluent_kafka import KafkaError
 
+from postroad.backends.kafka.layout import TopicSpec
 from postroad.backends.kafka.settings import KafkaSettings
 from postroad.core.errors import ConfigError, InvalidPayload, PostroadError, Unavailable
 
@@ -44,6 +45,7 @@ NOT_ALLOWED = {
     KafkaError._UNSUPPORTED_FEATURE,
 }
 """The cluster's ways to refuse an administrative request. Postroad can work without those."""
+NOT_CREATED = NOT_ALLOWED | {KafkaError.INVALID_CONFIG, KafkaError.INVALID_PARTITIONS}
 
 
 def explain(settings: KafkaSettings, error: KafkaError, subject: str = "") -> PostroadError:
@@ -59,6 +61,25 @@ def explain(settings: KafkaSettings, error: KafkaError, subject: str = "") -> Po
         remedy = _IAM_LOGIN if remedy is _LOGIN and settings.uses_iam else remedy
         return ConfigError(f"{text} {remedy}")
     return Unavailable(text)
+
+
+def explain_not_created(
+    settings: KafkaSettings, error: KafkaError, topic: TopicSpec
+) -> ConfigError:
+    """The error for a topic that the cluster refuses to create. Only its own text says why."""
+    if error.code() in (KafkaError.POLICY_VIOLATION, KafkaError.INVALID_PARTITIONS):
+        remedy = "Meet that rule with `partitions=` or the URL's topic options, or have"
+    elif _REMEDIES.get(error.code()) == _PERMISSION:
+        remedy = "Give the user Create on it, or have"
+    else:
+        remedy = "Have"
+    config = " and ".join(f"{name}={value}" for name, value in topic.config.items())
+    return ConfigError(
+        settings.scrub(
+            f"{settings.url} refuses to create the topic {topic.name}: {error.str().rstrip('.')}."
+            f" {remedy} it created with --partitions {topic.partitions}, {config}."
+        )
+    )
 
 
 def is_transient(error: KafkaError) -> bool:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from postroad.backends.kafka.catalog import KafkaCatalog
 from postroad.backends.kafka.cluster import Cluster, Replicas
-from postroad.backends.kafka.layout import TopicSpec
-from postroad.core.specs import Catalog
+from postroad.backends.kafka.layout import FEW_DELAY_TIERS, TopicSpec
 from postroad.core.text import counted
 from postroad.ports.broker import Finding, Severity
 
@@ -59,6 +59,12 @@ _CHECKS = {
         "A topic has other partitions than Postroad would give it, and is used as it is.",
         "Create it anew while it is empty. docs/kafka.md says what each topic's number decides.",
     ),
+    "kafka-added-partitions": _TopicCheck(
+        "warning",
+        "Partitions were added to a topic. Postroad keeps each key where it was, but other"
+        " producers now put it elsewhere, which breaks its order.",
+        "Drain its queues, stop the senders, and deploy with `partitions=` at the new number.",
+    ),
     "kafka-settings-hidden": _TopicCheck(
         "note",
         "The cluster does not show the settings of topics, so they were not checked.",
@@ -67,12 +73,17 @@ _CHECKS = {
 }
 
 
-async def check_topics(cluster: Cluster, catalog: Catalog) -> list[Finding]:
+async def check_topics(cluster: Cluster, catalog: KafkaCatalog) -> list[Finding]:
     """Return one finding per kind of fault, since a cluster's defaults affect all topics alike."""
     evidence: dict[str, list[str]] = {check: [] for check in _CHECKS}
+    leads = [cluster.layout.lead(queue) for queue in catalog.queues.values() if queue.ordered]
+    leads += [cluster.layout.lead(event) for event in catalog.events.values() if event.key]
+    keyed = {topic: catalog.key_partitions.get(topic) for topic in leads}
     for topic in await _expected_topics(cluster, catalog):
         if replicas := await cluster.replicas(topic.name, fresh=True):
-            faults = list(_faults(topic, replicas, await cluster.topic_config(topic.name)))
+            faults = list(_faults(topic, replicas, await cluster.config("topic", topic.name)))
+            with_keys = keyed.get(topic.name) or len(replicas)
+            faults += _partition_faults(topic, len(replicas), with_keys)
         else:
             faults = [("kafka-missing-topic", "does not exist")]
         for check, fact in faults:
@@ -84,7 +95,7 @@ async def check_topics(cluster: Cluster, catalog: Catalog) -> list[Finding]:
     ]
 
 
-async def _expected_topics(cluster: Cluster, catalog: Catalog) -> list[TopicSpec]:
+async def _expected_topics(cluster: Cluster, catalog: KafkaCatalog) -> list[TopicSpec]:
     layout = cluster.layout
     topics = [layout.log(event) for event in catalog.events.values()]
     for queue in catalog.queues.values():
@@ -93,15 +104,23 @@ async def _expected_topics(cluster: Cluster, catalog: Catalog) -> list[TopicSpec
     return list({each.name: each for each in [layout.catalog, *topics]}.values()) if topics else []
 
 
+def _partition_faults(topic: TopicSpec, existing: int, with_keys: int) -> Iterator[tuple[str, str]]:
+    has = f"has {counted(existing, 'partition')}"
+    # A delay topic only needs enough tiers, and a topic that needs one partition ignores the rest.
+    is_delay = topic.name.endswith("..delay")
+    is_enough = existing >= FEW_DELAY_TIERS if is_delay else topic.partitions == 1
+    if with_keys < existing:
+        yield "kafka-added-partitions", f"{has}, and its keys use {with_keys}"
+    elif existing != topic.partitions and not is_enough:
+        yield "kafka-partitions", f"{has}, not {topic.partitions}"
+
+
 def _faults(
     topic: TopicSpec, replicas: Replicas, config: Mapping[str, str] | None
 ) -> Iterator[tuple[str, str]]:
     """Yield the name of each check that the topic fails, with the evidence."""
     if min(replicas) < 2:
         yield "kafka-one-replica", "has a replication factor of 1"
-    if topic.partitions not in (1, len(replicas)):
-        has = counted(len(replicas), "partition")
-        yield "kafka-partitions", f"has {has}, not {topic.partitions}"
     if config is None:
         yield "kafka-settings-hidden", "could not be described"
         return

@@ -41,7 +41,8 @@ class KafkaInspector(Inspector):
         return [await self._measure(queue) for queue in queues]
 
     async def check_health(self) -> list[Finding]:
-        return await check_topics(self._cluster, await self.catalog())
+        await self._catalog.refresh()
+        return await check_topics(self._cluster, self._catalog)
 
     async def dead_letters(self, queue: QueueSpec) -> AsyncGenerator[list[DeadLetter], None]:
         await self._catalog.refresh()
@@ -98,7 +99,7 @@ class KafkaInspector(Inspector):
         await self._topology.remove(queue)
 
     async def _read_progress(self, queue: QueueSpec) -> dict[PartitionId, PartitionProgress]:
-        return await read_progress(self._cluster, queue, self._catalog.state(queue.name))
+        return await read_progress(self._cluster, self._catalog, queue)
 
     async def _measure(self, queue: QueueSpec) -> QueueStats:
         state, delay = self._catalog.state(queue.name), self._layout.topics(queue).delay

@@ -11,9 +11,10 @@ from postroad.core.specs import EventSpec, QueueSpec
 
 VERSION = 1
 QUEUE_RETENTION = 7 * 86_400.0
-"""Kafka keeps an idle group's offsets this long. Messages that outlived them would run again."""
 DEAD_RETENTION = 30 * 86_400.0
 DELAY_TIERS = 8
+FEW_DELAY_TIERS = 4
+"""For a queue with no more partitions than this, since managed clusters charge for each one."""
 
 _MAX_STEM_LENGTH = 180
 _ILLEGAL = re.compile(r"[^A-Za-z0-9._-]")
@@ -33,10 +34,17 @@ class TopicSpec(NamedTuple):
     partitions: int
     retention: float | None
     """In seconds. None keeps records forever."""
+    is_compacted: bool = False
 
     @property
     def retention_ms(self) -> int:
         return -1 if self.retention is None else round(self.retention * 1_000)
+
+    @property
+    def config(self) -> dict[str, str]:
+        if self.is_compacted:  # Kafka never compacts the segment that it is still writing.
+            return {"cleanup.policy": "compact", "segment.ms": "86400000"}
+        return {"cleanup.policy": "delete", "retention.ms": str(self.retention_ms)}
 
 
 class QueueTopics(NamedTuple):
@@ -60,6 +68,7 @@ class KafkaLayout:
     def __init__(self, namespace: str) -> None:
         self._prefix = namespace and f"{namespace}..."
         self.catalog = TopicSpec(f"{self._prefix}postroad..catalog", 1, None)
+        self.backup = TopicSpec(f"{self._prefix}postroad..commits", 1, None, is_compacted=True)
         self.reader_group = f"{self._prefix}postroad:reader"
 
     def log(self, event: EventSpec) -> TopicSpec:
@@ -71,11 +80,18 @@ class KafkaLayout:
         lead = self._stem(queue.events[0].topic) if queue.events else own
         return QueueTopics(lead, own, f"{stem}..delay", f"{stem}..dead")
 
+    def lead(self, destination: QueueSpec | EventSpec) -> str:
+        """An event's log, or the topic whose partitions a queue's group assigns."""
+        if isinstance(destination, EventSpec):
+            return self._stem(destination.topic)
+        return self.topics(destination).lead
+
     def owned_by(self, queue: QueueSpec, partitions: int) -> list[TopicSpec]:
         topics = self.topics(queue)
+        tiers = DELAY_TIERS if partitions > FEW_DELAY_TIERS else FEW_DELAY_TIERS
         return [
             TopicSpec(topics.own, partitions, QUEUE_RETENTION),
-            TopicSpec(topics.delay, DELAY_TIERS, QUEUE_RETENTION),
+            TopicSpec(topics.delay, tiers, QUEUE_RETENTION),
             TopicSpec(topics.dead, 1, DEAD_RETENTION),
         ]
 

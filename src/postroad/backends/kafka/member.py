@@ -1,16 +1,19 @@
 """Membership in a queue's consumer group, which assigns partitions and fences commits."""
 
-import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
 from postroad.backends.kafka.client import KafkaClient
+from postroad.backends.kafka.cluster import Cluster
 from postroad.backends.kafka.errors import MISSING
 from postroad.backends.kafka.group_offsets import Commit, errors_in, to_offsets
 from postroad.backends.kafka.layout import PartitionId
 from postroad.backends.kafka.settings import KafkaSettings
-from postroad.core.errors import ConfigError, QueueMissing
+from postroad.core.errors import ConfigError, QueueMissing, Unavailable
+from postroad.core.log import log
+from postroad.ports.broker import ConsumerSpec
 
 _REBALANCING = {
     KafkaError.REBALANCE_IN_PROGRESS,
@@ -19,6 +22,9 @@ _REBALANCING = {
     KafkaError.STALE_MEMBER_EPOCH,
     KafkaError._ASSIGNMENT_LOST,
 }
+
+_BROKERS_SESSION = "consumer.session.timeout.ms"
+_DEFAULT_BROKERS_SESSION_MS = 45_000
 
 OwnershipTokens = dict[int, object]
 """A token for each partition number that this worker owns.
@@ -44,13 +50,6 @@ class GroupMember:
         )
         self._tokens: OwnershipTokens = {}
         self._subscribed = False
-        self._session = settings.session(lease)
-        self._no_commit_until = 0.0
-        """No commit is sent before this time, because the group is rebalancing.
-
-        A commit would wait behind our request to rejoin. It would then arrive too late, which can
-        cost us our partitions.
-        """
         self._config_error: ConfigError | None = None
         """Why we may not join. librdkafka reports that once, and then retries silently."""
 
@@ -81,16 +80,12 @@ class GroupMember:
         """
 
         def commit(consumer: Consumer) -> bool:
-            if time.monotonic() < self._no_commit_until:
-                return False
             try:
                 errors = errors_in(consumer.commit(offsets=to_offsets(commits), asynchronous=False))
             except KafkaException as failure:
                 errors = [failure.args[0]]
             if errors and errors[0].code() not in _REBALANCING:
                 raise KafkaException(errors[0])
-            if errors and errors[0].code() == KafkaError.REBALANCE_IN_PROGRESS:
-                self._no_commit_until = time.monotonic() + self._session
             return not errors
 
         return await self._client.call(commit, self._group)
@@ -111,10 +106,27 @@ class GroupMember:
     def _on_assign(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         self._tokens |= {each.partition: object() for each in partitions}
         self._config_error = None
-        self._no_commit_until = 0
         consumer.incremental_assign([])
 
     def _on_revoke(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         for each in partitions:
             self._tokens.pop(each.partition, None)
         consumer.incremental_unassign([])
+
+
+async def check_sessions(cluster: Cluster, specs: Sequence[ConsumerSpec]) -> None:
+    """Warn of a session that outlasts the lease, as the brokers' own can with the new protocol."""
+    if cluster.settings.url.query.get("group.protocol") != "consumer":
+        return
+    for each in specs:
+        group, config = cluster.layout.group(each.spec.name), None
+        with suppress(Unavailable):
+            config = await cluster.config("group", group)
+        session = int((config or {}).get(_BROKERS_SESSION, _DEFAULT_BROKERS_SESSION_MS)) / 1_000
+        if session > each.lease:
+            log.warning(
+                "%s has a lease of %g s, but with group.protocol=consumer the brokers notice a dead"
+                " worker only after %g s. Its messages wait that long. Lower %s for the group %s,"
+                " raise the lease, or take group.protocol out of the URL.",
+                *(each.spec.name, each.lease, session, _BROKERS_SESSION, group),
+            )

@@ -71,6 +71,9 @@ class PartitionState:
 
         The checkpoint has unsaved changes while `revision` is ahead of them.
         """
+        self.backed_up = 0
+        """The value of `revision` when the checkpoint was last copied to the backup."""
+        self.topic_id: str | None = None
         self.has_claimed = False
         self.is_throttled = False
         self._buffer: deque[_BufferedRecord] = deque()

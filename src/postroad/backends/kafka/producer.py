@@ -2,7 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -11,11 +13,14 @@ from confluent_kafka import KafkaError, KafkaException, Message
 
 from postroad.backends.kafka.client import KafkaClient
 from postroad.backends.kafka.errors import is_transient
+from postroad.backends.kafka.layout import PartitionId
 from postroad.backends.kafka.settings import KafkaSettings
-from postroad.core.errors import PostroadError, Unavailable
+from postroad.core.errors import InvalidPayload, PostroadError, Unavailable
 
 ANY_PARTITION = -1
 _POLL_INTERVAL = 0.1
+_KNOWN_FOR = 600.0
+"""How long a partition is trusted to remember an idle producer. Kafka's default is a day."""
 
 
 class ProducerRecord(NamedTuple):
@@ -40,34 +45,68 @@ class KafkaProducer:
         self._settings = settings
         self._client = self._new_client()
         self._writing = asyncio.Lock()
+        self._confirmed_at: dict[PartitionId, float] = {}
+        """When each partition last confirmed a record from the present client."""
 
     async def write(self, records: Sequence[ProducerRecord]) -> dict[int, PostroadError]:
         """Store records, and return the errors of those that can never be stored, by index."""
         refused: dict[int, PostroadError] = {}
         left = dict(enumerate(records))
+        one_by_one = False
         while left:
             async with self._writing:
-                errors = await self._attempt(left)
-            left = {at: left[at] for at in sorted(errors) if isinstance(errors[at], Unavailable)}
-            if left and len(left) == len(errors):
-                raise errors[min(left)]
-            # The remaining records failed only because a refused one stopped the client. They are
-            # sent again without it.
-            refused |= {at: error for at, error in errors.items() if at not in left}
+                batch = _first_of_each_topic(left) if one_by_one else self._next_batch(left)
+                errors = await self._attempt(batch)
+            causes = {at: each for at, each in errors.items() if not isinstance(each, Unavailable)}
+            if errors and not causes:
+                raise errors[min(errors)]
+            # A broker refuses a whole request that is too large, and does not say for which record.
+            too_large = [at for at, error in causes.items() if isinstance(error, InvalidPayload)]
+            if max(Counter(left[at].topic for at in too_large).values(), default=0) > 1:
+                one_by_one = True
+                causes = {}
+            refused |= causes
+            # The other records failed only because a refused one stopped the client. They are sent
+            # again without it.
+            for at in batch:
+                if at in causes or at not in errors:
+                    del left[at]
         return refused
 
     def close(self) -> None:
         self._client.close()
 
+    def _next_batch(self, records: Mapping[int, ProducerRecord]) -> dict[int, ProducerRecord]:
+        """All of the records, except that a partition's first one from this client goes alone.
+
+        Kafka notices a gap only in the records of a producer that it knows. If it refused the first
+        request, it would still store the second.
+        """
+        known_since = time.monotonic() - _KNOWN_FOR
+        batch, new = {}, set()
+        for at, record in records.items():
+            if (partition := PartitionId(record.topic, record.partition)) not in new:
+                batch[at] = record
+                is_known = self._confirmed_at.get(partition, known_since) > known_since
+                if not is_known and record.partition != ANY_PARTITION:
+                    new.add(partition)
+        return batch
+
     async def _attempt(self, records: Mapping[int, ProducerRecord]) -> dict[int, PostroadError]:
         client, errors = self._client, None
+        partitions = {PartitionId(each.topic, each.partition) for each in records.values()}
+        new_topics = {each.topic for each in partitions if each not in self._confirmed_at}
         try:
-            errors = await client.call(partial(_produce, records, self._settings.timeout))
+            errors = await client.call(
+                partial(_produce, records, new_topics, self._settings.timeout)
+            )
             return {at: client.explain(error, records[at].topic) for at, error in errors.items()}
         finally:
-            if errors != {}:
+            if errors == {}:
+                self._confirmed_at |= dict.fromkeys(partitions, time.monotonic())
+            else:
                 client.close()
-                self._client = self._new_client()
+                self._client, self._confirmed_at = self._new_client(), {}
 
     def _new_client(self) -> KafkaClient[confluent_kafka.Producer]:
         settings = self._settings
@@ -76,8 +115,18 @@ class KafkaProducer:
         )
 
 
+def _first_of_each_topic(records: Mapping[int, ProducerRecord]) -> dict[int, ProducerRecord]:
+    firsts: dict[str, int] = {}
+    for at, record in records.items():
+        firsts.setdefault(record.topic, at)
+    return {at: records[at] for at in firsts.values()}
+
+
 def _produce(
-    records: Mapping[int, ProducerRecord], timeout: float, client: confluent_kafka.Producer
+    records: Mapping[int, ProducerRecord],
+    new_topics: Collection[str],
+    timeout: float,
+    client: confluent_kafka.Producer,
 ) -> dict[int, KafkaError]:
     deadline = time.monotonic() + timeout
     reports: dict[int, KafkaError | None] = {}
@@ -91,6 +140,10 @@ def _produce(
             _drop_everything(client)
             raise KafkaException(KafkaError(KafkaError._MSG_TIMED_OUT))
 
+    # Left to itself, the client would look a new topic up only at its next timer, in a second.
+    for topic in new_topics:
+        with suppress(KafkaException):
+            client.list_topics(topic, min(timeout / len(new_topics), 1))
     for at, (topic, value, key, headers, partition) in records.items():
         while True:
             try:
@@ -107,6 +160,8 @@ def _produce(
     fatal += _run_callbacks(client.flush, 0)
     while len(reports) < len(records):
         check_deadline()
+        if fatal:  # A client that has stopped would keep the records that it meant to retry.
+            client.purge(in_flight=False, blocking=False)
         fatal += _run_callbacks(client.poll, _POLL_INTERVAL)
     errors = {at: error for at, error in reports.items() if error is not None}
     # A user who may write to no topic gets no producer id, and no report says so.

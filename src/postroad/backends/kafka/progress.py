@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from postroad.backends.kafka import checkpoint as checkpoints
-from postroad.backends.kafka.catalog import QueueState
+from postroad.backends.kafka.catalog import KafkaCatalog, QueueState
 from postroad.backends.kafka.checkpoint import Checkpoint
 from postroad.backends.kafka.cluster import Cluster
 from postroad.backends.kafka.layout import PartitionId
@@ -38,20 +38,22 @@ class PartitionProgress(NamedTuple):
 
 async def read_progress(
     cluster: Cluster,
+    catalog: KafkaCatalog,
     queue: QueueSpec,
-    state: QueueState,
     partitions: Collection[PartitionId] | None = None,
 ) -> dict[PartitionId, PartitionProgress]:
     """Combine commits, lease reports, purges and retention into each partition's progress.
 
     By default, this reads all the partitions that the queue consumes.
     """
-    topics = cluster.layout.topics(queue)
+    topics, group = cluster.layout.topics(queue), cluster.layout.group(queue.name)
+    state = catalog.state(queue.name)
     if partitions is None:
         partitions = await cluster.partitions(*topics.consumed)
     # Checkpoints are read before the ends of the partitions. If a checkpoint shows that a record
     # has moved to another topic, the end of that topic then includes the copy.
-    commits = await cluster.groups.committed(cluster.layout.group(queue.name), partitions)
+    commits = await cluster.groups.committed(group, partitions)
+    commits |= await catalog.backup.load(group, [at for at in partitions if at not in commits])
     found = {at: checkpoints.decode(*commit, state.epoch) for at, commit in commits.items()}
     found = {at: checkpoint for at, checkpoint in found.items() if checkpoint.epoch >= state.epoch}
     for holder, reports in (await read_lease_reports(cluster, queue.name, found)).items():

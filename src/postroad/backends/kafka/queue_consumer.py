@@ -6,11 +6,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from postroad.backends.kafka.assignment import Assignment
+from postroad.backends.kafka.backup import CommitCopy
 from postroad.backends.kafka.catalog import KafkaCatalog
 from postroad.backends.kafka.cluster import Cluster
 from postroad.backends.kafka.in_flight import InFlight, Republish
 from postroad.backends.kafka.leases import LeaseReporter
 from postroad.backends.kafka.member import GroupMember, OwnershipTokens
+from postroad.backends.kafka.partition import PartitionState
 from postroad.core.envelope import Delivery
 from postroad.core.errors import ConfigError, QueueMissing
 from postroad.ports.broker import ConsumerListener, ConsumerSpec, Credit
@@ -41,6 +43,8 @@ class KafkaQueueConsumer:
     ) -> None:
         self.spec = consumer_spec.spec
         self._cluster = cluster
+        self._backup = catalog.backup
+        self._group = cluster.layout.group(self.spec.name)
         self._listener = listener
         self._leases = LeaseReporter(cluster, consumer_spec)
         self._assignment = Assignment(cluster, catalog, consumer_spec.spec, self._leases.name)
@@ -52,6 +56,7 @@ class KafkaQueueConsumer:
         self._tokens: OwnershipTokens = {}
         self._polled_at = self._recommitted_at = 0.0
         self._stopped = False
+        self._owned_at_stop: list[PartitionState] = []
         self.is_missing = False
         self._loops = [
             SupervisedLoop(f"Consuming {self.spec.name}", partial(self._run_step, step))
@@ -87,7 +92,7 @@ class KafkaQueueConsumer:
         self._report_losses()
 
     def reopen(self) -> None:
-        """Reopen the partitions, because a purge or a removal has changed where they begin."""
+        """Reopen the partitions, because they begin elsewhere after a purge, or there are more."""
         self._assignment.close()
         # A new dict makes an update that is under way see that its lookups are out of date.
         self._tokens = dict(self._tokens)
@@ -103,6 +108,7 @@ class KafkaQueueConsumer:
 
     def stop_claiming(self) -> None:
         self._stopped = True
+        self._owned_at_stop = self._assignment.owned
         self.take(None)
 
     def leave(self) -> None:
@@ -125,10 +131,29 @@ class KafkaQueueConsumer:
             await self._leaving_member.wait_until_left()
 
     async def check_topics(self) -> None:
-        """Look for deleted topics, which librdkafka can take minutes to report."""
-        for topic in self._assignment.topics.consumed:
-            if not await self._cluster.replicas(topic, fresh=True):
-                self._report_missing()
+        """Look for deleted topics and added partitions, of which the group tells late or never."""
+        counts = {
+            topic: len(await self._cluster.replicas(topic, fresh=True))
+            for topic in self._assignment.topics.consumed
+        }
+        if not all(counts.values()):
+            self._report_missing()
+        elif self._assignment.has_grown(counts):
+            self.reopen()
+
+    async def back_up(self) -> bool:
+        """Copy the checkpoints that have changed to the backup, and say if there were any."""
+        changed = {
+            each: each.revision
+            for each in self._assignment.owned or self._owned_at_stop
+            if each.checkpoint.frontier and each.revision > each.backed_up
+        }
+        commits = self._leases.encode_commits(changed)
+        copies = {p.id: CommitCopy(p.topic_id, commits[p.id]) for p in changed if p.topic_id}
+        await self._backup.save(self._group, copies)
+        for partition, revision in changed.items():
+            partition.backed_up = revision
+        return bool(changed)
 
     def _report_missing(self) -> None:
         self.is_missing = True
@@ -157,8 +182,8 @@ class KafkaQueueConsumer:
     async def _run_group(self) -> float:
         """Join the group once the worker wants messages, and from then on act as its member."""
         if self._member is None and self.in_flight.credit is not None:
-            group, lead = self._cluster.layout.group(self.spec.name), self._assignment.topics.lead
-            self._member = GroupMember(self._cluster.settings, group, lead, self._leases.lease)
+            settings, lead = self._cluster.settings, self._assignment.topics.lead
+            self._member = GroupMember(settings, self._group, lead, self._leases.lease)
         if self._member is not None:
             await self._poll_and_commit(self._member)
         return self._time_to_next_step()

@@ -5,10 +5,12 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import confluent_kafka
+
 from postroad.backends.kafka import codec
 from postroad.backends.kafka.cluster import Cluster
 from postroad.backends.kafka.layout import DELAY_TIERS
-from postroad.backends.kafka.producer import KafkaProducer, ProducerRecord
+from postroad.backends.kafka.producer import ANY_PARTITION, KafkaProducer, ProducerRecord
 from postroad.backends.kafka.topology import Destination, KafkaTopology
 from postroad.core.envelope import Envelope
 from postroad.core.errors import ConfigError, Unavailable
@@ -40,9 +42,11 @@ class KafkaRouter:
     async def send(self, messages: Sequence[RoutedEnvelope]) -> dict[int, Exception]:
         """Store the messages, and return the errors of those that were refused, by index."""
         unusable: dict[Destination, Exception] = {}
+        key_partitions = {}
         for destination in dict.fromkeys(each.destination for each in messages):
             try:
                 await self._topology.prepare(destination)
+                key_partitions[destination] = await self._topology.key_partitions(destination)
             except ConfigError as error:
                 unusable[destination] = error
         refused, records = {}, {}
@@ -50,7 +54,7 @@ class KafkaRouter:
             if unusable and each.destination in unusable:
                 refused[at] = unusable[each.destination]
             else:
-                records[at] = await self._to_record(each)
+                records[at] = await self._to_record(each, key_partitions[each.destination])
         try:
             errors = await self._producer.write(list(records.values()))
         except Unavailable:
@@ -59,16 +63,19 @@ class KafkaRouter:
         indexes = list(records)
         return refused | {indexes[at]: error for at, error in errors.items()}
 
-    async def _to_record(self, message: RoutedEnvelope) -> ProducerRecord:
+    async def _to_record(self, message: RoutedEnvelope, key_partitions: int) -> ProducerRecord:
         destination, envelope, due, attempt, failure = message
+        partition = ANY_PARTITION
+        if envelope.key is not None:
+            partition = confluent_kafka.murmur2(envelope.key.encode(), key_partitions)
         if isinstance(destination, EventSpec):
-            return codec.to_record(self._cluster.layout.log(destination).name, envelope)
+            return codec.to_record(self._cluster.layout.lead(destination), envelope, {}, partition)
         topics, now = self._cluster.layout.topics(destination), time.time()
         if failure is not None:
             return codec.to_record(topics.dead, envelope, codec.failure_headers(failure), 0)
         headers = codec.attempt_headers(attempt)
         if due is None or due <= now:
-            return codec.to_record(topics.own, envelope, headers)
+            return codec.to_record(topics.own, envelope, headers, partition)
         tier, wait = choose_tier(due - now, len(await self._cluster.replicas(topics.delay)))
         headers |= codec.delay_headers(due, wake=min(now + wait, due))
         return codec.to_record(topics.delay, envelope, headers, tier)

@@ -17,7 +17,7 @@ _DEFAULTS: Config = {
     "socket.nagle.disable": True,
     "reconnect.backoff.max.ms": 2_000,
     "log_level": 0,
-    # A deleted topic must not be recreated unnoticed, since stored offsets would hide its records.
+    # A topic that the cluster created by itself would have the wrong partitions and retention.
     "allow.auto.create.topics": False,
 }
 _PRODUCING_DEFAULTS: Config = {
@@ -114,10 +114,6 @@ class KafkaSettings:
 
     def admin(self) -> Config:
         return _DEFAULTS | self._given
-
-    def auto_creator(self) -> Config:
-        """For a client that makes the cluster create a topic by asking for its metadata."""
-        return self.admin() | {"allow.auto.create.topics": True}
 
     def producer(self) -> Config:
         return _DEFAULTS | _PRODUCING_DEFAULTS | self._given | _PRODUCING

@@ -1,7 +1,6 @@
 """Creating and removing the topics of queues and events, and recording that in the catalog."""
 
 import asyncio
-import time
 from collections.abc import Mapping, Sequence
 
 from postroad.backends.kafka.catalog import CatalogEntry, KafkaCatalog, Offsets
@@ -36,6 +35,10 @@ class KafkaTopology:
                 )
             for queue in queues:
                 entries += await self._ensure_queue(queue)
+            if entries or not by_sender:
+                for queue in queues:
+                    for destination in queue.events or [queue]:
+                        entries += await self._fix_key_partitions(destination)
             await self._catalog.record(entries)
 
     async def prepare(self, destination: Destination) -> None:
@@ -49,8 +52,19 @@ class KafkaTopology:
             else:
                 queue = self._catalog.state(destination.name).spec or destination
                 entries = await self._ensure_queue(queue)
+            if entries or self._layout.lead(destination) in self._catalog.key_partitions:
+                entries += await self._fix_key_partitions(destination)
             await self._catalog.record(entries)
             self._prepared.add(destination)
+
+    async def key_partitions(self, destination: Destination) -> int:
+        """Over how many partitions to spread the keys of a destination that has been prepared."""
+        lead = self._layout.lead(destination)
+        topic = lead if isinstance(destination, EventSpec) else self._layout.topics(destination).own
+        if not (existing := len(await self._cluster.replicas(topic))):
+            self.forget_prepared()
+            raise Unavailable(f"The topic {topic} was deleted from {self._cluster.settings.url}.")
+        return min(self._catalog.key_partitions.get(lead, existing), existing)
 
     def forget_prepared(self) -> None:
         """Have the next sends check their topics again, because one may have been deleted."""
@@ -116,6 +130,24 @@ class KafkaTopology:
             await self._check_partitions(queue.name, own, known.partitions)
         return [] if merged(known, queue) == known else [CatalogEntry(VERSION, declared=queue)]
 
+    async def _fix_key_partitions(self, destination: Destination) -> list[CatalogEntry]:
+        """Record how many partitions a topic's keys use, so that adding more moves none of them.
+
+        The number rises only when `partitions=` is changed to what the topic has by then.
+        """
+        topic = self._layout.lead(destination)
+        existing = len(await self._cluster.replicas(topic))
+        fixed = self._catalog.key_partitions.get(topic)
+        known: Destination | None = self._catalog.state(destination.name).spec
+        if isinstance(destination, EventSpec):
+            known = self._catalog.events.get(destination.name)
+        elif destination.events:
+            return []  # A subscription's keys follow those of its event log.
+        is_changed = known and known.partitions != destination.partitions == existing
+        if fixed is None or (is_changed and fixed != existing):
+            return [CatalogEntry(VERSION, key_partitions={topic: existing})]
+        return []
+
     async def _starts(self, queue: QueueSpec) -> list[int]:
         """The offsets in its lead topic at which a new queue begins."""
         partitions = await self._cluster.partitions(self._layout.topics(queue).lead)
@@ -139,32 +171,14 @@ class KafkaTopology:
     async def _ensure_topic(self, topic: TopicSpec) -> None:
         if await self._cluster.replicas(topic.name, fresh=True):
             return
-        is_created = await self._cluster.create(topic)
-        if not is_created:
-            await self._cluster.auto_create(topic.name)
-        # It takes a moment until every broker knows of a new topic.
-        deadline = time.monotonic() + self._cluster.settings.timeout / 2
-        while not await self._cluster.replicas(topic.name):
-            if time.monotonic() > deadline:
-                raise self._missing_topic_error(topic, is_created)
-            await asyncio.sleep(0.05)
-        if self._has_offsets_in(topic.name):
+        await self._cluster.create(topic)
+        if self._is_in_catalog(topic.name):
             await self._catalog.record([CatalogEntry(VERSION, recreated=topic.name)])
 
-    def _has_offsets_in(self, topic: str) -> bool:
-        return any(
+    def _is_in_catalog(self, topic: str) -> bool:
+        return topic in self._catalog.key_partitions or any(
             topic in state.floors or (state.spec and topic in self._layout.topics(state.spec))
             for state in self._catalog.states.values()
-        )
-
-    def _missing_topic_error(self, topic: TopicSpec, is_created: bool) -> Exception:
-        url = self._cluster.settings.url
-        if is_created:
-            return Unavailable(f"The topic {topic.name} has not appeared on {url} yet.")
-        return ConfigError(
-            f"The topic {topic.name} does not exist on {url}, which does not let this user create"
-            f" it. Have it created with --partitions {topic.partitions} and"
-            f" retention.ms={topic.retention_ms}."
         )
 
 
