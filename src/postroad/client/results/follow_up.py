@@ -1,5 +1,6 @@
 """Carrying out what a change to a record requires of other records and of the broker."""
 
+import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
@@ -8,11 +9,20 @@ from functools import partial
 from msgspec.structs import replace
 
 from postroad.client.blobs import Blobs
-from postroad.client.results.store import Change, ResultStore
+from postroad.client.results.store import Change, ResultStore, Updated
 from postroad.client.results.values import is_in_blob, load_value, store_value
 from postroad.core.envelope import NOT_BEFORE, Envelope, Outgoing
-from postroad.core.results import transitions, upkeep, workflows
-from postroad.core.results.record import RUN_HEADER, SEND_HEADER, Result, StepSet, step_names
+from postroad.core.results import duplicates, transitions, upkeep, workflows
+from postroad.core.results.record import (
+    RUN_HEADER,
+    SEND_HEADER,
+    Result,
+    Send,
+    StepSet,
+    is_once_record,
+    record_name,
+    step_names,
+)
 from postroad.core.specs import QueueSpec
 from postroad.runtime.threads import run_blocking
 
@@ -28,36 +38,66 @@ class FollowUp:
         self._send_all = send_all
 
     async def run(self, records: Mapping[str, Result]) -> None:
-        """Follow up these records, and then those that this changes in turn."""
-        finished: dict[str, Result] = {}
-        try:
-            while records:
-                changes = [*_reports(records), *_changes_to_steps(records)]
-                changes += await self._changes_to_followers(records)
-                changed = (await self._store.update(changes)).to_follow_up
-                if wakes := [
-                    wake for record in records.values() if (wake := _wake_message(record))
-                ]:
-                    await self._send_all(wakes)
-                finished |= records
-                records = changed
-        finally:
-            # This is left to the end, so that it does not delay a workflow's next run.
-            await self._store.update(
-                [(name, partial(upkeep.finish_follow_up, done)) for name, done in finished.items()],
-                guesses=finished,
-            )
+        """Follow up these records, and then those that this changes in turn.
 
-    async def _changes_to_followers(self, records: Mapping[str, Result]) -> list[Change]:
+        A blob that cannot be copied or a message that the broker refuses holds up no other record.
+        The first such error is raised at the end.
+        """
+        finished: dict[str, Result] = {}
+        errors: list[Exception] = []
+        while records:
+            failed: dict[str, Exception] = {}
+            changes = [*_reports(records), *_changes_to_steps(records), *_follows(records)]
+            changes += await self._changes_to_followers(records, failed)
+            updated = await self._store.update(changes)
+            abandoned = await self._store.update(_abandons(records, updated))
+            await self._wake(records, failed)
+            finished |= {name: each for name, each in records.items() if name not in failed}
+            errors += failed.values()
+            records = updated.to_follow_up | abandoned.to_follow_up
+        # This is left to the end, so that it does not delay a workflow's next run.
+        await self._store.update(
+            [(name, partial(upkeep.finish_follow_up, done)) for name, done in finished.items()],
+            guesses=finished,
+        )
+        if errors:
+            raise errors[0]
+
+    async def _wake(self, records: Mapping[str, Result], failed: dict[str, Exception]) -> None:
+        by_queue: dict[str, dict[str, Outgoing]] = defaultdict(dict)
+        for name, record in records.items():
+            if message := _wake_message(record):
+                by_queue[record.queue][name] = message
+
+        async def send(messages: dict[str, Outgoing]) -> None:
+            try:
+                await self._send_all(list(messages.values()))
+            except Exception as error:
+                failed.update(dict.fromkeys(messages, error))
+
+        if len(by_queue) == 1:  # This is the usual case, and needs no task.
+            await send(*by_queue.values())
+        elif by_queue:
+            await asyncio.gather(*map(send, by_queue.values()))
+
+    async def _changes_to_followers(
+        self, records: Mapping[str, Result], failed: dict[str, Exception]
+    ) -> list[Change]:
         changes: list[Change] = []
-        for record in records.values():
-            for first in (*record.superseded, record):
-                for name, token in first.followers if first.has_ended else ():
-                    outcome = first
-                    if is_in_blob(first.value):  # The follower may outlive the first one's blob.
-                        outcome = await run_blocking(self._with_own_blob, first, name)
-                    changes.append((name, partial(transitions.end_like, outcome, token)))
+        for name, record in records.items():
+            try:
+                for first in (*record.superseded, record):
+                    for follower in first.followers if first.has_ended else ():
+                        changes.append(await self._end_follower(first, *follower))
+            except Exception as error:
+                failed[name] = error
         return changes
+
+    async def _end_follower(self, first: Result, name: str, token: str) -> Change:
+        if is_in_blob(first.value):  # The follower may outlive the first one's blob.
+            first = await run_blocking(self._with_own_blob, first, name)
+        end = duplicates.end_once_like if is_once_record(name) else duplicates.end_like
+        return name, partial(end, first, token)
 
     def _with_own_blob(self, first: Result, follower: str) -> Result:
         assert first.value is not None
@@ -81,8 +121,26 @@ def _changes_to_steps(records: Mapping[str, Result]) -> Iterator[Change]:
                 yield step, transitions.cancel
         for closed in record.closed:
             for at, step in enumerate(step_names(name, closed.send, closed.steps)):
-                is_sent, must_cancel = at < closed.sent, at < closed.steps_to_cancel
-                yield step, partial(workflows.release_step, is_sent, must_cancel)
+                must_cancel = at < closed.steps_to_cancel
+                if at in closed.unsent:
+                    send = Send(step, record.queue, step, step, record.enqueued_at, record.keep)
+                    yield step, partial(workflows.release_unsent_step, send, must_cancel)
+                else:
+                    yield step, partial(workflows.release_step, must_cancel)
+
+
+def _follows(records: Mapping[str, Result]) -> Iterator[Change]:
+    for name, once in records.items():
+        if once.must_follow:
+            yield record_name(once.queue, once.id), partial(duplicates.follow, name, once.send)
+
+
+def _abandons(records: Mapping[str, Result], firsts: Updated) -> Iterator[Change]:
+    for name, once in records.items():
+        if once.must_follow:
+            first = firsts[record_name(once.queue, once.id)]
+            if first is None or all(each.send != once.send for each in (first, *first.superseded)):
+                yield name, partial(duplicates.abandon, once.send)
 
 
 def _wake_message(record: Result) -> Outgoing | None:

@@ -53,7 +53,7 @@ class ResultStore:
         for page in pages(names):
             asked_at = time.monotonic()
             answer = await self.records.read(page)
-            self._clock_offset, self._clock_read_at = answer.now - asked_at, asked_at
+            self._set_clock(answer.now, asked_at)
             results += map(_to_result, answer.records)
         return results
 
@@ -90,6 +90,16 @@ class ResultStore:
             current = _to_result((await write([RecordWrite(name, None, None, "", "")])).get(name))
         await self._apply({name: [transition]}, {name: current}, write, updated)
         return updated[name]
+
+    def _set_clock(self, store_time: float, asked_at: float) -> None:
+        """The store read its clock at some moment of the request, which may have taken long.
+
+        So the estimate moves only as far as it must. Otherwise one slow read would put it ahead,
+        and claims and timers would end early.
+        """
+        least, most = store_time - time.monotonic(), store_time - asked_at
+        self._clock_offset = min(max(self._clock_offset, least), most)
+        self._clock_read_at = asked_at
 
     async def _apply(
         self,

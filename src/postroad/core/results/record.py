@@ -62,6 +62,8 @@ class Claim(Struct, frozen=True, gc=False):
     since: float
     until: float
     crashes: int
+    may_be_purged: bool = False
+    """Whether the queue was purged since the last renewal. A dead owner's message went with it."""
 
 
 class StepSet(Struct, frozen=True, array_like=True, gc=False):
@@ -184,13 +186,18 @@ class Workflow(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
     def has_begun(self) -> bool:
         return bool(self.steps or self.waits or self.wait)
 
+    @property
+    def unsent(self) -> StepSet:
+        """The steps whose messages the broker has not confirmed."""
+        return StepSet.of(range(self.sent, self.steps)) | self.steps_to_rerun
+
 
 class ClosedWorkflow(Struct, frozen=True, gc=False):
     """A workflow that is over, and whose steps have yet to be told so."""
 
     send: str
     steps: int
-    sent: int
+    unsent: StepSet
     steps_to_cancel: int
 
 
@@ -224,15 +231,20 @@ class Result(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
     cancelled_sends: tuple[str, ...] = ()
     """Cancelled sends that are still in the broker. The record must outlive their messages."""
     ended_sends: tuple[str, ...] = ()
+    skipped_at: float = 0
+    """When a worker last dropped another send or a cancelled one. Its ack may yet be lost, so
+    `keep` counts from this time too."""
 
     once: str | None = None
     followers: tuple[tuple[str, str], ...] = ()
-    """The name and token of each record that is to end as this one does. See `once_record_name`."""
+    """The name and token of each record that is to end as this one does. See `duplicates`."""
+    must_follow: bool = False
+    """For a `once` record: whether it has yet to make sure that it is a follower of its send."""
     superseded: "tuple[Result, ...]" = ()
     """Earlier sends under this id, whose followers have yet to be told how they ended."""
     step: Step | None = None
-    rerun: str | None = None
-    """For a nested workflow: the token of the latest redrive that its own workflow has given it."""
+    rerun: int = 0
+    """The number of the latest redrive of its workflow that has reached this step."""
     must_report: bool = False
     """Whether the step's workflow has yet to be told of its end."""
     workflow: Workflow | None = None
@@ -245,10 +257,16 @@ class Result(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
         return self.finished_at is not None
 
     @property
+    def has_begun(self) -> bool:
+        """Whether it is a workflow that has sent a step or has waited."""
+        return self.workflow is not None and self.workflow.has_begun
+
+    @property
     def needs_follow_up(self) -> bool:
         workflow = self.workflow
         return bool(
             self.must_report
+            or self.must_follow
             or self.closed
             or self.superseded
             or (self.followers and self.has_ended)
@@ -265,18 +283,21 @@ class Result(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
     def due_at(self) -> float | None:
         """When a worker must next look at this record, even if no message arrives."""
         workflow = self.workflow
-        if self.follow_up_at is None and self.expiry is None and workflow is None:
+        lapse = self.claim.until if self.claim and self.claim.may_be_purged else None
+        if not (self.follow_up_at or self.expiry or workflow or lapse):
             return None
         deadline = (
             workflow.wait.deadline if workflow and workflow.is_suspended and workflow.wait else None
         )
-        return min(filter(None, (self.follow_up_at, self.dropped_at, deadline)), default=None)
+        return min(
+            filter(None, (self.follow_up_at, self.dropped_at, deadline, lapse)), default=None
+        )
 
     def expires_at(self) -> float | None:
         """When the store may delete this record. None while anything still depends on it."""
         if self.finished_at is None or self.cancelled_sends or self.step or self.workflow:
             return None
-        return None if self.follow_up_at else self.finished_at + self.keep
+        return None if self.follow_up_at else max(self.finished_at, self.skipped_at) + self.keep
 
     def is_claimed(self, now: float) -> bool:
         return self.claim is not None and now < self.claim.until
@@ -295,11 +316,12 @@ def is_step_id(message_id: str) -> bool:
 
 
 def once_record_name(once: str) -> str:
-    """The record through which duplicates get the outcome of the message that did the work.
-
-    It is a follower of that message, and the duplicates are followers of it.
-    """
+    """The record through which duplicates get the outcome of the message that did the work."""
     return f"once {once}"
+
+
+def is_once_record(name: str) -> bool:
+    return name.startswith("once ")  # A queue's name has a dot, so no other record starts so.
 
 
 def step_prefix(workflow_name: str, send: str) -> str:

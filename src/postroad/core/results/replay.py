@@ -8,7 +8,7 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from postroad.core.errors import ConfigError, PostroadError
-from postroad.core.results.record import Result, Signal, Step, StepSet, Wait, step_prefix
+from postroad.core.results.record import NO_STEPS, Result, Signal, Step, StepSet, Wait, step_prefix
 from postroad.core.results.status import Status, TaskFailed, status_of
 from postroad.core.results.workflows import Run, UnsentStep, is_due_for_rerun
 from postroad.core.text import counted
@@ -62,7 +62,7 @@ class Replay:
         self._steps = {
             position: step
             for position, step in enumerate(steps)
-            if step and not is_due_for_rerun(self.token_of(position), step)
+            if step and not is_due_for_rerun(self._redrive_of(position), step)
         }
         self._recorded = steps
         self.position = 0
@@ -89,9 +89,8 @@ class Replay:
 
     def token_of(self, position: int) -> str:
         """A step that runs again after a redrive is a new send under its old id."""
-        if position in self._workflow.steps_to_rerun:
-            return f"{self.id_of(position)}-{self._workflow.redrives}"
-        return self.id_of(position)
+        redrive = self._redrive_of(position)
+        return f"{self.id_of(position)}-{redrive}" if redrive else self.id_of(position)
 
     def add_step(
         self, difference: Callable[[Step], str | None], describe: Callable[[], UnsentStep]
@@ -109,7 +108,7 @@ class Replay:
         if recorded and recorded.step and (text := difference(recorded.step)):
             self._fail(f"Step {position + 1} of {self._record.queue} {text}")
         if position >= workflow.sent or position in workflow.steps_to_rerun:
-            self._unsent.append(describe())
+            self._unsent.append(replace(describe(), redrive=self._redrive_of(position)))
         self.position += 1
 
     def wait_for_steps(self, positions: Sequence[int], timeout: float | None) -> list[Result]:
@@ -169,17 +168,23 @@ class Replay:
             return None, self._mismatch
         if self.position < self._workflow.steps:
             return None, error or NotDeterministic(self._too_few_steps("returned"))
-        if error is None and self._must_deliver_cancel():
+        if isinstance(error, TaskFailed | None) and self._must_deliver_cancel():
             self._cancelled_at = self.position
         if not isinstance(error, TaskFailed):
             return self._run(is_returning=error is None), error
-        failed, steps, waits = self._failed_waits.get(error, (StepSet(), 0, 0))
-        if self._cancelled_at is not None and all(at < self._cancelled_at for at in failed):
-            return self._run(is_returning=True), None
+        failed, steps, waits = self._failed_waits.get(error, (NO_STEPS, 0, 0))
+        if self._cancelled_at is not None:
+            # Only a step that was sent after the cancellation can make it a dead letter.
+            failed -= StepSet.of(range(self._cancelled_at))
+            if not failed:
+                return self._run(is_returning=True), None
         run = self._run()
         went_on = bool(failed) and (steps, waits) != (self.position, len(self._waits))
         run.workflow = replace(run.workflow, uncaught=failed, went_on=went_on)
         return run, error
+
+    def _redrive_of(self, position: int) -> int:
+        return self._workflow.redrives if position in self._workflow.steps_to_rerun else 0
 
     def _run(self, is_returning: bool = False) -> Run:
         workflow = replace(
@@ -191,6 +196,8 @@ class Replay:
             failures=self._failures,
             taken=tuple(self._taken),
             cancelled_at=self._cancelled_at,
+            uncaught=NO_STEPS,
+            went_on=False,
         )
         wait, timeout = self._suspension or (None, None)
         return Run(workflow, self._unsent, self._record.is_cancel_requested, wait, timeout)

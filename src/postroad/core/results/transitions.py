@@ -7,42 +7,33 @@ twice does no more than applying it once.
 
 from collections.abc import Callable
 from enum import Enum
-from typing import Any
 
 from msgspec.structs import replace
 
+from postroad.core.results.lifecycle import (
+    cancel_now,
+    cancel_other_sends,
+    end,
+    forget,
+    new_record,
+    remember,
+    restart,
+    schedule_follow_up,
+    wake,
+    with_workflow,
+)
 from postroad.core.results.record import (
     NO_STEPS,
     Claim,
-    ClosedWorkflow,
     ProgressFields,
     Result,
     Send,
-    State,
     StoredValue,
     Workflow,
     once_record_name,
 )
 
 Transition = Callable[[Result | None, float], Result | None]
-
-FOLLOW_UP_TIMEOUT = 5.0
-"""How long the process that changed a record gets for the follow-up, before another does it."""
-_MAX_SENDS = 100
-"""How many earlier sends under one id a record remembers."""
-
-
-def new_record(send: Send, now: float) -> Result:
-    return Result(
-        queue=send.queue,
-        id=send.id,
-        send=send.token,
-        keep=send.keep,
-        enqueued_at=send.enqueued_at,
-        queued_at=now + send.delay,
-        expiry=send.expiry,
-        once=send.once,
-    )
 
 
 # The sender's changes.
@@ -57,25 +48,29 @@ def announce(send: Send, record: Result | None, now: float) -> Result:
         return record
     if record.has_ended:
         return restart(send, record, now)
-    return replace(record, other_sends=_with(record.other_sends, send.token))
+    return replace(record, other_sends=remember(record.other_sends, send.token))
 
 
 def retract(send: Send, record: Result | None, now: float) -> Result | None:
     """The broker has refused the message that was announced."""
     if record is None:
         return None
+    record = forget(send.token, record, now)
     if record.send != send.token or record.started_at or record.other_sends:
-        return _forget(send, record)
+        return record
     return end(replace(record, keep=0, queued_at=None), now, "cancelled")
 
 
 def cancel(record: Result | None, now: float) -> Result | None:
+    """End a message that waits. Ask a running one, or a workflow that has begun, to stop."""
     if record is None or record.has_ended:
         return record
     workflow = record.workflow
     if workflow and workflow.is_returning:
         return record
-    if not record.is_claimed(now) and not (workflow and workflow.has_begun):
+    if record.other_sends:
+        record = cancel_other_sends(record)
+    if not record.is_claimed(now) and not record.has_begun:
         return cancel_now(record, now)
     if record.is_cancel_requested:
         return record
@@ -86,11 +81,9 @@ def cancel(record: Result | None, now: float) -> Result | None:
     return wake(record, now) if workflow.is_suspended else schedule_follow_up(record, now)
 
 
-def cancel_now(record: Result, now: float) -> Result:
-    """End the record, and remember to drop each of its messages that arrives later."""
-    queued = (*record.other_sends, *([record.send] if record.queued_at else []))
-    record = replace(record, other_sends=(), cancelled_sends=record.cancelled_sends + queued)
-    return end(close_workflow(record, cancels_steps=True), now, "cancelled")
+def hand_over_follow_up(record: Result | None, now: float) -> Result | None:
+    """Leave the follow-up to the workers, without the usual wait."""
+    return replace(record, follow_up_at=now) if record and record.follow_up_at else record
 
 
 # The worker's changes.
@@ -124,7 +117,7 @@ def claim(
     if record.is_owned_by(owner):
         return record
     if _is_obsolete(send, record, now):
-        return _forget(send, record)
+        return forget(send.token, record, now)
     is_ours = record.send == send.token
     if is_ours and record.has_ended:
         return record
@@ -132,11 +125,12 @@ def claim(
     has_lost_it = is_ours and record.claim is not None and crashes > record.claim.crashes
     if record.is_claimed(now) and not has_lost_it:
         return record
+    if record.is_cancel_requested and not record.has_ended and not record.has_begun:
+        # The job that was asked to stop has died. A send that came after the request still runs.
+        return claim(send, owner, attempt, crashes, lease, cancel_now(record, now), now)
     if not is_ours:
         record = restart(send, record, now)
     workflow = record.workflow or (Workflow() if send.is_workflow else None)
-    if record.is_cancel_requested and not (workflow and workflow.has_begun):
-        return _forget(send, cancel_now(record, now))
     if workflow:
         ended = workflow.ended | workflow.reported
         workflow = replace(workflow, must_wake=False, ended=ended, reported=NO_STEPS)
@@ -155,6 +149,7 @@ def claim(
 
 
 def verdict(send: Send, owner: str, record: Result | None, now: float) -> Verdict:
+    """What the job must do, given the record after its claim or after its end was stored."""
     if record is None:
         return Verdict.DEAD_LETTER
     if record.is_owned_by(owner):
@@ -169,12 +164,14 @@ def verdict(send: Send, owner: str, record: Result | None, now: float) -> Verdic
 def renew(
     owner: str, lease: float, progress: ProgressFields | None, record: Result | None, now: float
 ) -> Result | None:
+    """Store the running job's progress, and extend its claim once a third of that is used up."""
     if record is None or record.claim is None or record.claim.owner != owner:
         return record
     progress = progress or record.progress
     if progress == record.progress and record.claim.until - now > lease * 2 / 3:
         return record
-    return replace(record, progress=progress, claim=replace(record.claim, until=now + lease))
+    claim = replace(record.claim, until=now + lease, may_be_purged=False)
+    return replace(record, progress=progress, claim=claim)
 
 
 def succeed(
@@ -184,6 +181,7 @@ def succeed(
     record: Result | None,
     now: float,
 ) -> Result | None:
+    """The call has returned. A workflow that has seen its cancellation ends as cancelled."""
     if record is None or not record.is_owned_by(owner):
         return record
     if record.workflow and record.workflow.cancelled_at is not None:
@@ -205,134 +203,18 @@ def fail(
     if record is None or not record.is_owned_by(owner):
         return record
     record = replace(record, error=error or record.error, progress=progress or record.progress)
-    if record.is_cancel_requested and not (record.workflow and record.workflow.has_begun):
+    if record.is_cancel_requested and not record.has_begun:
         return cancel_now(replace(record, queued_at=None), now)
     if delay is None:
         return end(record, now, "dead")
     return replace(record, state="waiting", claim=None, queued_at=now + delay)
 
 
-# How duplicates get the first message's outcome.
-
-
-def take_once(send: Send, record: Result | None, now: float) -> Result:
-    """Make the `once` record stand for this send, unless it is a duplicate."""
-    if record is not None and record.state == "done":
+def skip_if_cancelled(send: Send, record: Result | None, now: float) -> Result | None:
+    """The job is about to be settled. If it was cancelled after it lost its claim, it is acked."""
+    if record is None or send.token not in record.cancelled_sends:
         return record
-    # A task holds the `once` lock, so it comes before a duplicate that is waiting for a retry.
-    # A workflow has no lock. It keeps this record until it ends instead.
-    if record and not record.has_ended and (record.send == send.token or send.is_workflow):
-        return record
-    fresh = replace(new_record(send, now), keep=send.once_for, queued_at=None, once=None)
-    return replace(fresh, followers=record.followers) if record else fresh
-
-
-def add_follower(send: Send, record: Result | None, now: float) -> Result | None:
-    follower = send.name, send.token
-    if record is None or follower in record.followers:
-        return record
-    if record.send == send.token and record.state != "done":  # It did the work itself.
-        return record
-    return schedule_follow_up(replace(record, followers=(*record.followers, follower)), now)
-
-
-def become_follower(owner: str, record: Result | None, now: float) -> Result | None:
-    if record is None or not record.is_owned_by(owner):
-        return record
-    return replace(record, state="waiting", claim=None, queued_at=None, workflow=None)
-
-
-def end_like(first: Result, token: str, record: Result | None, now: float) -> Result | None:
-    if record is None or record.send != token or record.has_ended:
-        return record
-    record = replace(record, workflow=None, started_at=first.started_at, attempt=first.attempt)
-    return end(record, now, first.state, value=first.value, error=first.error)
-
-
-# Parts of the changes above, which those to workflows use too.
-
-
-def end(record: Result, now: float, state: State, **fields: Any) -> Result:
-    # A dead workflow keeps its state for as long as the broker keeps its dead letter.
-    is_kept = state == "dead" and record.workflow is not None
-    if not is_kept:
-        record = close_workflow(record)
-    record = replace(
-        record,
-        state=state,
-        finished_at=now,
-        claim=None,
-        must_report=record.step is not None,
-        queued_at=now if is_kept else record.queued_at if record.cancelled_sends else None,
-        **fields,
-    )
-    return schedule_follow_up(record, now)
-
-
-def close_workflow(record: Result, cancels_steps: bool = False) -> Result:
-    workflow = record.workflow
-    if workflow is None:
-        return record
-    to_cancel = workflow.steps if cancels_steps else workflow.steps_to_cancel
-    closed = ClosedWorkflow(record.send, workflow.steps, workflow.sent, to_cancel)
-    return replace(
-        record,
-        workflow=None,
-        closed=(*record.closed, closed) if workflow.steps else record.closed,
-        progress=(len(workflow.ended | workflow.reported), workflow.steps, None),
-        other_sends=(),
-        ended_sends=_with(record.ended_sends, *record.other_sends),
-    )
-
-
-def restart(send: Send, record: Result, now: float) -> Result:
-    """Make the record describe another send under its id."""
-    others = tuple(token for token in record.other_sends if token != send.token)
-    ended, workflow = record.ended_sends, None
-    if not record.has_ended and not send.is_workflow:
-        others = _with(others, record.send)
-    elif record.state != "dead" or record.workflow or record.step:
-        ended = _with(ended, record.send)  # Only an ordinary dead letter can still be redriven.
-    if not record.has_ended:
-        workflow = record.workflow  # It has not begun, but it may have been signalled.
-    else:
-        record = close_workflow(record)
-    superseded = record.superseded
-    if record.has_ended and record.followers:
-        superseded += (replace(record, superseded=()),)
-    restarted = replace(
-        new_record(send, now),
-        other_sends=others,
-        cancelled_sends=record.cancelled_sends,
-        ended_sends=ended,
-        superseded=superseded,
-        step=record.step,
-        workflow=workflow,
-        closed=record.closed,
-    )
-    return schedule_follow_up(restarted, now)
-
-
-def wake(record: Result, now: float) -> Result:
-    """Have the workflow's function run again."""
-    assert record.workflow is not None
-    record = with_workflow(record, run=record.workflow.run + 1, must_wake=True, is_suspended=False)
-    return schedule_follow_up(replace(record, queued_at=now), now)
-
-
-def with_workflow(record: Result, **fields: Any) -> Result:
-    assert record.workflow is not None
-    return replace(record, workflow=replace(record.workflow, **fields))
-
-
-def schedule_follow_up(record: Result, now: float) -> Result:
-    due = now + FOLLOW_UP_TIMEOUT if record.needs_follow_up else None
-    return record if due == record.follow_up_at else replace(record, follow_up_at=due)
-
-
-def hand_over_follow_up(record: Result | None, now: float) -> Result | None:
-    """Leave the follow-up to the workers, without the usual wait."""
-    return replace(record, follow_up_at=now) if record and record.follow_up_at else record
+    return forget(send.token, record, now)
 
 
 def _is_obsolete(send: Send, record: Result, now: float) -> bool:
@@ -352,24 +234,3 @@ def _will_be_skipped(send: Send, record: Result, now: float) -> bool:
     if record.state != "done" or send.once is None or send.once != record.once:
         return False
     return now < (record.finished_at or 0) + send.once_for
-
-
-def _forget(send: Send, record: Result) -> Result:
-    """The broker no longer has this send's message."""
-    token = send.token
-    if token not in record.other_sends and token not in record.cancelled_sends:
-        return record
-    cancelled = tuple(each for each in record.cancelled_sends if each != token)
-    return replace(
-        record,
-        other_sends=tuple(each for each in record.other_sends if each != token),
-        cancelled_sends=cancelled,
-        ended_sends=_with(record.ended_sends, token),
-        queued_at=record.queued_at
-        if cancelled or record.workflow or not record.has_ended
-        else None,
-    )
-
-
-def _with(tokens: tuple[str, ...], *more: str) -> tuple[str, ...]:
-    return (*tokens, *more)[-_MAX_SENDS:]

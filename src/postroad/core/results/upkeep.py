@@ -3,14 +3,16 @@
 from msgspec.structs import replace
 
 from postroad.core.results import workflows
-from postroad.core.results.record import Result, Send
-from postroad.core.results.transitions import (
+from postroad.core.results.lifecycle import (
     cancel_now,
+    cancel_other_sends,
     close_workflow,
     end,
+    forget,
     schedule_follow_up,
     with_workflow,
 )
+from postroad.core.results.record import Result, Send
 
 
 def redrive(send: Send, record: Result | None, now: float) -> Result | None:
@@ -29,27 +31,28 @@ def discard(send: Send, record: Result | None, now: float) -> Result | None:
 
 def purge(until: float, record: Result | None, now: float) -> Result | None:
     """An operator deletes the messages that were waiting in the record's queue at `until`."""
-    if record is None or record.queued_at is None or record.has_ended or record.is_claimed(now):
+    if record is None or record.has_ended or record.enqueued_at > until:
         return record
-    return cancel_now(record, now) if record.enqueued_at <= until else record
+    if record.other_sends:
+        record = cancel_other_sends(record)
+    if record.claim is not None and record.is_claimed(now):
+        return replace(record, claim=replace(record.claim, may_be_purged=True))
+    return record if record.queued_at is None else cancel_now(record, now)
 
 
 def forget_purged(record: Result | None, now: float) -> Result | None:
     """The broker has deleted the cancelled messages, so the record need not wait for them."""
-    if record is None or not record.cancelled_sends:
-        return record
-    return replace(
-        record,
-        cancelled_sends=(),
-        ended_sends=record.ended_sends + record.cancelled_sends,
-        queued_at=None if record.has_ended and not record.workflow else record.queued_at,
-    )
+    if record is None:
+        return None
+    for token in record.cancelled_sends:
+        record = forget(token, record, now)
+    return record
 
 
 def remove(record: Result | None, now: float) -> Result | None:
     """An operator has removed the record's queue, with its messages and dead letters."""
     if record is not None and (record.workflow or not record.has_ended):
-        record = cancel_now(replace(record, claim=None), now)
+        record = cancel_now(cancel_other_sends(record), now)
     return forget_purged(record, now)
 
 
@@ -57,6 +60,8 @@ def fall_due(record: Result | None, now: float) -> Result | None:
     """Act on whichever of the times in `Result.due_at` have passed."""
     if record is None:
         return None
+    if record.claim is not None and record.claim.may_be_purged and not record.is_claimed(now):
+        record = cancel_now(replace(record, queued_at=None), now)
     if record.dropped_at is not None and record.dropped_at <= now:
         record = _expire(record, now)
     if record.follow_up_at is not None and record.follow_up_at <= now:
@@ -80,17 +85,22 @@ def finish_follow_up(done: Result, record: Result | None, now: float) -> Result 
             must_wake=has.must_wake and has.run != had.run,
             steps_to_cancel=0 if is_same_cancel else has.steps_to_cancel,
         )
-    is_same_end = done.has_ended and done.finished_at == record.finished_at
+    # A redrive may have come in between. The end after that one has yet to be passed on.
+    is_same_end = done.has_ended and _end_of(done) == _end_of(record)
+    is_same_take = done.must_follow and done.started_at == record.started_at
     record = replace(
         record,
         must_report=record.must_report and not is_same_end,
-        followers=tuple(
-            f for f in record.followers if not (done.has_ended and f in done.followers)
-        ),
+        must_follow=record.must_follow and not is_same_take,
+        followers=tuple(f for f in record.followers if not (is_same_end and f in done.followers)),
         superseded=tuple(each for each in record.superseded if each not in done.superseded),
         closed=tuple(each for each in record.closed if each not in done.closed),
     )
     return record if record.needs_follow_up else replace(record, follow_up_at=None)
+
+
+def _end_of(record: Result) -> tuple[str, float | None, int]:
+    return record.send, record.finished_at, record.rerun
 
 
 def _is_letter_of(send: Send, record: Result) -> bool:

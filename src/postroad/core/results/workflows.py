@@ -12,6 +12,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from postroad.core.envelope import Outgoing
+from postroad.core.results.lifecycle import (
+    cancel_now,
+    forget,
+    new_record,
+    restart,
+    schedule_follow_up,
+    wake,
+    with_workflow,
+)
 from postroad.core.results.record import (
     NO_STEPS,
     Result,
@@ -23,16 +32,7 @@ from postroad.core.results.record import (
     Wait,
     Workflow,
 )
-from postroad.core.results.transitions import (
-    cancel,
-    cancel_now,
-    fail,
-    new_record,
-    restart,
-    schedule_follow_up,
-    wake,
-    with_workflow,
-)
+from postroad.core.results.transitions import cancel, fail
 
 
 class UnsentStep(Struct):
@@ -42,6 +42,8 @@ class UnsentStep(Struct):
     send: Send
     step: Step
     is_event: bool
+    redrive: int = 0
+    """The number of the workflow's redrive that has it run again, if any."""
 
 
 class Run(Struct):
@@ -58,6 +60,7 @@ class Run(Struct):
 
 
 def record_run(owner: str, run: Run, record: Result | None, now: float) -> Result | None:
+    """Store what the function saw. Only then may anything that depends on it be sent."""
     if record is None or record.workflow is None or not record.is_owned_by(owner):
         return record
     if record.is_cancel_requested and not run.knew_of_cancel:
@@ -88,33 +91,33 @@ def record_run(owner: str, run: Run, record: Result | None, now: float) -> Resul
 def record_step(
     unsent: UnsentStep, is_cancelled: bool, record: Result | None, now: float
 ) -> Result:
-    send = unsent.send
+    """Create a step's record, or reopen a failed step for a redrive of its workflow."""
     if record is None:
-        record = replace(new_record(send, now), step=unsent.step)
+        record = replace(new_record(unsent.send, now), step=unsent.step, rerun=unsent.redrive)
         if is_cancelled or unsent.is_event:
             state = "cancelled" if is_cancelled else "done"
             return replace(record, state=state, finished_at=now, queued_at=None)
         return record
-    if not is_due_for_rerun(send.token, record):
+    if is_cancelled:
+        return cancel(record, now) or record
+    if record.step is None or record.rerun >= unsent.redrive:
         return record
-    if record.workflow is None:
-        return restart(send, record, now)
+    must_rerun = is_due_for_rerun(unsent.redrive, record)
+    record = replace(record, rerun=unsent.redrive)
+    if not must_rerun:  # An operator has redriven the step itself.
+        return record
+    if not record.has_begun:
+        return restart(unsent.send, record, now)
     # Starting a dead workflow afresh would repeat its steps, so it is redriven instead.
-    record = redrive(send, replace(record, rerun=send.token), now)
+    record = redrive(unsent.send, record, now)
     if record.has_ended:  # It cannot be redriven, so it reports the same end once more.
         return schedule_follow_up(replace(record, must_report=True), now)
     return wake(record, now)
 
 
-def is_due_for_rerun(token: str, step: Result) -> bool:
-    """Whether a step has failed, and has not run again for the redrive that `token` stands for."""
-    is_first_send = token == step.id
-    return (
-        step.has_ended
-        and step.state != "done"
-        and not is_first_send
-        and token not in (step.send, step.rerun)
-    )
+def is_due_for_rerun(redrive: int, step: Result) -> bool:
+    """Whether a step has failed, and the redrive with this number has not reached it yet."""
+    return step.has_ended and step.state != "done" and step.rerun < redrive
 
 
 def must_send(unsent: UnsentStep, record: Result) -> bool:
@@ -128,6 +131,7 @@ def must_send(unsent: UnsentStep, record: Result) -> bool:
 
 
 def confirm_steps(owner: str, run: Run, record: Result | None, now: float) -> Result | None:
+    """The broker has all the steps that the run sent, so later runs do not send them again."""
     if record is None or record.workflow is None or not record.is_owned_by(owner):
         return record
     # An event, or a step that was cancelled before it was stored, has no worker to report its end.
@@ -142,6 +146,7 @@ def confirm_steps(owner: str, run: Run, record: Result | None, now: float) -> Re
 
 
 def suspend(owner: str, run: Run, record: Result | None, now: float) -> Result | None:
+    """Give up the claim until the wait is over, which it may be already."""
     if record is None or run.wait is None or not record.is_owned_by(owner):
         return record
     wait = run.wait
@@ -161,6 +166,7 @@ def report(send: str, steps: StepSet, record: Result | None, now: float) -> Resu
 
 
 def add_signal(signal: Signal, record: Result | None, now: float) -> Result | None:
+    """Keep a signal until the workflow takes it. A dead workflow keeps it for its redrive."""
     if record is None or (record.has_ended and record.workflow is None):
         return record
     workflow = record.workflow or Workflow()
@@ -171,6 +177,7 @@ def add_signal(signal: Signal, record: Result | None, now: float) -> Result | No
 
 
 def wake_if_ready(record: Result, now: float) -> Result:
+    """Wake a suspended workflow if its wait is over."""
     workflow = record.workflow
     if workflow is None or not workflow.is_suspended or workflow.wait is None:
         return record
@@ -184,17 +191,28 @@ def wake_if_ready(record: Result, now: float) -> Result:
     return wake(record, now) if is_ready else record
 
 
-def release_step(
-    is_sent: bool, must_cancel: bool, record: Result | None, now: float
-) -> Result | None:
+def release_step(must_cancel: bool, record: Result | None, now: float) -> Result | None:
     """The step's workflow is over, so from now on the step is an ordinary message."""
     if record is None or record.step is None:
         return record
-    record = replace(record, step=None, must_report=False)
-    if not is_sent and not record.has_ended and record.started_at is None:
-        return cancel_now(replace(record, queued_at=None), now)
-    record = schedule_follow_up(record, now)
+    record = schedule_follow_up(replace(record, step=None, must_report=False), now)
     return cancel(record, now) if must_cancel else record
+
+
+def release_unsent_step(
+    send: Send, must_cancel: bool, record: Result | None, now: float
+) -> Result | None:
+    """`release_step` for a step whose message may never come, so nothing may wait for that."""
+    if record is None:
+        # A worker that has lost the workflow may be about to store this step, and must not.
+        return replace(new_record(send, now), state="cancelled", finished_at=now, queued_at=None)
+    if record.step is None:
+        return record
+    if not record.has_ended and record.started_at is None:
+        record = cancel_now(record, now)
+    for token in record.cancelled_sends:
+        record = forget(token, record, now)
+    return release_step(must_cancel, record, now)
 
 
 def redrive(send: Send, record: Result | None, now: float) -> Result:

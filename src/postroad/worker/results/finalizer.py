@@ -9,7 +9,7 @@ from postroad.client.producer import Producer
 from postroad.client.results.store import Change, Updated
 from postroad.core.handler import TaskHandler
 from postroad.core.outcomes import Ack, Dead, Outcome, Release, RetryLater
-from postroad.core.results import transitions, workflows
+from postroad.core.results import duplicates, transitions, workflows
 from postroad.core.results.record import Result, once_record_name
 from postroad.core.results.transitions import Transition, Verdict
 from postroad.core.text import summarise
@@ -67,7 +67,7 @@ class ResultFinalizer:
         with_steps = [job for job, tracking, _ in entries if tracking.run and tracking.run.unsent]
         await send_steps(producer, with_steps, self._queues, self._follow_up)
         firsts = await store.update(
-            (once_record_name(once), partial(transitions.add_follower, tracking.send))
+            (once_record_name(once), partial(duplicates.add_follower, tracking.send))
             for job, tracking, _ in entries
             if job.is_duplicate and (once := tracking.record and tracking.record.once)
         )
@@ -104,9 +104,10 @@ class ResultFinalizer:
         elif run and run.wait:
             yield partial(workflows.suspend, owner, run)
         elif job.is_duplicate and _is_follower(tracking, firsts):
-            yield partial(transitions.become_follower, owner)
+            yield partial(duplicates.become_follower, owner)
         else:
             yield partial(transitions.succeed, owner, tracking.value, progress)
+        yield partial(transitions.skip_if_cancelled, tracking.send)
 
 
 def _is_follower(tracking: Tracking, firsts: Updated) -> bool:

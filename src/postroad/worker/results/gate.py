@@ -13,7 +13,7 @@ from postroad.core.envelope import Delivery, new_id
 from postroad.core.handler import TaskHandler
 from postroad.core.outcomes import Ack, Dead, RetryLater
 from postroad.core.prefetch import prefetch_depth
-from postroad.core.results import transitions
+from postroad.core.results import duplicates, transitions
 from postroad.core.results.record import SEND_HEADER, Result, once_record_name, step_names
 from postroad.core.results.transitions import Verdict
 from postroad.core.text import summarise
@@ -173,8 +173,9 @@ class ResultGate:
             if not entry.job.is_duplicate
         ]
         firsts = await self._store.update(
-            (name, partial(transitions.take_once, entry.tracking.send)) for entry, name, _ in taking
+            (name, partial(duplicates.take_once, entry.tracking.send)) for entry, name, _ in taking
         )
+        self._follow_up(firsts)
         for entry, name, record in taking:
             first, has_begun = firsts[name], record.workflow and record.workflow.has_begun
             if first and (first.has_ended or first.send != record.send) and not has_begun:

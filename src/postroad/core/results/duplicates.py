@@ -1,0 +1,88 @@
+"""How a duplicate that `once` skips gets the first message's outcome.
+
+Each `once` name has a record of its own. That record is a *follower* of the message that does the
+work, which means that it ends as that message does. The duplicates are followers of it in turn.
+See `transitions` for the rules that these functions keep.
+"""
+
+from msgspec.structs import replace
+
+from postroad.core.results.lifecycle import end, new_record, schedule_follow_up
+from postroad.core.results.record import Result, Send
+
+
+def take_once(send: Send, record: Result | None, now: float) -> Result:
+    """Make the `once` record stand for this send, unless it is a duplicate."""
+    if record is not None and record.state == "done":
+        return record
+    # A task holds the `once` lock, so it comes before a duplicate that is waiting for a retry.
+    # A workflow has no lock. It keeps this record until it ends instead.
+    if record and not record.has_ended and (record.send == send.token or send.is_workflow):
+        return record
+    followers = record.followers if record else ()
+    fresh = replace(
+        new_record(send, now),
+        keep=send.once_for,
+        queued_at=None,
+        started_at=now,
+        once=None,
+        followers=tuple(each for each in followers if each != (send.name, send.token)),
+        must_follow=True,
+    )
+    return schedule_follow_up(fresh, now)
+
+
+def follow(name: str, token: str, record: Result | None, now: float) -> Result | None:
+    """Make the `once` record with this name a follower of the send that took it.
+
+    The claim has normally done so. But a worker that stalled after its claim may take the `once`
+    record when the send has ended already, and has told its followers.
+    """
+    if record is None or record.send != token or (name, token) in record.followers:
+        return record
+    return schedule_follow_up(replace(record, followers=(*record.followers, (name, token))), now)
+
+
+def abandon(token: str, record: Result | None, now: float) -> Result | None:
+    """Free the `once` record, because no record describes the send that took it any more."""
+    if record is None or record.send != token or record.has_ended:
+        return record
+    return end(record, now, "replaced")
+
+
+def add_follower(send: Send, record: Result | None, now: float) -> Result | None:
+    """Make a duplicate a follower of the `once` record."""
+    follower = send.name, send.token
+    if record is None or follower in record.followers:
+        return record
+    if record.send == send.token and record.state != "done":  # It did the work itself.
+        return record
+    return schedule_follow_up(replace(record, followers=(*record.followers, follower)), now)
+
+
+def become_follower(owner: str, record: Result | None, now: float) -> Result | None:
+    """The duplicate's message is about to be acked. Its record waits on for `end_like`."""
+    if record is None or not record.is_owned_by(owner):
+        return record
+    return replace(record, state="waiting", claim=None, queued_at=None, workflow=None)
+
+
+def end_like(first: Result, token: str, record: Result | None, now: float) -> Result | None:
+    """End a follower as `first` has ended, unless it has gone on to do the work itself."""
+    if record is None or record.send != token or record.has_ended or record.has_begun:
+        return record
+    return _copy_end(first, record, now)
+
+
+def end_once_like(first: Result, token: str, record: Result | None, now: float) -> Result | None:
+    """`end_like` for the `once` record. Work that is done counts, whoever holds that record now."""
+    has_done_it = first.state == "done" and first.value is not None
+    if record is None or record.state == "done" or not has_done_it:
+        return end_like(first, token, record, now)
+    is_recent = now < (first.finished_at or 0) + record.keep
+    return _copy_end(first, record, now) if is_recent else end_like(first, token, record, now)
+
+
+def _copy_end(first: Result, record: Result, now: float) -> Result:
+    record = replace(record, workflow=None, started_at=first.started_at, attempt=first.attempt)
+    return end(record, now, first.state, value=first.value, error=first.error)
