@@ -8,6 +8,7 @@ import os
 
 import pytest
 
+from postroad.core.results.record import step_names
 from tests.unit.results import programs
 from tests.unit.results.world import World
 
@@ -34,17 +35,20 @@ def check(seed, is_disturbed):
 def records_of_returned_sends(world):
     """A send that never returned may stay waiting."""
     excused = {order.name for order in world.orders if order.has_failed_send}
-    return {name: world.record(name) for name in world.store.rows() if name not in excused}
+    return [(name, world.record(name)) for name in world.store.rows() if name not in excused]
 
 
 def check_nothing_is_stranded(world):
     assert world.broker.messages == []
-    records = records_of_returned_sends(world)
-    assert [name for name, each in records.items() if not each.has_ended] == []
-    suspended = [
-        name for name in world.store.rows() if (w := world.record(name).workflow) and w.is_suspended
-    ]
-    assert suspended == []
+    stranded = {name for name, each in records_of_returned_sends(world) if not each.has_ended}
+    for name in world.store.rows():
+        record = world.record(name)
+        if workflow := record.workflow:
+            assert not workflow.is_suspended, name
+            if record.state == "dead":  # Its redrive would send these.
+                steps = step_names(name, record.send, workflow.steps)
+                stranded -= {steps[position] for position in workflow.unsent}
+    assert stranded == set()
 
 
 def check_no_send_is_lost(world):
@@ -75,7 +79,7 @@ def check_results(world):
 
 def check_nothing_is_left(world):
     world.loop.now += programs.KEEP + 1
-    assert list(records_of_returned_sends(world)) == []
+    assert records_of_returned_sends(world) == []
 
 
 @pytest.mark.parametrize("seeds", BATCHES, ids=lambda seeds: str(seeds.start))

@@ -50,11 +50,11 @@ class FollowUp:
             changes = [*_reports(records), *_changes_to_steps(records), *_follows(records)]
             changes += await self._changes_to_followers(records, failed)
             updated = await self._store.update(changes)
-            abandoned = await self._store.update(_abandons(records, updated))
+            late = await self._store.update(await self._late_ends(records, updated))
             await self._wake(records, failed)
             finished |= {name: each for name, each in records.items() if name not in failed}
             errors += failed.values()
-            records = updated.to_follow_up | abandoned.to_follow_up
+            records = updated.to_follow_up | late.to_follow_up
         # This is left to the end, so that it does not delay a workflow's next run.
         await self._store.update(
             [(name, partial(upkeep.finish_follow_up, done)) for name, done in finished.items()],
@@ -91,6 +91,20 @@ class FollowUp:
                         changes.append(await self._end_follower(first, *follower))
             except Exception as error:
                 failed[name] = error
+        return changes
+
+    async def _late_ends(self, records: Mapping[str, Result], firsts: Updated) -> list[Change]:
+        """End each `once` record that was taken too late to be told of its send's end."""
+        changes: list[Change] = []
+        for name, once in records.items():
+            if once.must_follow:
+                record = firsts[record_name(once.queue, once.id)]
+                sends = (record, *record.superseded) if record else ()
+                first = next((each for each in sends if each.send == once.send), None)
+                if first is None:
+                    changes.append((name, partial(duplicates.abandon, once.send)))
+                elif first.has_ended:
+                    changes.append(await self._end_follower(first, name, once.send))
         return changes
 
     async def _end_follower(self, first: Result, name: str, token: str) -> Change:
@@ -133,14 +147,6 @@ def _follows(records: Mapping[str, Result]) -> Iterator[Change]:
     for name, once in records.items():
         if once.must_follow:
             yield record_name(once.queue, once.id), partial(duplicates.follow, name, once.send)
-
-
-def _abandons(records: Mapping[str, Result], firsts: Updated) -> Iterator[Change]:
-    for name, once in records.items():
-        if once.must_follow:
-            first = firsts[record_name(once.queue, once.id)]
-            if first is None or all(each.send != once.send for each in (first, *first.superseded)):
-                yield name, partial(duplicates.abandon, once.send)
 
 
 def _wake_message(record: Result) -> Outgoing | None:

@@ -36,11 +36,13 @@ def follow(name: str, token: str, record: Result | None, now: float) -> Result |
     """Make the `once` record with this name a follower of the send that took it.
 
     The claim has normally done so. But a worker that stalled after its claim may take the `once`
-    record when the send has ended already, and has told its followers.
+    record when the send has told its followers already. If it has ended, the caller ends the `once`
+    record itself.
     """
-    if record is None or record.send != token or (name, token) in record.followers:
+    if record is None or record.send != token or record.has_ended:
         return record
-    return schedule_follow_up(replace(record, followers=(*record.followers, (name, token))), now)
+    is_follower = (name, token) in record.followers
+    return record if is_follower else replace(record, followers=(*record.followers, (name, token)))
 
 
 def abandon(token: str, record: Result | None, now: float) -> Result | None:
