@@ -135,7 +135,7 @@ class Worker(Process):
 
     def _lose_leases(self):
         world = self.world
-        delay = world.random.choice([0, LEASE]) if self.connection.is_dead else LEASE
+        delay = world.random.choice([0, LEASE] if self.connection.is_dead else [LEASE, 10 * LEASE])
         for job in self.jobs:
             world.loop.call_later(delay, world.broker.take_back, job.delivery)
             if self.connection.is_dead:

@@ -12,7 +12,7 @@ from postroad.core.results.record import step_names
 from tests.unit.results import programs
 from tests.unit.results.world import World
 
-FIRST, LAST = map(int, os.environ.get("MODEL_SEEDS", "0:120").split(":"))
+FIRST, LAST = map(int, os.environ.get("MODEL_SEEDS", "0:160").split(":"))
 BATCHES = [range(start, min(start + 40, LAST)) for start in range(FIRST, LAST, 40)]
 
 
@@ -22,7 +22,8 @@ def check(seed, is_disturbed):
             world.play()
             check_nothing_is_stranded(world)
             check_no_send_is_lost(world)
-            check_results(world)
+            if not is_disturbed:
+                check_results(world)
             world.discard_dead_letters()
             check_nothing_is_left(world)
         except BaseException as error:
@@ -60,10 +61,9 @@ def check_no_send_is_lost(world):
 
 
 def check_results(world):
-    shared = {}
     for order in world.orders:
         record = world.record(order.name)
-        if world.is_disturbed or (order.has_failed_send and record.started_at is None):
+        if order.has_failed_send and record.started_at is None:
             continue
         assert record.state == "done", order.name
         value = json.loads(record.value.body)
@@ -71,10 +71,9 @@ def check_results(world):
         assert programs.without_numbers(seen) == order.expected
         signals = [int(each[7:]) for each in seen if each.startswith("signal#")]
         assert len(signals) == len(set(signals))
-        if order.task is programs.once_flow:
-            assert shared.setdefault(order.task, value) == value
-    published = {envelope.id for envelope in world.broker.events}
-    assert world.is_disturbed or world.checker.events == published
+    records = (each for _, each in records_of_returned_sends(world))
+    assert len({each.value.body for each in records if each.queue == "model.once_flow"}) <= 1
+    assert world.checker.events == {envelope.id for envelope in world.broker.events}
 
 
 def check_nothing_is_left(world):

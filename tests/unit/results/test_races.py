@@ -67,6 +67,12 @@ def test_a_nested_workflow_that_died_before_its_first_run_is_sent_again_by_a_red
     assert workflows.must_send(unsent(1), workflows.record_step(unsent(1), False, record, 4))
 
 
+def test_a_slow_follow_up_does_not_confirm_the_message_of_a_later_wake():
+    first = wake(claim(send_of("first", is_workflow=True), "a", None, 1), 2)
+    assert not upkeep.finish_follow_up(first, first, 4).needs_follow_up
+    assert upkeep.finish_follow_up(first, wake(first, 3), 4).needs_follow_up
+
+
 class Site:
     """The real `ResultStore` and `FollowUp` over a store that takes `latency` for each read."""
 

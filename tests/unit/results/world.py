@@ -161,6 +161,12 @@ class World:
     async def _cancel(self, order):
         await self._pause()
         await self._pause()
+        # The most awkward moment is when a claim has lapsed, so it may wait a while for that.
+        for _ in range(self.random.choice([0, 20])):
+            record = self.record(order.name)
+            if record and record.claim and not record.is_claimed(time.time()):
+                break
+            await asyncio.sleep(0.5)
         await self._try_in_new_process(order.task.receipt(order.id).acancel)
         order.cancelled_at = time.time()
 
