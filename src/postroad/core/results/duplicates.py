@@ -66,13 +66,16 @@ def become_follower(owner: str, record: Result | None, now: float) -> Result | N
     """The duplicate's message is about to be acked. Its record waits on for `end_like`."""
     if record is None or not record.is_owned_by(owner):
         return record
-    return replace(record, state="waiting", claim=None, queued_at=None, workflow=None)
+    record = replace(record, state="waiting", claim=None, queued_at=None, workflow=None)
+    return end(record, now, "cancelled") if record.is_cancel_requested else record
 
 
 def end_like(first: Result, token: str, record: Result | None, now: float) -> Result | None:
     """End a follower as `first` has ended, unless it has gone on to do the work itself."""
     if record is None or record.send != token or record.has_ended or record.has_begun:
         return record
+    if record.is_cancel_requested:
+        return end(record, now, "cancelled")
     return _copy_end(first, record, now)
 
 
