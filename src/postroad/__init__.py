@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from postroad.core.events import event
     from postroad.core.message import Message, current, use_tid
     from postroad.core.results.status import Status, TaskFailed
-    from postroad.core.retry import Retry
+    from postroad.core.retry import Retry, Snooze
     from postroad.task import Task
 else:
     # Names load at first use, so that a module which only declares events does not import asyncio.
@@ -35,6 +35,7 @@ _MODULE_OF = {
     "Receipt": "client.receipt",
     "Reject": "core.errors",
     "Retry": "core.retry",
+    "Snooze": "core.retry",
     "Status": "core.results.status",
     "Task": "task",
     "TaskFailed": "core.results.status",
@@ -59,6 +60,7 @@ __all__ = [
     "Receipt",
     "Reject",
     "Retry",
+    "Snooze",
     "Status",
     "Task",
     "TaskFailed",

@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from postroad.client.batch import Batch
-from postroad.client.producer import Producer, key_from, new_envelope
+from postroad.client.producer import Producer, new_envelope
 from postroad.client.receipt import Receipt
 from postroad.client.registry import Registry
 from postroad.client.results.workflow_run import WorkflowRun
@@ -15,6 +15,7 @@ from postroad.core.durations import Duration, to_seconds
 from postroad.core.envelope import Outgoing, check_label
 from postroad.core.errors import ConfigError
 from postroad.core.events import event_type_of
+from postroad.core.fields import key_of, to_key_value
 from postroad.core.handler import EventHandler, TaskHandler, WorkflowHandler
 from postroad.core.hooks import to_hook
 from postroad.core.message import Message, running_workflow
@@ -268,6 +269,6 @@ def _event_message(event: object, message_id: str | None, limit: int) -> Outgoin
     headers: dict[str, str] = {}
     envelope.body = event_type.codec.encode(event, limit, headers)
     field = event_type.key_attribute
-    envelope.key = field and key_from(field, getattr(event, field))
+    envelope.key = field and key_of(field, lambda name: to_key_value(getattr(event, name)))
     envelope.add_headers(headers)
     return Outgoing(event_type.spec, envelope)

@@ -3,22 +3,26 @@
 import copy
 import functools
 from collections.abc import Callable, Coroutine
-from datetime import datetime
+from datetime import datetime, tzinfo
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
 from postroad.client.connections import Connections
-from postroad.client.producer import Producer, key_from, new_envelope
+from postroad.client.producer import Producer, new_envelope
 from postroad.client.receipt import Receipt, link
 from postroad.client.registry import Registry
 from postroad.client.results.task_results import TaskResults
 from postroad.client.results.workflow_run import WorkflowRun
+from postroad.client.schedules import Timing
+from postroad.core.debounce import SENT_AT
 from postroad.core.durations import Duration, to_seconds, to_timestamp
-from postroad.core.envelope import NOT_BEFORE, Outgoing, check_label, new_id
+from postroad.core.envelope import EXPIRES_AT, NOT_BEFORE, Outgoing, check_label, new_id, ready_at
 from postroad.core.errors import ConfigError
+from postroad.core.fields import as_given
 from postroad.core.handler import TaskHandler
 from postroad.core.message import handled_message, refuse_in_workflow, running_workflow
 from postroad.core.results.record import SEND_HEADER, is_step_id
 from postroad.runtime.callers import ASYNC
+from postroad.stored_schedule import StoredSchedule
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -42,6 +46,7 @@ class Task(Generic[P, R]):
         self._delay: float | None = None
         self._at: float | None = None
         self._id: str | None = None
+        self._expires = handler.options.expires
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         refuse_in_workflow(f"Calling {self._handler.spec.name} directly")
@@ -106,7 +111,12 @@ class Task(Generic[P, R]):
         return link(receipt, self._results) if self._source or is_step_id(id) else receipt
 
     def using(
-        self, *, delay: Duration | None = None, at: datetime | None = None, id: str | None = None
+        self,
+        *,
+        delay: Duration | None = None,
+        at: datetime | None = None,
+        id: str | None = None,
+        expires: Duration | None = None,
     ) -> "Task[P, R]":
         """A copy of the task with options for its sends, as in `.using(delay="5m").enqueue(7)`.
 
@@ -114,23 +124,55 @@ class Task(Generic[P, R]):
             delay: How long after the send the task may start: seconds, a timedelta, or text.
             at: When the task may start, as a datetime with a time zone. Give this or `delay`.
             id: Your own id for the message, by which `once=True` recognises duplicates.
+            expires: How long after the message is due an attempt may still start.
         """
         spec = self._handler.spec
         task = copy.copy(self)
         if id is not None:
             task._id = check_label("a message id", id)
+        if expires is not None:
+            task._expires = to_seconds("expires", expires, least=0.001)
         if delay is None and at is None:
             return task
         if delay is not None and at is not None:
             raise ConfigError(f"delay={delay!r} and at={at!r} both say when to run. Give one.")
         if spec.ordered:
             raise ConfigError(
-                f"{spec.name} has key={spec.key!r}, and a delayed message has no place in its key's"
-                " order. Delay a task without a key that enqueues this one."
+                f"{spec.name} has key={as_given(spec.key or '')!r}, and a delayed message has no"
+                " place in its key's order."
+                " Delay a task without a key that enqueues this one."
             )
         task._delay = None if delay is None else to_seconds("delay", delay)
         task._at = None if at is None else to_timestamp("at", at)
         return task
+
+    def schedule(
+        self,
+        name: str,
+        *,
+        cron: str | None = None,
+        every: Duration | None = None,
+        timezone: str | tzinfo | None = None,
+    ) -> StoredSchedule[P]:
+        """A schedule kept in the store, as in `.schedule("acme", every="1h").save("acme")`.
+
+        This does no I/O. To delete a schedule, its name is enough.
+
+        Args:
+            name: Tells it from the task's other schedules, as a customer's id would.
+            cron: When it ticks, such as "30 9 * * MON-FRI".
+            every: The interval between its ticks, counted from when it is saved.
+            timezone: The time zone of `cron`, such as "Europe/Paris". The default is UTC.
+        """
+        timing = functools.partial(Timing.of, cron, every, timezone)
+        if (cron, every, timezone) != (None, None, None):
+            timing()
+        if self._id is not None or self._delay is not None or self._at is not None:
+            raise ConfigError(
+                f"The schedule {name!r} gives each tick its time and id. Remove using(...)."
+            )
+        name = check_label("a schedule's name", name)
+        return StoredSchedule(self._registry, self._handler, name, timing, self._expires)
 
     def __repr__(self) -> str:
         return f"<Task {self._handler.spec.name}>"
@@ -146,17 +188,23 @@ class Task(Generic[P, R]):
     ) -> Outgoing:
         self._check_caller()
         handler = self._handler
-        codec, field = handler.codec, handler.spec.key
+        codec = handler.codec
         arguments = codec.bind(args, kwargs)
         headers: dict[str, str] = {}
         body = codec.encode(arguments, connections.body_limit, headers)
-        key = field and key_from(field, arguments.get(field, codec.defaults.get(field)))
+        key = handler.spec.key and handler.key_of(arguments)
         envelope = new_envelope(handler.name, body, key, self._id)
         if headers:
             envelope.add_headers(headers)
         due = self._at if self._delay is None else envelope.published_at + self._delay
         if due is not None:
             envelope.add_headers({NOT_BEFORE: f"{due * 1_000:.0f}"})
+        if handler.options.debounce is not None:
+            envelope.add_headers({SENT_AT: f"{envelope.published_at * 1e6:.0f}"})
+        if self._expires is not None:
+            envelope.add_headers(
+                {EXPIRES_AT: f"{(ready_at(envelope) + self._expires) * 1_000:.0f}"}
+            )
         if self._source is None:
             return Outgoing(handler.spec, envelope, due)
         connections.require_store(f"{handler.spec.name} has keep_result=, which")

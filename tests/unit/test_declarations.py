@@ -29,9 +29,9 @@ def charge(order_id: int, cents: int = 0):
 
 def test_the_public_api_is_exactly_this():
     assert sorted(postroad.__all__) == [
-        *("App", "Breaker", "Message", "QueueFull", "Receipt", "Reject", "Retry", "Status"),
-        *("Task", "TaskFailed", "aresults", "current", "event", "results", "sleep", "use_tid"),
-        "wait_for",
+        *("App", "Breaker", "Message", "QueueFull", "Receipt", "Reject", "Retry", "Snooze"),
+        *("Status", "Task", "TaskFailed", "aresults", "current", "event", "results", "sleep"),
+        *("use_tid", "wait_for"),
     ]
 
 

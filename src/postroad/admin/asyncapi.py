@@ -14,6 +14,7 @@ from postroad.core.codec import ArgumentsCodec, is_pydantic
 from postroad.core.codec.decoding import Placeholder, adapt
 from postroad.core.errors import ConfigError
 from postroad.core.events import EventType, event_type_of
+from postroad.core.fields import as_given
 from postroad.core.handler import EventHandler, Handler, TaskHandler
 
 Json = dict[str, Any]
@@ -87,7 +88,9 @@ class _AsyncAPIDocument:
     def _add_channel(
         self, channel: str, address: str, name: str, key: str | None, payload: Json
     ) -> None:
-        message = {"name": name, "payload": payload} | ({"x-postroad-key": key} if key else {})
+        message = {"name": name, "payload": payload} | (
+            {"x-postroad-key": as_given(key)} if key else {}
+        )
         self.channels[channel] = {"address": address, "messages": {_identifier(name): message}}
 
     def _add_operation(self, name: str, action: str, channel: str, handler: Handler) -> None:

@@ -24,6 +24,7 @@ from postroad.core.envelope import (
     to_key,
 )
 from postroad.core.errors import ConfigError, InvalidPayload, did_you_mean
+from postroad.core.fields import key_of
 from postroad.core.names import check_name
 from postroad.core.specs import Catalog, EventSpec, QueueSpec
 from postroad.core.text import brief
@@ -117,13 +118,16 @@ class MessageBuilder:
         )
 
     def _key(self, name: str, fields: dict[str, msgspec.Raw]) -> str | None:
-        field = self._key_fields[name]
-        if field is not None and field not in fields:
-            raise InvalidPayload(
-                f"There is no {field!r} field to take the key from. Add it, or name another with"
-                f" --key.{did_you_mean(field, fields)}"
-            )
-        return field and to_key(field, _value(fields, field))
+        def value_of(field: str) -> object:
+            if field not in fields:
+                raise InvalidPayload(
+                    f"There is no {field!r} field to take the key from. Add it, or name another"
+                    f" with --key.{did_you_mean(field, fields)}"
+                )
+            return _value(fields, field)
+
+        key_fields = self._key_fields[name]
+        return key_fields and key_of(key_fields, value_of)
 
 
 def send_all(connections: Connections, messages: Sequence[Outgoing], progress: Progress) -> None:

@@ -6,17 +6,19 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
+from postroad.client import records
 from postroad.client.batch import add_to_open_batch
 from postroad.client.blobs import OFFLOAD_OVER
 from postroad.client.connections import Connections
 from postroad.client.depth_limit import DepthLimit
 from postroad.client.receipt import Receipt, Source, link
+from postroad.client.records import RecordStore
 from postroad.client.results.store import Change
 from postroad.client.results.tracker import ResultTracker
+from postroad.client.schedules import SavedSchedule, schedule_store
 from postroad.client.send_buffer import SendBuffer
 from postroad.client.transaction import Origin, open_transaction
-from postroad.core.codec import to_json_value
-from postroad.core.envelope import Envelope, Outgoing, new_id, to_key
+from postroad.core.envelope import Envelope, Outgoing, new_id
 from postroad.core.errors import ConfigError
 from postroad.core.message import chosen_tid, handled_message, running_workflow
 from postroad.core.options import Options
@@ -119,6 +121,19 @@ class Producer:
         with self._find_ambient(caller) or nullcontext():
             return await self.results.change(caller, open_transaction.get(), change)
 
+    @cached_property
+    def schedules(self) -> RecordStore[SavedSchedule]:
+        return schedule_store(self.connections.require_store("task.schedule()").records)
+
+    async def change_schedule(self, caller: Caller, change: records.Change[SavedSchedule]) -> None:
+        """Save or delete a schedule. Like a send, this joins the caller's transaction."""
+        with self._find_ambient(caller) or nullcontext():
+            if transaction := open_transaction.get():
+                write = partial(transaction.write_records, caller, self.connections)
+                await self.schedules.update_in_transaction(change, write)
+            else:
+                await caller.on_io_thread(self.schedules.update([change]))
+
     def is_in_transaction(self, caller: Caller) -> bool:
         return bool(open_transaction.get() or self._find_ambient(caller))
 
@@ -154,8 +169,3 @@ def new_envelope(name: str, body: bytes, key: str | None, message_id: str | None
     if parent.headers and "traceparent" in parent.headers:
         envelope.headers = {"traceparent": parent.headers["traceparent"]}
     return envelope
-
-
-def key_from(field: str, value: Any) -> str | None:
-    """The ordering key for the Python value of a key field."""
-    return to_key(field, value if type(value) in (int, str) else to_json_value(value))

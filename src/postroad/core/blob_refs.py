@@ -59,6 +59,14 @@ def digest(field: msgspec.Raw) -> str | None:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
+def digest_of_fields(body: bytes, fields: list[str]) -> str | None:
+    """One digest for one or more fields of a body. None if none of them has a value."""
+    digests = [digest_of(body, field) for field in fields]
+    if len(digests) == 1 or all(each is None for each in digests):
+        return digests[0]
+    return digest(msgspec.Raw(msgspec.json.encode(digests)))
+
+
 def digest_of(body: bytes, field: str) -> str | None:
     """The digest of a body's field. None if it is missing or null, or the body is not an object."""
     try:

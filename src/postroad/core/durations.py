@@ -37,6 +37,13 @@ def to_timestamp(what: str, value: object) -> float:
     return value.timestamp()
 
 
+def to_delay(what: str, value: object) -> float:
+    """Convert a `Duration`, or the time from now until a datetime. A past moment gives 0."""
+    if isinstance(value, datetime):
+        value = max(to_timestamp(what, value) - time.time(), 0)
+    return to_seconds(what, value)
+
+
 def to_period(names: tuple[str, str], since: str, until: str | None) -> tuple[float, float]:
     """The start and end of a period that an operator typed. `names` are the two flags."""
     start = _to_moment(names[0], since)

@@ -1,5 +1,6 @@
 """Messages as brokers carry them, and the limits on them."""
 
+import math
 import re
 import time
 from itertools import accumulate
@@ -56,6 +57,19 @@ def ready_at(envelope: Envelope) -> float:
     ):
         return max(int(due) / 1_000, envelope.published_at)
     return envelope.published_at
+
+
+SCHEDULE = "schedule"
+"""The header that marks a tick of a stored schedule."""
+EXPIRES_AT = "expiresat"
+"""The header with the time, in milliseconds, after which no attempt at the message may start."""
+
+
+def expires_at(envelope: Envelope, default: float | None) -> float:
+    """That time, or infinity. `default` is the handler's `expires`, for a message that has none."""
+    if envelope.headers and re.fullmatch("[0-9]{1,15}", at := envelope.headers.get(EXPIRES_AT, "")):
+        return int(at) / 1_000
+    return math.inf if default is None else ready_at(envelope) + default
 
 
 class Outgoing(Struct, gc=False):

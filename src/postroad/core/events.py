@@ -19,6 +19,7 @@ from postroad.core.codec.hints import (
 from postroad.core.codec.models import path_in_json
 from postroad.core.durations import Duration, to_seconds
 from postroad.core.errors import ConfigError, did_you_mean
+from postroad.core.fields import Fields, join_fields, split_fields
 from postroad.core.names import check_name
 from postroad.core.options import to_partitions
 from postroad.core.specs import DEFAULT_PARTITIONS, EventSpec
@@ -54,7 +55,7 @@ class EventType:
 def event(
     name: str,
     *,
-    key: str | None = None,
+    key: Fields | None = None,
     topic: str | None = None,
     retention: Duration = "7d",
     partitions: int = DEFAULT_PARTITIONS,
@@ -72,8 +73,8 @@ def event(
 
     Args:
         name: The event's name on the broker, such as `"order.created"`.
-        key: The field to order by. Each subscription handles the events that have the same value
-            in it one at a time, in the order in which they were published.
+        key: The field to order by, or a tuple of them. Each subscription handles the events that
+            have the same values there one at a time, in the order in which they were published.
         topic: The log that stores the event. Events on one topic share one order. The default
             is `name`.
         retention: How long the log keeps an event for replays and new subscriptions: seconds, a
@@ -89,6 +90,7 @@ def event(
     if isinstance(name, type):
         raise ConfigError(f'@event on {name.__name__} needs a name, as in @event("order.created").')
     check_name("an event", name)
+    fields = None if key is None else join_fields("key", key)
     spec = EventSpec(
         name,
         topic=name if topic is None else check_name("a topic", topic),
@@ -102,12 +104,12 @@ def event(
                 f"{cls.__name__} is not a dataclass, msgspec Struct, attrs class or pydantic model."
                 " Make it one, with @event above @dataclass."
             )
-        keyed = msgspec.structs.replace(spec, key=key and name_in_json(cls, "key", key))
+        keyed = msgspec.structs.replace(spec, key=fields and names_in_json(cls, "key", fields))
         codec = Codec(name, cls)
         codec.check_declaration()
         if tid is not None:
             _check_tid_field(cls, tid)
-        cls.__postroad_event__ = EventType(keyed, codec, key, cls, tid)  # type: ignore[attr-defined]
+        cls.__postroad_event__ = EventType(keyed, codec, fields, cls, tid)  # type: ignore[attr-defined]
         return cls
 
     return declare
@@ -123,6 +125,10 @@ def event_type_of(cls: object) -> EventType:
             ' Decorate a dataclass with @event("model.verbed") and use that.'
         )
     return event_type
+
+
+def names_in_json(cls: type[Any], option: str, fields: str) -> str:
+    return join_fields(option, [name_in_json(cls, option, name) for name in split_fields(fields)])
 
 
 def name_in_json(cls: type[Any], option: str, field: str) -> str:

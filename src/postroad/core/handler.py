@@ -7,16 +7,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from postroad.core.blob_refs import digest_of
-from postroad.core.codec import ArgumentsCodec, ReturnCodec, signatures, to_json_value
-from postroad.core.envelope import NOT_BEFORE, Envelope, ready_at, to_key
+from postroad.core.blob_refs import digest_of_fields
+from postroad.core.codec import ArgumentsCodec, ReturnCodec, signatures
+from postroad.core.envelope import NOT_BEFORE, SCHEDULE, Envelope, ready_at
 from postroad.core.errors import ConfigError, InvalidMessage, did_you_mean
-from postroad.core.events import EventType, name_in_json
+from postroad.core.events import EventType, names_in_json
+from postroad.core.fields import key_of, split_fields, to_key_value
 from postroad.core.message import Once
 from postroad.core.names import check_name
 from postroad.core.options import DEFAULT_KEEP_RESULT, Options
 from postroad.core.results.record import RUN_HEADER, SEND_HEADER, Send, record_name
-from postroad.core.schedule import TICK_ID_PREFIX
+from postroad.core.schedule import TICK_ID_PREFIX, IntervalSchedule
 from postroad.core.specs import QueueSpec
 
 _TICK_RETENTION = 86_400
@@ -65,7 +66,6 @@ class Handler(ABC):
         self.spec = spec
         self.options = options
         self.is_async = signatures.is_async(function)
-        self.may_deduplicate = bool(options.once or (options.schedule and options.ack == "after"))
         self._once_fields: dict[str, str] = {}
         """For each name of task or event, the JSON field that identifies duplicates."""
 
@@ -77,11 +77,12 @@ class Handler(ABC):
         """
         queue, options = self.spec.name, self.options
         if not options.once:
-            is_tick = envelope.id.startswith(TICK_ID_PREFIX)
+            is_scheduled = options.schedule or SCHEDULE in (envelope.headers or ())
+            is_tick = is_scheduled and envelope.id.startswith(TICK_ID_PREFIX)
             return Once(f"{queue} id {envelope.id}", _TICK_RETENTION) if is_tick else None
         name = self.name_of(envelope)
         field = self._once_fields.get(name)
-        value = field and digest_of(envelope.body, field)
+        value = field and digest_of_fields(envelope.body, split_fields(field))
         # The event's name is included. Otherwise order.cancelled would count as a duplicate of
         # order.created for the same order.
         identity = f"id {envelope.id}" if not value else f"{name}.{field} {value}"
@@ -93,8 +94,9 @@ class Handler(ABC):
         uses = {
             "once": options.once,
             "rate": options.rate,
-            "cron": options.schedule,
+            "every" if isinstance(options.schedule, IntervalSchedule) else "cron": options.schedule,
             "keep_result": options.keep_result,
+            "debounce": options.debounce is not None,
         }
         return next((option for option, value in uses.items() if value), None)
 
@@ -121,7 +123,9 @@ class TaskHandler(Handler):
     def __init__(self, app: str, name: str, function: Callable[..., Any], options: Options) -> None:
         queue = f"{app}.{check_name('a task', name)}"
         key = options.key
-        spec = QueueSpec(queue, key=key, ordered=key is not None, partitions=options.partitions)
+        # A worker must see past a key's first message to debounce it, and keeps the order itself.
+        is_ordered = key is not None and options.debounce is None
+        spec = QueueSpec(queue, key=key, ordered=is_ordered, partitions=options.partitions)
         super().__init__(function, spec, options)
         if signatures.is_unbound_method(function):
             raise ConfigError(
@@ -133,15 +137,16 @@ class TaskHandler(Handler):
         self.codec = ArgumentsCodec(queue, function)
         self.codec.check_declaration()
         names = sorted(self.codec.names)
-        for option, field in (("key", key), ("once", options.once)):
-            if isinstance(field, str) and field not in names:
-                raise ConfigError(
-                    f"{option}={field!r} is not a parameter of {queue}, which takes"
-                    f" {', '.join(names) or 'none'}.{did_you_mean(field, names)}"
-                )
+        for option, fields in (("key", key), ("once", options.once)):
+            for field in split_fields(fields) if isinstance(fields, str) else ():
+                if field not in names:
+                    raise ConfigError(
+                        f"{option}={field!r} is not a parameter of {queue}, which takes"
+                        f" {', '.join(names) or 'none'}.{did_you_mean(field, names)}"
+                    )
         if options.schedule and self.codec.required:
             raise ConfigError(
-                f"{queue} has a cron schedule, but a tick has no value for"
+                f"{queue} has a schedule, but a tick has no value for"
                 f" {min(self.codec.required)}. Give every parameter a default."
             )
         self._once_fields = {name: options.once} if isinstance(options.once, str) else {}
@@ -149,11 +154,12 @@ class TaskHandler(Handler):
         if options.keep_result:
             self.result_codec.check_declaration()
 
-    @property
-    def default_key(self) -> str | None:
-        """The key of a call without arguments, which is what a cron tick makes."""
-        key = self.spec.key
-        return key and to_key(key, to_json_value(self.codec.defaults.get(key)))
+    def key_of(self, arguments: dict[str, Any]) -> str | None:
+        """The key of a call with these arguments."""
+        fields, defaults = self.spec.key, self.codec.defaults
+        return fields and key_of(
+            fields, lambda name: to_key_value(arguments.get(name, defaults.get(name)))
+        )
 
     def send_of(
         self, envelope: Envelope, expiry: float | None, default_keep: float = DEFAULT_KEEP_RESULT
@@ -211,7 +217,6 @@ class WorkflowHandler(TaskHandler):
                 f"The workflow {self.spec.name} needs its record, so keep_result cannot be turned"
                 ' off. Give a short time, such as keep_result="1m".'
             )
-        self.may_deduplicate = False  # Its record does that, for as long as the workflow is open.
 
 
 class EventHandler(Handler):
@@ -255,7 +260,7 @@ class EventHandler(Handler):
         self._codecs = {each.spec.name: each.codec for each in event_types}
         if isinstance(once := options.once, str):
             self._once_fields = {
-                each.spec.name: name_in_json(each.cls, "once", once) for each in event_types
+                each.spec.name: names_in_json(each.cls, "once", once) for each in event_types
             }
 
     def name_of(self, envelope: Envelope) -> str:

@@ -3,14 +3,15 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from datetime import UTC, datetime, tzinfo
+from datetime import datetime, tzinfo
 from typing import Any, Literal, TypedDict
 
 from postroad.core.breaker import Breaker
 from postroad.core.codec.signatures import signature_of
 from postroad.core.durations import Duration, to_seconds, to_timestamp
 from postroad.core.errors import ConfigError, did_you_mean
-from postroad.core.schedule import Schedule
+from postroad.core.fields import Fields, join_fields
+from postroad.core.schedule import Schedule, to_schedule
 from postroad.core.specs import DEFAULT_PARTITIONS
 
 Recover = Callable[[Any, Any], object]
@@ -28,6 +29,11 @@ class _CommonOptions(TypedDict, total=False):
     """The wait before the first retry, 1 s by default. It doubles with each further one."""
     max_backoff: Duration
     """The wait at which the doubling stops, 1 h by default."""
+    retry_on: type[BaseException] | tuple[type[BaseException], ...] | None
+    """Only these exceptions are tried again, besides `Retry` and timeouts. Any other dead-letters
+    the message at once. By default every exception is tried again."""
+    expires: Duration | None
+    """No attempt starts later than this after the message was first due. It is then dropped."""
     recover: Recover | None
     """Called as `recover(message, error)` when a message is about to be dead-lettered."""
     timeout: Duration | None
@@ -36,8 +42,9 @@ class _CommonOptions(TypedDict, total=False):
     """How long a dead worker's messages stay hidden from other workers, 30 s by default."""
     concurrency: int
     """How many calls run at once in each process, 10 by default."""
-    once: bool | str
-    """Skip duplicates. True compares message ids, and the name of a field compares its values."""
+    once: bool | Fields
+    """Skip duplicates. True compares message ids. The name of a field, or a tuple of names,
+    compares those values."""
     once_for: Duration
     """How long `once` remembers a handled message, 7 days by default."""
 
@@ -70,6 +77,8 @@ class WorkflowOptions(_CommonOptions, total=False):
     workflow's are kept for 7 days, and a task's not at all."""
     cron: str | None
     """A schedule on which to run it, such as "30 9 * * MON-FRI"."""
+    every: Duration | None
+    """An interval at which to run it, such as "90m". Give this or `cron`."""
     timezone: str | tzinfo
     """The time zone of `cron`, such as "Europe/Paris". The default is UTC."""
 
@@ -77,8 +86,12 @@ class WorkflowOptions(_CommonOptions, total=False):
 class TaskOptions(_HandlerOptions, WorkflowOptions, total=False):
     """The keyword arguments of `@app.task`. Their defaults are in `Options`."""
 
-    key: str | None
-    """The parameter to order by. Calls with the same value in it run one at a time, in order."""
+    key: Fields | None
+    """The parameter to order by, or a tuple of them. Calls with the same values there run one at a
+    time, in order."""
+    debounce: Duration | None
+    """Of the messages with one key that wait, only the latest runs, once the key has been quiet for
+    this long. Without a `key`, the whole task is one key."""
     max_depth: int | None
     """How many messages may wait in the queue before `when_full` applies to a send."""
     when_full: Literal["reject", "block"]
@@ -101,6 +114,8 @@ class Options:
     attempts: int | None = 15
     min_backoff: float = 1
     max_backoff: float = 3_600
+    retry_on: tuple[type[BaseException], ...] | None = None
+    expires: float | None = None
     recover: Recover | None = None
     timeout: float | None = 1_800
     ack: Literal["after", "before"] = "after"
@@ -122,10 +137,31 @@ class Options:
     when_full: Literal["reject", "block"] = "reject"
     schedule: Schedule | None = None
     keep_result: float | None = None
+    debounce: float | None = None
+    is_workflow: bool = False
 
 
 _REQUIRES = {"once_for": "once", "when_full": "max_depth", "timezone": "cron"}
 """Each of these options is allowed only together with the option that it maps to."""
+
+
+_AT_MOST_ONCE = "which runs a message at most once"
+CONFLICTS = {
+    ("attempts", "ack"): _AT_MOST_ONCE,
+    ("retry_on", "ack"): _AT_MOST_ONCE,
+    ("once", "ack"): _AT_MOST_ONCE,
+    ("keep_result", "ack"): "with which a crash would leave a result waiting for ever",
+    ("debounce", "ack"): "with which a message cannot go back to wait for its turn",
+    ("once", "debounce"): "whose last send would be lost if it were skipped as a duplicate",
+}
+"""The pairs of options that are refused together, with the reason. All other pairs combine, except
+that `Handler` refuses ack="before" on an ordered queue. "ack" here means ack="before"."""
+
+
+def _is_in_use(name: str, value: object) -> bool:
+    if name == "ack":
+        return value == "before"
+    return name == "attempts" or (value is not None and value is not False)
 
 
 def read_options(
@@ -138,17 +174,17 @@ def read_options(
     for name, main in _REQUIRES.items():
         if name in values and not values.get(main):
             raise ConfigError(f"{name}={given[name]!r} means nothing without {main}=. Add that.")
-    if values.get("ack") == "before":
-        clashes = (name for name in ("once", "keep_result") if values.get(name))
-        if clash := "attempts" if "attempts" in values else next(clashes, None):
+    in_use = {name for name, value in values.items() if _is_in_use(name, value)}
+    for (first, second), reason in CONFLICTS.items():
+        if first in in_use and second in in_use:
             raise ConfigError(
-                f'{clash}={given[clash]!r} cannot go with ack="before", which runs a message'
-                " at most once. Remove one of them."
+                f"{first}={given[first]!r} cannot go with {second}={given[second]!r}, {reason}."
+                " Remove one of them."
             )
+    if "ack" in in_use:
         values["attempts"] = 1
-    timezone = values.pop("timezone", UTC)
-    if (cron := values.pop("cron", None)) is not None:
-        values["schedule"] = Schedule(cron, timezone)
+    timing = values.pop("cron", None), values.pop("every", None), values.pop("timezone", None)
+    values["schedule"] = to_schedule(*timing)
     defaults = Options()
     shortest = values.setdefault(
         "min_backoff", min(defaults.min_backoff, values.get("max_backoff", defaults.max_backoff))
@@ -158,7 +194,7 @@ def read_options(
             f"min_backoff={given['min_backoff']!r} is longer than"
             f" max_backoff={given['max_backoff']!r}. Swap them, or raise the maximum."
         )
-    return Options(**values)
+    return Options(**values, is_workflow=kind is WorkflowOptions)
 
 
 def to_count(name: str, value: object, maximum: int | None = None) -> int:
@@ -179,7 +215,9 @@ def _unknown(name: str, kind: type) -> ConfigError:
     elif name == "key":
         remedy = " A subscription takes its key from @event(..., key=...)."
     elif "retr" in name:
-        remedy = " Every exception is retried. Give attempts=, which counts the first one too."
+        remedy = (
+            " Give attempts=, which counts the first one too, and retry_on= to choose exceptions."
+        )
     else:
         remedy = did_you_mean(name, known) or f" The options are {', '.join(known)}."
     subject = kind.__name__.removesuffix("Options").lower()
@@ -202,6 +240,22 @@ def _to_start(name: str, value: object) -> float | None:
     if value not in ("now", "earliest"):
         raise ConfigError(f'{name}={value!r} is not allowed. Give "now", "earliest" or a datetime.')
     return 0.0 if value == "earliest" else None
+
+
+def _to_once(name: str, value: object) -> bool | str:
+    if not isinstance(value, bool | str | tuple | list):
+        raise ConfigError(f"{name}={value!r} is not allowed. Give True, or the name of a field.")
+    return value if isinstance(value, bool) else join_fields(name, value)
+
+
+def _to_exceptions(name: str, value: object) -> tuple[type[BaseException], ...]:
+    kinds = tuple(value) if isinstance(value, tuple | list) else (value,)
+    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+        raise ConfigError(
+            f"{name}={value!r} is not allowed. Give a tuple of exception classes, such as"
+            " (OSError,)."
+        )
+    return kinds
 
 
 def _to_keep(name: str, value: object) -> float | None:
@@ -252,6 +306,10 @@ _READERS: dict[str, _Reader] = {
     "attempts": _optional(to_count),
     "min_backoff": to_seconds,
     "max_backoff": to_seconds,
+    "retry_on": _optional(_to_exceptions),
+    "expires": _optional(lambda name, value: to_seconds(name, value, least=0.001)),
+    "debounce": _optional(to_seconds),
+    "every": lambda _, value: value,  # `to_schedule` checks it.
     "recover": _optional(_to_recover),
     "timeout": _optional(lambda name, value: to_seconds(name, value, least=0.001)),
     "ack": _one_of("after", "before"),
@@ -260,10 +318,10 @@ _READERS: dict[str, _Reader] = {
     "prefetch": _optional(lambda name, value: to_count(name, value, maximum=65_535)),
     "prefetch_bytes": to_count,
     "partitions": to_partitions,
-    "key": _optional(_instance_of(str, "the name of a parameter")),
+    "key": _optional(join_fields),
     "ordered": _one_of(True, False),
     "start": _to_start,
-    "once": _instance_of(bool | str, "True, or the name of a field"),
+    "once": _to_once,
     "once_for": lambda name, value: to_seconds(name, value, least=0.001),
     "rate": _optional(_to_rate),
     "breaker": _optional(_instance_of(Breaker, "a Breaker(failures=..., cooldown=...)")),

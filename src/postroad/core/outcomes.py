@@ -12,13 +12,19 @@ class Ack(Struct, tag=True, gc=False):
 
 
 class RetryLater(Struct, tag=True, gc=False):
-    """The attempt failed, and the next one is due after `delay`.
+    """The attempt failed or was put off, and the next one is due after `delay`.
 
     The crash count returns to 0. Later messages with the same key go on waiting.
     """
 
     delivery: Delivery
     delay: float
+    is_snooze: bool = False
+    """Whether the message is only waiting for its turn, which costs no attempt."""
+
+    @property
+    def next_attempt(self) -> int:
+        return self.delivery.attempt + (not self.is_snooze)
 
 
 class Release(Struct, tag=True, gc=False):

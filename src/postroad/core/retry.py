@@ -1,12 +1,22 @@
 """Deciding what follows a failed attempt: a retry after a backoff, or a dead letter."""
 
 import time
+from datetime import datetime
 
-from postroad.core.durations import Duration, to_seconds
-from postroad.core.envelope import Delivery, ready_at
-from postroad.core.errors import InvalidMessage, InvalidResult, QueueFull, Reject, WorkerKilled
+from postroad.core.durations import Duration, to_delay
+from postroad.core.envelope import Delivery, expires_at, ready_at
+from postroad.core.errors import (
+    ChildDied,
+    InvalidMessage,
+    InvalidResult,
+    QueueFull,
+    Reject,
+    Unavailable,
+    WorkerKilled,
+)
 from postroad.core.options import Options
 from postroad.core.outcomes import Dead, Release, RetryLater
+from postroad.core.results.replay import NotDeterministic
 from postroad.core.results.status import TaskFailed
 from postroad.core.rng import rng
 from postroad.core.text import format_traceback, leaves_of, summarise
@@ -20,15 +30,16 @@ class Retry(Exception):
     """Raise in a handler to try the message again later. It counts as a failed attempt.
 
     Args:
-        delay: How long to wait instead of the usual backoff: seconds, a timedelta, or text.
+        delay: How long to wait instead of the usual backoff: seconds, a timedelta, or text. It may
+            also be a datetime with a time zone.
     """
 
     # A subclass that does not call this __init__ gets the usual backoff.
     _retry_after: float | None = None
 
-    def __init__(self, delay: Duration) -> None:
+    def __init__(self, delay: Duration | datetime) -> None:
         # A subclass may be a frozen dataclass, which refuses plain assignment.
-        object.__setattr__(self, "_retry_after", to_seconds("delay", delay))
+        object.__setattr__(self, "_retry_after", to_delay("delay", delay))
         super().__init__(delay)
 
     def __str__(self) -> str:
@@ -36,28 +47,75 @@ class Retry(Exception):
         return f"the handler asked to try again {when}"
 
 
-def unwrap_group(error: BaseException) -> BaseException:
-    """The `Retry` or `Reject` that an exception group stands for, as from a `TaskGroup`.
+class Snooze(Exception):
+    """Raise in a handler to run the message later. It is no failure, and costs no attempt.
 
-    A group that holds any other exception is an ordinary failure, and is returned as it is. If it
-    holds both kinds, the longest `Retry` wins, because part of the work can still succeed.
+    Args:
+        delay: How long to wait: seconds, a timedelta, text, or a datetime with a time zone.
+    """
+
+    _retry_after: float = 1  # For a subclass that does not call this __init__.
+
+    def __init__(self, delay: Duration | datetime) -> None:
+        object.__setattr__(self, "_retry_after", to_delay("delay", delay))
+        super().__init__(delay)
+
+    def __str__(self) -> str:
+        return f"the handler asked to run in {self._retry_after:g} s instead"
+
+
+_ALWAYS_RETRIED = Retry, TimeoutError, ChildDied, NotDeterministic, Unavailable
+"""`retry_on` is about the handler's own errors. These come from time limits or from the worker."""
+
+
+def unwrap_group(error: BaseException) -> BaseException:
+    """The `Retry`, `Snooze` or `Reject` that an exception group stands for, as from a `TaskGroup`.
+
+    A group that holds any other exception is an ordinary failure, and is returned as it is. Of
+    several, the longest `Retry` wins, or else the longest `Snooze`, because part of the work can
+    still succeed.
     """
     leaves = leaves_of(error)
-    if not all(isinstance(leaf, Retry | Reject) for leaf in leaves):
+    if not all(isinstance(leaf, Retry | Snooze | Reject) for leaf in leaves):
         return error
-    retries = [leaf for leaf in leaves if isinstance(leaf, Retry)]
-    return max(retries, key=lambda retry: retry._retry_after or 0, default=leaves[0])
+    later = [leaf for leaf in leaves if isinstance(leaf, Retry | Snooze)]
+    return max(
+        later, key=lambda each: (isinstance(each, Retry), each._retry_after or 0), default=leaves[0]
+    )
+
+
+def snooze(delivery: Delivery, options: Options, delay: float) -> RetryLater:
+    return RetryLater(delivery, _until_expiry(delay, delivery, options), is_snooze=True)
 
 
 def after_failure(delivery: Delivery, options: Options, error: BaseException) -> RetryLater | Dead:
     """The outcome of a failed attempt: a retry and its delay, or a dead letter."""
     attempt, allowed = delivery.attempt, options.attempts
-    if isinstance(error, _PERMANENT) or (allowed is not None and attempt >= allowed):
+    if not _is_worth_retrying(error, options) or (allowed is not None and attempt >= allowed):
         made = attempt - 1 if is_exhausted(delivery, options) else attempt
         return Dead(delivery, summarise(error), format_traceback(error), made)
     if isinstance(error, Retry) and error._retry_after is not None:
-        return RetryLater(delivery, error._retry_after)
-    return RetryLater(delivery, backoff(attempt, options, rng.random()))
+        delay = error._retry_after
+    else:
+        delay = backoff(attempt, options, rng.random())
+    return RetryLater(delivery, _until_expiry(delay, delivery, options))
+
+
+def _is_worth_retrying(error: BaseException, options: Options) -> bool:
+    if isinstance(error, _PERMANENT):
+        return False
+    if options.retry_on is None:
+        return True
+    kinds = options.retry_on + _ALWAYS_RETRIED
+    return isinstance(error, kinds) or all(isinstance(leaf, kinds) for leaf in leaves_of(error))
+
+
+def _until_expiry(delay: float, delivery: Delivery, options: Options) -> float:
+    """A message that will have expired comes back at that moment, so as not to block its key."""
+    if options.is_workflow:  # Only its start can expire.
+        return delay
+    left = expires_at(delivery.envelope, options.expires) - time.time()
+    return min(delay, max(left, 0) + 0.01)
 
 
 def is_broker_full(error: BaseException) -> bool:

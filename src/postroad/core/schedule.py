@@ -1,12 +1,14 @@
-"""Cron schedules. Each moment that a schedule matches is a tick."""
+"""Schedules, by cron expression or by interval. Each moment that a schedule matches is a tick."""
 
 import hashlib
 import re
 from datetime import UTC, datetime, tzinfo
+from typing import Protocol
 from zoneinfo import ZoneInfo
 
 from cronsim import CronSim, CronSimError
 
+from postroad.core.durations import to_seconds
 from postroad.core.errors import ConfigError
 
 TICK_ID_PREFIX = "cron:"
@@ -27,7 +29,41 @@ _CYCLES = {-1: (range(7), _WEEKDAYS), -2: (range(1, 13), _MONTHS), -4: (range(24
 around. They are indexed from the end, because an expression may start with a field for seconds."""
 
 
-class Schedule:
+class Schedule(Protocol):
+    def next_after(self, moment: float) -> float:
+        """The first tick that is later than this moment."""
+
+    def fingerprint(self) -> str:
+        """A text that is the same for two ways of writing one schedule. It is stored."""
+
+
+def to_schedule(cron: object, every: object, timezone: object) -> Schedule | None:
+    """The schedule that these options describe. None stands for an option that is not given."""
+    if cron is not None and every is not None:
+        raise ConfigError(f"cron={cron!r} and every={every!r} both say when to run. Give one.")
+    if cron is None and timezone is not None:
+        raise ConfigError(f"timezone={timezone!r} means nothing without cron=. Add that.")
+    if cron is not None:
+        return CronSchedule(cron, UTC if timezone is None else timezone)
+    return None if every is None else IntervalSchedule(to_seconds("every", every, least=1))
+
+
+class IntervalSchedule:
+    """Ticks at each multiple of an interval since 1970, so that restarts do not shift them."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+
+    def next_after(self, moment: float) -> float:
+        count = moment // self._seconds
+        ticks = ((count + more) * self._seconds for more in (1, 2))
+        return next(tick for tick in ticks if tick > moment)  # Rounding can make the first equal.
+
+    def fingerprint(self) -> str:
+        return f"every {self._seconds!r}"
+
+
+class CronSchedule:
     """A cron expression in a time zone."""
 
     def __init__(self, expression: object, timezone: object = UTC) -> None:
@@ -49,7 +85,6 @@ class Schedule:
         return next(at for tick in ticks if (at := tick.timestamp()) > moment)
 
     def fingerprint(self) -> str:
-        """A text that is the same for two ways of writing one schedule. It is stored."""
         cron = CronSim(self._expression, datetime.now(UTC))
         weekdays = {0 if day == 7 else day for day in cron.weekdays}
         fields = cron.seconds, cron.minutes, cron.hours, cron.days, cron.months, weekdays

@@ -21,7 +21,7 @@ class BlobFinalizer:
         self._blobs = blobs
         self._threads = ThreadPool("postroad-blobs", _MAX_THREADS)
 
-    def applies_to(self, queue: LocalQueue) -> bool:
+    def applies_to(self, queue: LocalQueue, has_headers: bool) -> bool:
         return True
 
     def finalize(self, job: Job, proceed: Callable[[Job], None]) -> None:

@@ -20,9 +20,11 @@ from postroad.core.outcomes import Ack, Dead, Outcome, Release
 from postroad.core.results.status import TaskFailed
 from postroad.core.retry import (
     Retry,
+    Snooze,
     after_failure,
     is_broker_full,
     is_healthy,
+    snooze,
     unwrap_group,
     wait_for_room,
 )
@@ -235,6 +237,9 @@ def decide_outcome(job: Job, options: Options, now: float) -> Outcome:
         if log.isEnabledFor(logging.DEBUG):
             log_message(logging.DEBUG, delivery, f"Handled in {job.duration:.3f} s")
         return Ack(delivery)
+    if isinstance(job.error, Snooze) and job.can_be_released:
+        log_message(logging.DEBUG, delivery, f"Snoozed: {job.error}")
+        return snooze(delivery, options, job.error._retry_after)
     if _may_be_due_to_a_stop_signal(job):
         return Release(delivery)
     job.is_healthy, job.error_summary = is_healthy(job.error), summarise(job.error)

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from operator import attrgetter
 from time import monotonic
 from typing import Protocol
 
@@ -25,11 +26,14 @@ from postroad.worker.process.child_call import ChildCall
 from postroad.worker.process.child_pool import ChildPool
 from postroad.worker.slots import Slots, TaskSlots, ThreadSlots
 
+_headers_of = attrgetter("envelope.headers")
+
 
 class Gate(Protocol):
     """A check that jobs must pass before they start. It runs on the I/O thread."""
 
-    def applies_to(self, queue: LocalQueue) -> bool: ...
+    def applies_to(self, queue: LocalQueue, has_headers: bool) -> bool:
+        """Headers can ask for more than a queue's options do, as with `using(expires=)`."""
 
     def admit(
         self, queue: LocalQueue, jobs: list[Job], proceed: Callable[[list[Job]], None]
@@ -43,7 +47,7 @@ class Gate(Protocol):
 class Finalizer(Protocol):
     """A step that runs after a job has its outcome, and before the broker is told."""
 
-    def applies_to(self, queue: LocalQueue) -> bool: ...
+    def applies_to(self, queue: LocalQueue, has_headers: bool) -> bool: ...
 
     def finalize(self, job: Job, proceed: Callable[[Job], None]) -> None:
         """Pass the job to `proceed`, now or later. This may be called on any thread."""
@@ -63,8 +67,11 @@ class Executor:
     ) -> None:
         self._queue = queue
         self._children = children
-        self._gates = [gate for gate in gates if gate.applies_to(queue)]
-        self._finalizers = [each for each in finalizers if each.applies_to(queue)]
+        # These are by whether messages have headers, so that plain ones skip what they cannot need.
+        self._gates = {h: [g for g in gates if g.applies_to(queue, h)] for h in (False, True)}
+        self._finalizers = {
+            h: [f for f in finalizers if f.applies_to(queue, h)] for h in (False, True)
+        }
         self._settle = settle
         self._process = process = context.process
         self._local_call = LocalCall(queue.handler, context)
@@ -81,23 +88,26 @@ class Executor:
     # 1. The fetcher hands over new deliveries, on the I/O thread.
 
     def accept(self, deliveries: list[Delivery], leased_at: float) -> None:
-        queue, now, finalize = self._queue, monotonic(), self._finalize
+        queue, now = self._queue, monotonic()
+        has_headers = any(map(_headers_of, deliveries))
+        finalizers = self._finalizers[has_headers]
+        finalize = partial(self._finalize, finalizers)
         lease_ends = math.inf if queue.spec.ack_first else leased_at + queue.options.lease
         jobs = [Job(delivery, now, lease_ends, finalize) for delivery in deliveries]
         queue.hold(jobs)
         if queue.is_starting:
             queue.gated.update(jobs)
-            self._pass_gates(0, jobs)
+            self._pass_gates(self._gates[has_headers], jobs)
         else:
             for job in jobs:
                 job.release()
 
     # 2. The jobs pass each gate in turn, and then wait for a free slot.
 
-    def _pass_gates(self, index: int, jobs: list[Job]) -> None:
+    def _pass_gates(self, gates: list[Gate], jobs: list[Job]) -> None:
         try:
-            if index < len(self._gates):
-                self._gates[index].admit(self._queue, jobs, partial(self._pass_gates, index + 1))
+            if gates:
+                gates[0].admit(self._queue, jobs, partial(self._pass_gates, gates[1:]))
             else:
                 self.make_ready(jobs)
         except BaseException as error:
@@ -142,6 +152,8 @@ class Executor:
     def _may_start(self, job: Job) -> bool:
         """Check the job one last time. If it may not start, it goes back to the broker."""
         queue, now = self._queue, monotonic()
+        if now > job.expires_at:
+            job.drop("expired")
         if job.outcome is not None:
             return False
         if (children := self._children) and (queue.options.isolate or children.takes_every_call):
@@ -203,13 +215,13 @@ class Executor:
 
     # 5. Every job that has an outcome passes each finalizer, and then the fetcher settles it.
 
-    def _finalize(self, job: Job, index: int = 0) -> None:
-        is_last = index == len(self._finalizers)
+    def _finalize(self, finalizers: list[Finalizer], job: Job) -> None:
+        is_last = not finalizers
         try:
             if is_last:
                 self._settle(job)
             else:
-                self._finalizers[index].finalize(job, partial(self._finalize, index=index + 1))
+                finalizers[0].finalize(job, partial(self._finalize, finalizers[1:]))
         except BaseException as error:
             self._report_failure(job, error)
             if job.tracking and not job.tracking.is_settled:  # Its end must be stored first.

@@ -25,6 +25,7 @@ from postroad.worker.maintenance.cron import CronScheduler
 from postroad.worker.maintenance.due_results import DueResults
 from postroad.worker.maintenance.heartbeat import HeartbeatWriter
 from postroad.worker.maintenance.outbox_relay import OutboxRelay
+from postroad.worker.maintenance.stored_schedules import StoredSchedules
 from postroad.worker.maintenance.task import MaintenanceTask
 from postroad.worker.process.child_pool import ChildPool
 from postroad.worker.process.limits import ProcessLimits
@@ -200,6 +201,7 @@ class WorkerGroup:
             connections.store_connection.start_pruning()
             if tasks := [handler for handler in handlers if isinstance(handler, TaskHandler)]:
                 self._run(CronScheduler(registry.producer(), store, tasks))
+                self._run(StoredSchedules(registry.name, registry.producer()))
             if any(handler.options.keep_result for handler in registry.handlers.values()):
                 self._run(DueResults(registry.name, registry.producer().results, BURST_HORIZON))
         if connections.urls not in self._maintained:  # Apps with the same URLs share these.

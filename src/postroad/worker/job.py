@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from enum import Enum
+from typing import Literal
 
 from msgspec import Struct
 
@@ -58,10 +59,12 @@ class Job:
         "cancel",
         "dead_letter",
         "delivery",
+        "dropped_as",
         "duration",
         "ended_at",
         "error",
         "error_summary",
+        "expires_at",
         "in_child",
         "interrupted_at",
         "interruption",
@@ -93,6 +96,7 @@ class Job:
         self.lease_ends = lease_ends
         # When the lock that `once` took in the store runs out.
         self.lock_ends = math.inf
+        self.expires_at = math.inf
 
         self.tracking: Tracking | None = None
         self.in_child = False
@@ -117,6 +121,7 @@ class Job:
         # The outcome that is already decided while `recover` runs.
         self.dead_letter: Dead | None = None
         self.outcome: Outcome | None = None
+        self.dropped_as: Literal["expired", "replaced"] | None = None
         self.is_finalized = False
 
     @property
@@ -129,8 +134,10 @@ class Job:
     @property
     def is_work_done(self) -> bool:
         """Whether it is acked for having been handled, and not merely cancelled or skipped."""
-        return isinstance(self.outcome, Ack) and (
-            not self.tracking or self.tracking.state == "done"
+        return (
+            isinstance(self.outcome, Ack)
+            and not self.dropped_as
+            and (not self.tracking or self.tracking.state == "done")
         )
 
     @property
@@ -146,6 +153,12 @@ class Job:
         if self.outcome is None:
             self.outcome = outcome
             self._on_finish(self)
+
+    def drop(self, why: Literal["expired", "replaced"]) -> None:
+        """Ack the message without running it."""
+        if self.outcome is None:
+            self.dropped_as = why
+            self.finish(Ack(self.delivery))
 
     def release(self) -> None:
         """Give the message back to the broker, without using up an attempt."""

@@ -85,7 +85,7 @@ class Watchdog:
             return
         if left < 0 and watched.has_remote_broker:
             watched.fetcher.lost([job.delivery for job in jobs if job.lease_ends < now])
-        if watched.has_remote_store and queue.handler.may_deduplicate:
+        if watched.has_remote_store:
             watched.fetcher.lost([job.delivery for job in jobs if job.lock_ends < now])
 
     def _release_unwanted(self, queue: LocalQueue) -> None:

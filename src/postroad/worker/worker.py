@@ -26,6 +26,8 @@ from postroad.worker.call import interruption_error
 from postroad.worker.context import ExecutionContext, ProcessContext
 from postroad.worker.executor import Executor, Finalizer, Gate
 from postroad.worker.fetcher import Fetcher
+from postroad.worker.gates.debounce import DebounceGate
+from postroad.worker.gates.expiry import ExpiryGate
 from postroad.worker.gates.once import OnceGate
 from postroad.worker.gates.pause import PausePoller
 from postroad.worker.gates.rate_limit import RateLimitGate
@@ -82,15 +84,17 @@ class Worker:
             gates.append(TrackingGate(broker.features.expiry))
             finalizers.append(self._results.finalizer)
             self._loops += self._results.loops
+        gates.append(ExpiryGate())
         self._blob_finalizer = connections.blobs and BlobFinalizer(connections.blobs)
         if self._blob_finalizer:
             finalizers.append(self._blob_finalizer)
         if store:
             once = OnceGate(store, fetcher.lost)
             rate_limits = [RateLimitGate(store, queue) for queue in queues if queue.options.rate]
-            gates += [once, *rate_limits]
-            finalizers.append(once)
-            self._loops += [once.loop, *(gate.loop for gate in rate_limits)]
+            debounce = DebounceGate(store.records, fetcher.lost)
+            gates += [debounce, once, *rate_limits]
+            finalizers += [once, debounce]
+            self._loops += [*debounce.loops, once.loop, *(gate.loop for gate in rate_limits)]
         suspects = SuspectGate(children, fetcher.jobs)
         gates.append(suspects)
         self._loops.append(suspects.loop)

@@ -3,14 +3,14 @@ from itertools import pairwise
 
 import pytest
 
-from postroad.core.schedule import Schedule
+from postroad.core.schedule import CronSchedule
 
 SPRING, AUTUMN = "2026-03-28T12:00+01:00", "2026-10-24T12:00+02:00"
 
 
 def ticks(expression, start, days, step):
     """As a worker that looks every `step` seconds would send them."""
-    schedule = Schedule(expression, "Europe/Berlin")
+    schedule = CronSchedule(expression, "Europe/Berlin")
     sent_until = first = int(datetime.fromisoformat(start).timestamp())
     for now in range(first, first + days * 86_400, step):
         if (tick := schedule.next_after(sent_until)) <= now:
@@ -30,7 +30,7 @@ def test_clock_changes_leave_no_gap_and_no_double(start, step):
 def test_the_repeated_hour_does_not_bring_back_a_tick():
     second_pass = datetime.fromisoformat("2026-10-25T02:10+01:00").timestamp()
     tomorrow = datetime.fromisoformat("2026-10-26T02:30+01:00").timestamp()
-    assert Schedule("30 2 * * *", "Europe/Berlin").next_after(second_pass) == tomorrow
+    assert CronSchedule("30 2 * * *", "Europe/Berlin").next_after(second_pass) == tomorrow
 
 
 @pytest.mark.parametrize(
@@ -55,21 +55,24 @@ def test_the_repeated_hour_does_not_bring_back_a_tick():
 )
 def test_the_forms_of_other_crons(written, meant):
     assert list(ticks(written, AUTUMN, 400, 86_400)) == list(ticks(meant, AUTUMN, 400, 86_400))
-    assert Schedule(written).fingerprint() == Schedule(meant).fingerprint()
+    assert CronSchedule(written).fingerprint() == CronSchedule(meant).fingerprint()
 
 
 @pytest.mark.parametrize("expression", ["@reboot", "0 9 * * 9-1", "0 30-2 * * *", "", "0 9 * * X"])
 def test_what_is_no_schedule_is_refused(expression):
     with pytest.raises(ValueError, match=r"is not a schedule.*@daily"):
-        Schedule(expression)
+        CronSchedule(expression)
 
 
 def test_a_fingerprint_changes_with_any_field_or_the_zone_and_not_with_the_release():
     others = ["1 3 * * *", "0 9 * * *", "0 3 1 * *", "0 3 * 1 *", "0 3 * * 1", "1 0 3 * * *"]
-    schedules = [*map(Schedule, ["0 3 * * *", *others]), Schedule("0 3 * * *", "Europe/London")]
+    schedules = [
+        *map(CronSchedule, ["0 3 * * *", *others]),
+        CronSchedule("0 3 * * *", "Europe/London"),
+    ]
     assert len({schedule.fingerprint() for schedule in schedules}) == len(schedules)
     assert (
-        Schedule("0 3 * * *", "UTC").fingerprint()
+        CronSchedule("0 3 * * *", "UTC").fingerprint()
         == schedules[0].fingerprint()
         == "13e1e39d664ee723"
     )

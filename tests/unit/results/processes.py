@@ -85,7 +85,9 @@ class Worker(Process):
         )
         self.jobs.append(job)
         queue.gated.add(job)
-        self._pass_gates(queue, [gate for gate in self._gates if gate.applies_to(queue)], [job])
+        self._pass_gates(
+            queue, [gate for gate in self._gates if gate.applies_to(queue, True)], [job]
+        )
 
     def _pass_gates(self, queue, gates, jobs):
         if gates:

@@ -152,7 +152,7 @@ class InFlight:
         if isinstance(outcome, Dead):
             return RoutedEnvelope(self._spec, delivery.envelope, failure=outcome)
         due = time.time() + outcome.delay
-        return RoutedEnvelope(self._spec, delivery.envelope, due, delivery.attempt + 1)
+        return RoutedEnvelope(self._spec, delivery.envelope, due, outcome.next_attempt)
 
     def _end_claim(self, claim: RecordClaim, status: RecordStatus | None) -> None:
         claim.partition.end_claim(claim, status)
@@ -165,5 +165,5 @@ def _status_after(status: RecordStatus, outcome: Ack | RetryLater | Release) -> 
         return None
     due = outcome.delay and time.time() + outcome.delay
     if isinstance(outcome, RetryLater):
-        return RecordStatus(retries=status.retries + 1, due=due)
+        return RecordStatus(retries=status.retries + (not outcome.is_snooze), due=due)
     return status._replace(redelivered=True, due=due)

@@ -212,8 +212,9 @@ def _settlement(outcome: RetryLater | Release | Dead) -> _Settlement:
         }
         if delivery.receipt is None:
             return details | {"kind": "dead_after_ack", "messages": [pack(delivery.envelope)]}
+    elif isinstance(outcome, RetryLater):
+        details = {"kind": "again", "delay": outcome.delay, "next_attempt": outcome.next_attempt}
     else:
-        kind = "again" if isinstance(outcome, RetryLater) else "release"
-        details = {"kind": kind, "delay": outcome.delay}
+        details = {"kind": "release", "delay": outcome.delay}
     seq, lease = delivery.receipt
     return details | {"lease": lease, "seqs": [seq]}

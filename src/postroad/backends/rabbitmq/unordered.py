@@ -195,7 +195,7 @@ class UnorderedQueue(QueueReader):
             return route_dead(outcome, self._spec)
         delivery = outcome.delivery
         if isinstance(outcome, RetryLater):
-            headers = progress_headers(delivery.attempt + 1, 0, redelivered=False)
+            headers = progress_headers(outcome.next_attempt, 0, redelivered=False)
         else:
             headers = progress_headers(delivery.attempt, delivery.crashes, redelivered=True)
         return route(delivery.envelope, self._spec, time.time() + outcome.delay, headers)

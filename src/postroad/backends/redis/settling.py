@@ -44,7 +44,7 @@ def _move(outcome: RetryLater | Release) -> dict[str, object]:
     """A retry goes to the back of the queue, and a released message goes to the front."""
     delivery = outcome.delivery
     if isinstance(outcome, RetryLater):
-        stream, marks = "back", to_counters(delivery.attempt + 1, 0, redelivered=False)
+        stream, marks = "back", to_counters(outcome.next_attempt, 0, redelivered=False)
     else:
         stream, marks = "front", to_counters(delivery.attempt, delivery.crashes, redelivered=True)
     delay = milliseconds(outcome.delay)

@@ -6,7 +6,7 @@ from contextlib import suppress
 import msgspec
 
 from postroad.core.blob_refs import decode_fields
-from postroad.core.envelope import to_key
+from postroad.core.fields import key_of
 from postroad.core.specs import QueueSpec
 
 _MAX_HEADER_BYTES = 32_000
@@ -22,7 +22,8 @@ def key_in(body: bytes, queue: QueueSpec, name: str) -> str | None:
     if len(fields) == 1 and (field := fields.pop()):
         # A malformed body gets no key here. The worker rejects it when it decodes the payload.
         with suppress(KeyError, ValueError, RecursionError):
-            return to_key(field, msgspec.json.decode(decode_fields(body)[field]))
+            values = decode_fields(body)
+            return key_of(field, lambda name: msgspec.json.decode(values[name]))
     return None
 
 

@@ -105,7 +105,7 @@ class Lanes(Generic[P]):
             self.remove(entry)
             return None
         if isinstance(outcome, RetryLater):
-            attempt = delivery.attempt + 1
+            attempt = outcome.next_attempt
             entry.delivery = replace(delivery, attempt=attempt, crashes=0, redelivered=False)
         elif isinstance(outcome, Release):
             entry.delivery = replace(delivery, redelivered=True)

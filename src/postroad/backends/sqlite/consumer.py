@@ -189,7 +189,10 @@ def _settle(db: sqlite3.Connection, outcomes: Sequence[Outcome], now: float) -> 
         else:
             seq, lease = delivery.receipt
             row = {"seq": seq, "lease": lease, "now": now, "delay": outcome.delay}
-            db.execute(SQL["retry" if isinstance(outcome, RetryLater) else "release"], row)
+            if isinstance(outcome, RetryLater):
+                db.execute(SQL["retry"], row | {"attempt": outcome.next_attempt})
+            else:
+                db.execute(SQL["release"], row)
     for (_, lease), seqs in seqs_by_claim(acked).items():
         db.execute(SQL["ack"], _claimed_rows(lease, seqs))
 

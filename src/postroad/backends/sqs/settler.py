@@ -143,7 +143,7 @@ class SQSSettler:
             )
             return self._dead, codec.to_entry(delivery.envelope, DeliveryState(failure=reason))
         if isinstance(outcome, RetryLater):
-            counts = delivery.attempt + 1, 0, False
+            counts = outcome.next_attempt, 0, False
         else:
             counts = delivery.attempt, delivery.crashes, delivery.redelivered or outcome is not None
         delay = max(message.due_in if outcome is None else outcome.delay, 0)

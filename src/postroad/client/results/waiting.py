@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 
-from postroad.client.results.store import ResultStore, pages
+from postroad.client.records import pages
+from postroad.client.results.store import ResultStore
 from postroad.core.errors import Unavailable
 from postroad.core.results.record import Result
 from postroad.runtime.loops import SupervisedLoop

@@ -61,6 +61,11 @@ class WorkflowRun:
                 f'{message.destination.name} has ack="before", so a crash could lose it, and'
                 f" {self.queue} would wait for ever. Remove ack, or enqueue it from a task."
             )
+        if task and task.handler.options.debounce is not None:
+            raise ConfigError(
+                f"{message.destination.name} has debounce=, so another send could replace this step"
+                f" of {self.queue}. Enqueue it from a task."
+            )
         replay, envelope = self.replay, message.envelope
         envelope.id = replay.id_of(replay.position)
         self._steps.setdefault(envelope.id, (replay.position, task))

@@ -28,6 +28,7 @@ from postroad.core.results.record import (
     ProgressFields,
     Result,
     Send,
+    State,
     StoredValue,
     Workflow,
     once_record_name,
@@ -208,6 +209,18 @@ def fail(
     if delay is None:
         return end(record, now, "dead")
     return replace(record, state="waiting", claim=None, queued_at=now + delay)
+
+
+def drop(
+    claim: Transition, owner: str, state: State, record: Result | None, now: float
+) -> Result | None:
+    """The message has expired or been replaced, so it ends without another attempt."""
+    claimed = claim(record, now)
+    if claimed is None or not claimed.is_owned_by(owner):
+        return claimed
+    if record and record.send == claimed.send:
+        return end(claimed, now, state, attempt=record.attempt, started_at=record.started_at)
+    return end(claimed, now, state, attempt=0, started_at=None)
 
 
 def skip_if_cancelled(send: Send, record: Result | None, now: float) -> Result | None:

@@ -63,6 +63,12 @@ class TaskBackend(BaseTaskBackend):  # type: ignore[misc]
             recover = self.options.get("recover")
             return recover and recover(message, error)
 
+        for option in ("debounce", "every"):
+            if self.options.get(option) is not None:
+                raise ConfigError(
+                    f"TASKS[{self.alias!r}] has {option}= in its OPTIONS, but unrelated tasks share"
+                    " its queues. Remove it, or declare that task with @app.task."
+                )
         declare = project_app().task(f"tasks.{queue}", **{**self.options, "recover": give_up})
         return _queue_tasks.setdefault((self.alias, queue), declare(run))
 

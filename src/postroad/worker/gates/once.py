@@ -51,8 +51,10 @@ class OnceGate:
         self._locked: dict[str, _Entry] = {}
         self._finished: deque[tuple[_Entry, Callable[[Job], None]]] = deque()
 
-    def applies_to(self, queue: LocalQueue) -> bool:
-        return queue.handler.may_deduplicate
+    def applies_to(self, queue: LocalQueue, has_headers: bool) -> bool:
+        if queue.handler.is_workflow or queue.spec.ack_first:  # A workflow's record does this.
+            return False
+        return has_headers or bool(queue.options.once or queue.options.schedule)
 
     def admit(
         self, queue: LocalQueue, jobs: list[Job], proceed: Callable[[list[Job]], None]
@@ -62,8 +64,9 @@ class OnceGate:
         self._arrived += (
             _Entry(j, once, queue, proceed) for j in jobs if (once := j.message._once)
         )
-        self.loop.wake()
-        # On a cron task without `once`, only the ticks are deduplicated.
+        if self._arrived:
+            self.loop.wake()
+        # On a task without `once`, only the ticks of its schedules are deduplicated.
         if others := [job for job in jobs if job.message._once is None]:
             proceed(others)
 

@@ -27,7 +27,7 @@ class RateLimitGate:
         activity = f"Asking the store for the rate limit of {queue.name}"
         self.loop = SupervisedLoop(activity, self._step)
 
-    def applies_to(self, queue: LocalQueue) -> bool:
+    def applies_to(self, queue: LocalQueue, has_headers: bool) -> bool:
         return queue is self._queue
 
     def admit(

@@ -67,7 +67,7 @@ class SuspectGate:
         self._latest_at = 0.0
         self.loop = SupervisedLoop("Starting suspected messages", self._start_next)
 
-    def applies_to(self, queue: LocalQueue) -> bool:
+    def applies_to(self, queue: LocalQueue, has_headers: bool) -> bool:
         return True
 
     def admit(

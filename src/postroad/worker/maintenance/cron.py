@@ -124,7 +124,7 @@ class CronScheduler(MaintenanceTask):
     async def _send(self, task: _CronTask, tick: float) -> None:
         # After a crash right here the tick is sent again, and the worker skips it by its id.
         handler = task.handler
-        envelope = new_envelope(handler.name, b"{}", handler.default_key, tick_id(task.queue, tick))
+        envelope = new_envelope(handler.name, b"{}", handler.key_of({}), tick_id(task.queue, tick))
         message = Outgoing(handler.spec, envelope)
         if handler.options.keep_result:
             message.send = handler.send_of(envelope, self._producer.connections.features.expiry)

@@ -1,6 +1,6 @@
 """Acting on records that have fallen due: timers, lost messages, and unfinished follow-ups."""
 
-from postroad.client.results.store import PAGE
+from postroad.client.records import PAGE
 from postroad.client.results.tracker import ResultTracker
 from postroad.core.results import upkeep
 from postroad.worker.maintenance.task import MaintenanceTask

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from postroad.client.producer import Producer
 from postroad.client.results.store import Change, Updated
-from postroad.core.handler import TaskHandler
 from postroad.core.outcomes import Ack, Dead, Outcome, Release, RetryLater
 from postroad.core.results import duplicates, transitions, workflows
 from postroad.core.results.record import Result, once_record_name
@@ -17,7 +16,7 @@ from postroad.runtime.batcher import Batcher
 from postroad.telemetry.logs import log_message
 from postroad.worker.job import Job, Tracking
 from postroad.worker.local_queue import LocalQueue
-from postroad.worker.results.gate import outcome_of_ended
+from postroad.worker.results.gate import may_have_records, outcome_of_ended
 from postroad.worker.results.steps import send_steps
 
 _RETRY_DELAY = 5.0
@@ -45,8 +44,8 @@ class ResultFinalizer:
         self._on_call_ended = on_call_ended
         self.loop = Batcher("Storing results", self._store_endings, _retry_later)
 
-    def applies_to(self, queue: LocalQueue) -> bool:
-        return isinstance(queue.handler, TaskHandler)
+    def applies_to(self, queue: LocalQueue, has_headers: bool) -> bool:
+        return may_have_records(queue, has_headers)
 
     def finalize(self, job: Job, proceed: Callable[[Job], None]) -> None:
         tracking = job.tracking
@@ -54,8 +53,9 @@ class ResultFinalizer:
             proceed(job)
             return
         self._on_call_ended()
-        # A job can be given up before it has claimed its record, as after too many crashes.
-        if tracking.record or (isinstance(job.outcome, Dead) and not tracking.is_settled):
+        # A job can be dropped or given up before it has claimed its record.
+        is_last = job.dropped_as or isinstance(job.outcome, Dead)
+        if tracking.record or (is_last and not tracking.is_settled):
             self.loop.add(_Entry(job, tracking, proceed))
         else:
             proceed(job)
@@ -88,11 +88,15 @@ class ResultFinalizer:
     def _changes(self, job: Job, tracking: Tracking, firsts: Updated) -> Iterator[Transition]:
         outcome, owner, run = job.outcome, tracking.owner, tracking.run
         progress = job.message._progress
+        lease, delivery = self._queues[job.delivery.queue].options.lease, job.delivery
+        claim = partial(
+            transitions.claim, tracking.send, owner, delivery.attempt, delivery.crashes, lease
+        )
+        if job.dropped_as:
+            yield partial(transitions.drop, claim, owner, job.dropped_as)
+            return
         if tracking.record is None:
-            lease, delivery = self._queues[job.delivery.queue].options.lease, job.delivery
-            yield partial(
-                transitions.claim, tracking.send, owner, delivery.attempt, delivery.crashes, lease
-            )
+            yield claim
         if run and not run.unsent:
             yield partial(workflows.record_run, owner, run)
         if run:

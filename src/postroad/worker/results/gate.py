@@ -1,6 +1,7 @@
 """Before a job starts, claiming its record, which marks it as running and keeps its copies out."""
 
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -34,15 +35,20 @@ _SLOW_CALL = 1.0
 _RETRY_DELAY = 5.0
 
 
+def may_have_records(queue: LocalQueue, has_headers: bool) -> bool:
+    if not isinstance(queue.handler, TaskHandler) or queue.spec.ack_first:
+        return False
+    return has_headers or bool(queue.options.keep_result)  # Any task may be a workflow's step.
+
+
 class TrackingGate:
     """Notes which jobs have a record. It comes first, since other gates treat those differently."""
 
     def __init__(self, expiry: float | None) -> None:
         self._expiry = expiry
 
-    def applies_to(self, queue: LocalQueue) -> bool:
-        # Any task may be a workflow's step.
-        return isinstance(queue.handler, TaskHandler) and not queue.spec.ack_first
+    def applies_to(self, queue: LocalQueue, has_headers: bool) -> bool:
+        return may_have_records(queue, has_headers)
 
     def admit(self, queue: LocalQueue, jobs: list[Job], proceed: Proceed) -> None:
         handler, keeps_result = queue.handler, queue.options.keep_result
@@ -94,8 +100,8 @@ class ResultGate:
         self._ticker = SupervisedLoop("Renewing the claims on results", self._tick)
         self.loops = self._claimer, self._admitter, self._ticker
 
-    def applies_to(self, queue: LocalQueue) -> bool:
-        return isinstance(queue.handler, TaskHandler)
+    def applies_to(self, queue: LocalQueue, has_headers: bool) -> bool:
+        return may_have_records(queue, has_headers)
 
     def admit(self, queue: LocalQueue, jobs: list[Job], proceed: Proceed) -> None:
         if entries := [_Entry(job, job.tracking, queue, proceed) for job in jobs if job.tracking]:
@@ -152,6 +158,8 @@ class ResultGate:
                 job.finish(outcome_of_ended(job, verdict, record))
             elif tracking.record is None:
                 tracking.record, tracking.claimed_at = record, time.monotonic()
+                if record and record.workflow and record.workflow.has_begun:
+                    job.expires_at = math.inf
                 if job.is_duplicate:
                     job.finish(Ack(job.delivery))
                 else:
@@ -275,8 +283,12 @@ def _release_surplus(queue: LocalQueue, state: _QueueState, now: float) -> None:
 
 
 def _retry_later(entry: _Entry, error: BaseException) -> None:
-    job = entry.job
+    if entry.tracking.record is None:
+        retry_after_error(entry.job, error)
+
+
+def retry_after_error(job: Job, error: BaseException) -> None:
+    """Give back a job for which a gate's own code has failed."""
     job.error_summary = summarise(error)
     log_message(logging.ERROR, job.delivery, f"The worker failed: {job.error_summary}", error)
-    if entry.tracking.record is None:
-        job.finish(RetryLater(job.delivery, _RETRY_DELAY))
+    job.finish(RetryLater(job.delivery, _RETRY_DELAY))

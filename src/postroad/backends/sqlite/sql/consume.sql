@@ -34,7 +34,7 @@ DELETE FROM postroad_messages WHERE seq IN (SELECT value FROM json_each(:seqs)) 
 -- name: retry
 UPDATE postroad_messages
 SET state = 0, lease = NULL, due = :now + :delay,
-    attempt = attempt + 1, crashes = 0, redelivered = 0
+    attempt = :attempt, crashes = 0, redelivered = 0
 WHERE seq = :seq AND lease = :lease;
 
 -- name: release
