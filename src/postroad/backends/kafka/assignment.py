@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from itertools import groupby
 
 from confluent_kafka import KafkaError, Message
 
@@ -15,7 +16,6 @@ from postroad.backends.kafka.fetcher import (
     RecordFetcher,
     is_end,
     offset_of,
-    partition_of,
 )
 from postroad.backends.kafka.layout import PartitionId
 from postroad.backends.kafka.member import OwnershipTokens
@@ -146,8 +146,10 @@ class Assignment:
         wait = _WAIT if len(cursors) == len(owned) else _WAIT_WHILE_THROTTLED
         try:
             messages = await self._fetcher.fetch(cursors, wait)
-            for message, record in zip(messages, await self._read_all(messages), strict=True):
-                self._receive(message, record, cursors)
+            pairs = zip(messages, await self._read_all(messages), strict=True)
+            runs = groupby(pairs, lambda pair: (pair[0].topic(), pair[0].partition()))
+            for (topic, number), run in runs:
+                self._receive(PartitionId(topic or "", number or 0), run, cursors)
         except Exception:
             # The fetcher may be past records that we did not process. A new one rereads them.
             self._fetcher.close()
@@ -162,46 +164,52 @@ class Assignment:
 
     def _receive(
         self,
-        message: Message,
-        record: codec.FetchedRecord | None,
+        partition_id: PartitionId,
+        run: Iterable[tuple[Message, codec.FetchedRecord | None]],
         cursors: dict[PartitionId, FetchCursor],
     ) -> None:
-        partition_id, error = partition_of(message), message.error()
-        if error is not None and not is_end(message):
-            if error.code() in MISSING:
-                raise QueueMissing(self._spec.name)
-            if error.code() != KafkaError._AUTO_OFFSET_RESET:
-                raise self._fetcher.client.explain(error, partition_id.topic)
-            # Our offset is out of range. Reopening the partitions finds out what is left.
-            self.close()
-        elif cursor := cursors.get(partition_id):
-            partition = self.partitions[partition_id]
-            if partition.reading is not cursor.reading:
-                return  # The partition was closed or reopened during the fetch.
-            if error is None:
-                partition.receive(offset_of(message), record)
-            else:
-                # The last offsets of a partition may hold only transaction markers, not records.
-                partition.receive(offset_of(message) - 1, None)
+        """Take consecutive messages of one partition, each with its decoded record."""
+        cursor, partition = cursors.get(partition_id), self.partitions.get(partition_id)
+        for message, record in run:
+            error = message.error()
+            if error is not None and not is_end(message):
+                self._on_fetch_error(error, partition_id.topic)
+            # The partition may have been closed or reopened during the fetch.
+            elif cursor and partition and partition.reading is cursor.reading:
+                if error is None:
+                    partition.receive(offset_of(message), record)
+                else:
+                    # A partition's last offsets may hold only transaction markers, not records.
+                    partition.receive(offset_of(message) - 1, None)
+
+    def _on_fetch_error(self, error: KafkaError, topic: str) -> None:
+        if error.code() in MISSING:
+            raise QueueMissing(self._spec.name)
+        if error.code() != KafkaError._AUTO_OFFSET_RESET:
+            raise self._fetcher.client.explain(error, topic)
+        # Our offset is out of range. Reopening the partitions finds out what is left.
+        self.close()
 
     async def _read_all(self, messages: list[Message]) -> list[codec.FetchedRecord | None]:
         """Decode messages. Errors, and events that this queue does not take, become None."""
-        records = [self._read(message) for message in messages]
+        spec = self._current_spec()
+        records = [self._read(message, spec) for message in messages]
         others = [at for at, each in enumerate(messages) if not (records[at] or each.error())]
         # Skipping an event is final, so first check whether a deploy has just subscribed to it.
         if others:
-            known = self._catalog.state(self._spec.name).spec
             await self._catalog.refresh()
-            if self._catalog.state(self._spec.name).spec != known:
+            if (newer := self._current_spec()) != spec:
                 for at in others:
-                    records[at] = self._read(messages[at])
+                    records[at] = self._read(messages[at], newer)
         return records
 
-    def _read(self, message: Message) -> codec.FetchedRecord | None:
+    def _current_spec(self) -> QueueSpec:
+        """The catalog's spec, which also has the events that a later deploy has added."""
+        return self._catalog.state(self._spec.name).spec or self._spec
+
+    def _read(self, message: Message, spec: QueueSpec) -> codec.FetchedRecord | None:
         if message.error() is not None:
             return None
-        # The catalog's spec also has the events that a later deploy has added.
-        spec = self._catalog.state(self._spec.name).spec or self._spec
         record = codec.from_record(message, spec, self._catalog.events)
         is_logged = bool(spec.events) and message.topic() == self.topics.lead
         return None if is_logged and not codec.is_for(spec, record.envelope) else record

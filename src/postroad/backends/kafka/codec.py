@@ -9,6 +9,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
+from typing import Any
 
 from confluent_kafka import Message
 
@@ -38,7 +39,9 @@ _CONSTANT = {
     "ce_source": "postroad",
     "content-type": "application/json",
 }
-_NOT_CARRIED = {*_CONSTANT, _ID, _TYPE, _TID, _PARENT_ID, "ce_time"}
+_NOT_CARRIED = {*_CONSTANT, _ID, _TYPE, _TID, _PARENT_ID, "ce_time", _PUBLISHED_AT}
+_RESENT = {_ATTEMPT, _DUE, _WAKE}
+"""Only a retry or a delayed message has any of these."""
 _NAMELESS = "postroad:unnamed"
 """The `ce_type` of a message without a name, because CloudEvents requires a type."""
 _MAX_NUMBER = 2**37
@@ -96,6 +99,8 @@ def from_record(
     """
     headers = _text_headers(message)
     envelope = _to_envelope(message, headers, queue, events)
+    if _RESENT.isdisjoint(headers):
+        return FetchedRecord(queue.name, envelope, 1, 0, False, None, 0, 0)
     attempt = int(_number(headers.get(_ATTEMPT))) or 1
     due, wake = _number(headers.get(_DUE)), _number(headers.get(_WAKE))
     return FetchedRecord(queue.name, envelope, attempt, 0, False, None, due, wake)
@@ -125,7 +130,8 @@ def _to_envelope(
     body, name = message.value() or b"", _label(headers, _TYPE) or ""
     key, tid, parent_id = _key(message.key()), _label(headers, _TID), _label(headers, _PARENT_ID)
     if _VERSION in headers:
-        if (version := _number(headers[_VERSION])) > VERSION:
+        is_current = headers[_VERSION] == _CONSTANT[_VERSION]
+        if not is_current and (version := _number(headers[_VERSION])) > VERSION:
             check_version(f"A record in {message.topic()}", math.ceil(version), VERSION)
         name = "" if name == _NAMELESS else name
         published_at = _number(headers.get(_PUBLISHED_AT))
@@ -141,14 +147,18 @@ def _to_envelope(
 
 
 def _text_headers(message: Message) -> Headers:
-    headers = {}
-    # The client raises one of these errors for a header name that is not UTF-8.
-    with suppress(UnicodeDecodeError, SystemError):
-        for name, value in dict(message.headers() or ()).items():
-            with suppress(UnicodeDecodeError):
-                if isinstance(value, bytes):
-                    headers[name] = value.decode()
-    return headers
+    try:
+        pairs: Any = message.headers() or ()
+    except (UnicodeDecodeError, SystemError):  # A header's name is not UTF-8.
+        return {}
+    try:
+        return {name: value.decode() for name, value in pairs}
+    except (UnicodeDecodeError, AttributeError):  # A value is not UTF-8, or is null.
+        headers = {}
+        for name, value in dict(pairs).items():
+            with suppress(UnicodeDecodeError, AttributeError):
+                headers[name] = value.decode()
+        return headers
 
 
 def _id_from_position(message: Message) -> str:
@@ -168,6 +178,8 @@ def _key(raw: bytes | None) -> str | None:
 
 
 def _carried(headers: Headers) -> Headers | None:
+    if _NOT_CARRIED.issuperset(headers):
+        return None
     return carried(
         (name, value)
         for name, value in headers.items()

@@ -78,7 +78,7 @@ class RecordFetcher:
         # `consume` alone would wait for a full page.
         first = consumer.poll(wait)
         page = [] if first is None else [first, *consumer.consume(_PAGE_SIZE - 1, 0)]
-        return [message for message in page if not _is_group_refusal(message)]
+        return [each for each in page if each.error() is None or not _is_group_refusal(each)]
 
 
 def partition_of(message: Message) -> PartitionId:

@@ -113,6 +113,8 @@ class InFlight:
             if not claim.is_ours or time.monotonic() > claim.expires:
                 self._lost.discard(delivery)
                 self._end_claim(claim, claim.status.crashed())
+            elif isinstance(outcome, Ack):
+                self._end_claim(claim, None)
             elif isinstance(outcome, Dead) or (
                 isinstance(outcome, RetryLater) and not self._spec.ordered
             ):
@@ -159,10 +161,8 @@ class InFlight:
         self._on_change()
 
 
-def _status_after(status: RecordStatus, outcome: Ack | RetryLater | Release) -> RecordStatus | None:
-    """A record's status after an outcome that needs no copy, or None if the record is finished."""
-    if isinstance(outcome, Ack):
-        return None
+def _status_after(status: RecordStatus, outcome: RetryLater | Release) -> RecordStatus:
+    """The status with which a record waits again, after an outcome that needs no copy."""
     due = outcome.delay and time.time() + outcome.delay
     if isinstance(outcome, RetryLater):
         return RecordStatus(retries=status.retries + (not outcome.is_snooze), due=due)

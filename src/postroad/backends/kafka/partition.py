@@ -7,9 +7,14 @@ records may still be running and where, and which were held during a crash.
 
 import math
 from collections import deque
-from typing import NamedTuple
 
-from postroad.backends.kafka.checkpoint import MAX_PENDING, Checkpoint, HolderLease, RecordStatus
+from postroad.backends.kafka.checkpoint import (
+    FRESH,
+    MAX_PENDING,
+    Checkpoint,
+    HolderLease,
+    RecordStatus,
+)
 from postroad.backends.kafka.codec import FetchedRecord
 from postroad.backends.kafka.layout import PartitionId
 from postroad.backends.shared.lanes import EntryState, LaneEntry, Lanes
@@ -43,12 +48,11 @@ class RecordClaim:
         return self.partition.claims.get(self.entry.position) is self
 
 
-class _BufferedRecord(NamedTuple):
-    """A fetched record that waits for room in the checkpoint."""
+_BufferedRecord = tuple[int, FetchedRecord | None]
+"""The offset of a record that waits for room in the checkpoint, and the record.
 
-    offset: int
-    record: FetchedRecord | None
-    """None if the record is not for this queue, or if there is no record at this offset."""
+The record is None if it is not for this queue, or if there is none at this offset.
+"""
 
 
 class PartitionState:
@@ -60,6 +64,7 @@ class PartitionState:
         self.id = partition_id
         self.lanes = lanes
         self._holder = holder
+        self._first_claim = RecordStatus(holder)
         self.checkpoint = Checkpoint(0, 0)
         self.claims: dict[int, RecordClaim] = {}
         self.reading: object | None = None
@@ -117,7 +122,7 @@ class PartitionState:
     def receive(self, offset: int, record: FetchedRecord | None) -> None:
         if offset >= self.position:
             self.position = offset + 1
-            self._buffer.append(_BufferedRecord(offset, record))
+            self._buffer.append((offset, record))
             self._bytes += _size(record)
 
     def admit(self) -> None:
@@ -132,7 +137,7 @@ class PartitionState:
             if offset >= checkpoint.frontier:
                 if record is not None and len(checkpoint.pending) >= MAX_PENDING:
                     break
-                checkpoint.put(offset, None if record is None else RecordStatus())
+                checkpoint.put(offset, None if record is None else FRESH)
                 checkpoint.frontier = offset + 1
                 self.revision += 1
             self._buffer.popleft()
@@ -153,7 +158,8 @@ class PartitionState:
         """Claim a record. The claim counts only once the checkpoint has been committed."""
         status = self.checkpoint.pending[entry.position]
         claim = self.claims[entry.position] = RecordClaim(entry, status, expires)
-        self.checkpoint.put(entry.position, status._replace(holder=self._holder))
+        held = self._first_claim if status is FRESH else status._replace(holder=self._holder)
+        self.checkpoint.pending[entry.position] = held
         self.has_claimed = True
         self.revision += 1
         return claim

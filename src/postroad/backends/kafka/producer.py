@@ -156,8 +156,8 @@ def _produce(
             except KafkaException as failure:
                 reports[at] = failure.args[0]
             break
-    # The batch is complete, so send it without waiting for `linger.ms`.
-    fatal += _run_callbacks(client.flush, 0)
+    # The batch is complete. The client ignores `linger.ms` only for as long as `flush` waits.
+    fatal += _run_callbacks(client.flush, _POLL_INTERVAL)
     while len(reports) < len(records):
         check_deadline()
         if fatal:  # A client that has stopped would keep the records that it meant to retry.

@@ -35,6 +35,14 @@ _PRODUCING: Config = {
     # The same goes for a record that a broker refuses, so the client must stop there.
     "enable.gapless.guarantee": True,
 }
+_FETCHING_DEFAULTS: Config = {
+    # The limit in bytes counts only payloads, so small records need a limit on their number too.
+    "queued.max.messages.kbytes": 16 * 1_024,
+    "queued.min.messages": 10_000,
+    "fetch.queue.backoff.ms": 20,
+    # A larger share would overfill a partition's buffer, and the rest would be fetched again.
+    "max.partition.fetch.bytes": 128 * 1_024,
+}
 _CONSUMING: Config = {
     "enable.auto.commit": False,
     "enable.auto.offset.store": False,
@@ -120,8 +128,7 @@ class KafkaSettings:
 
     def fetcher(self, group: str) -> Config:
         """For a consumer that never joins its group. librdkafka requires a group id anyway."""
-        buffering = {"queued.max.messages.kbytes": 16 * 1_024, "fetch.queue.backoff.ms": 20}
-        return _DEFAULTS | buffering | self._given | _CONSUMING | {"group.id": group}
+        return _DEFAULTS | _FETCHING_DEFAULTS | self._given | _CONSUMING | {"group.id": group}
 
     def non_member(self, group: str) -> Config:
         """For access to a group's offsets, which the newer protocol allows only to members."""

@@ -38,7 +38,7 @@ class EntryState(Enum):
 class LaneEntry(Generic[P]):
     """One message in a lane. The entry is also the receipt of that message's deliveries."""
 
-    __slots__ = ("delivery", "due", "lane", "partition", "position", "revoked", "state")
+    __slots__ = ("delivery", "due", "key", "partition", "position", "revoked", "state")
 
     def __init__(
         self, partition: P, position: int, delivery: Delivery, due: float, key: str | None
@@ -47,7 +47,8 @@ class LaneEntry(Generic[P]):
         self.position = position
         self.delivery = delivery
         self.due = due
-        self.lane: Hashable = (partition, position) if key is None else key
+        self.key = key
+        """None if the message waits for no other, and so needs no lane."""
         self.state = EntryState.WAITING
         self.revoked = False
 
@@ -56,9 +57,9 @@ class Lanes(Generic[P]):
     """The lanes of one queue. The caller passes in all times, and may use any one clock."""
 
     def __init__(self, *, keyed: bool = True) -> None:
-        """With `keyed=False`, keys are ignored and each message has a lane to itself."""
+        """With `keyed=False`, keys are ignored and no message waits for another."""
         self._keyed = keyed
-        self._lanes: dict[Hashable, deque[LaneEntry[P]]] = {}
+        self._lanes: dict[str, deque[LaneEntry[P]]] = {}
         self._partitions: dict[P, dict[int, LaneEntry[P]]] = {}
         self._ready: deque[LaneEntry[P]] = deque()
         self._delayed: list[tuple[float, int, LaneEntry[P]]] = []
@@ -74,10 +75,12 @@ class Lanes(Generic[P]):
         key = delivery.envelope.key if self._keyed else None
         entry = delivery.receipt = LaneEntry(partition, position, delivery, due, key)
         self._partitions.setdefault(partition, {})[position] = entry
-        lane = self._lanes.setdefault(entry.lane, deque())
-        lane.append(entry)
-        if len(lane) == 1:
-            self._schedule(entry)
+        if key is not None:
+            lane = self._lanes.setdefault(key, deque())
+            lane.append(entry)
+            if len(lane) > 1:
+                return
+        self._schedule(entry)
 
     def take(self, max_count: int, max_bytes: int, now: float) -> list[Delivery]:
         """Deliver heads that are due, and stop as soon as either limit is reached."""
@@ -129,11 +132,13 @@ class Lanes(Generic[P]):
         del entry.delivery
         if not entry.revoked:
             del self._partitions[entry.partition][entry.position]
-        lane = self._lanes[entry.lane]
+        if entry.key is None:
+            return
+        lane = self._lanes[entry.key]
         was_head = lane[0] is entry
         lane.remove(entry)
         if not lane:
-            del self._lanes[entry.lane]
+            del self._lanes[entry.key]
         elif was_head:
             self._schedule(lane[0])
 
@@ -168,8 +173,13 @@ class Lanes(Generic[P]):
 
     def next_move(self, partition: P) -> float:
         """When the earliest head among the partition's lanes is due."""
-        dues = (self._lanes[entry.lane][0].due for entry in self.entries(partition))
-        return min(dues, default=math.inf)
+        earliest = math.inf
+        for entry in self.entries(partition):
+            head = entry if entry.key is None else self._lanes[entry.key][0]
+            earliest = min(earliest, head.due)
+            if not earliest:
+                break
+        return earliest
 
     def _schedule(self, entry: LaneEntry[P]) -> None:
         if entry.due:
