@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import chart, comparisons, stress, workflows
+from benchmarks.kafka_server import KafkaServer
 from tests.support.rigs import start_server
 
 SUITES = [comparisons.peers, comparisons.latency, comparisons.features]
@@ -34,7 +35,7 @@ def main():
         )
     sys.stdout.reconfigure(line_buffering=True)
     for backend in arguments.backends:
-        server = start_server(backend)
+        server = KafkaServer() if backend == "kafka" else start_server(backend)
         try:
             for suite in (suite for suite in SUITES if suite.__name__ in arguments.only):
                 options = selection if suite is workflows.workflows else {}

@@ -19,6 +19,7 @@ PEERS = {
     "postgres": ["PgQueuer"],
     "rabbitmq": ["Dramatiq", "FastStream"],
     "redis": ["Taskiq", "FastStream"],
+    "kafka": ["FastStream"],
 }
 BACKLOG = 30_000
 """Messages a round. The same for all, since rates change with the depth of a queue."""
@@ -63,6 +64,12 @@ def peers(backend, server, rounds):
             for kind in ("drain", "bulk", "single")
         )
         yield f"against {label}: {', '.join(ratios)}"
+    if backend == "kafka":
+        with fresh_url(server) as url:
+            settings = {"url": url, "count": BACKLOG // 10, "ack_each": True}
+            measure("kafka_faststream", "fill", **settings)
+            rate = measure("kafka_faststream", "drain", **settings)["drain"]
+        yield f"FastStream drains {rate:,.0f}/s if it acks each message itself"
     drain_rates[backend] = {name: each["drain"] for name, each in found.items()}
 
 
@@ -81,7 +88,7 @@ def latency(backend, server, _):
 def features(backend, server, rounds):
     def trial(name, settings):
         with TemporaryDirectory() as folder:
-            if backend == "rabbitmq" and name in ("once", "history on"):
+            if backend in ("rabbitmq", "kafka") and name in ("once", "history on"):
                 settings = settings | {"store": f"sqlite:///{folder}/store.db"}
             return fill_and_drain(server, 40_000, **settings)
 

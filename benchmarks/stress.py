@@ -16,22 +16,26 @@ LOADS = {
 }
 
 
-def idle(_, server, __):
+def idle(backend, server, _):
+    handlers = 20 if backend == "kafka" else 200  # On Kafka, each one has its own clients.
     with (
         fresh_url(server) as url,
-        RunnerProcess("postroad_app", "drain", url=url, count=0, idle_handlers=199) as worker,
+        RunnerProcess(
+            "postroad_app", "drain", url=url, count=0, idle_handlers=handlers - 1
+        ) as worker,
     ):
         worker.line_with("Consuming from")
         time.sleep(5)
-        yield f"200 handlers use {worker.cpu_share(seconds=10):.1%} of a core"
+        yield f"{handlers} handlers use {worker.cpu_share(seconds=10):.1%} of a core"
 
 
-def memory(_, server, __):
+def memory(backend, server, _):
     yield (
         "1,000,000 waiting: {drain:,.0f}/s, {early_mib:.0f} MiB after a tenth, {mib:.0f} at the end"
     ).format(**fill_and_drain(server, 1_000_000))
-    large = fill_and_drain(server, 100, bytes=5_000_000, sleep=0.05)
-    yield f"5 MB messages: {large['mib']:.0f} MiB"
+    if backend != "kafka":  # Its messages are under 1 MiB.
+        large = fill_and_drain(server, 100, bytes=5_000_000, sleep=0.05)
+        yield f"5 MB messages: {large['mib']:.0f} MiB"
 
 
 def fairness(_, server, __):
@@ -52,9 +56,9 @@ def backlogs(backend, server, rounds):
         measure("postroad_app", "fill", url=url, count=40_000, **settings)
         return measure("postroad_app", "drain", url=url, count=40_000, **settings)
 
-    # RabbitMQ keeps delays in other queues, and lets a stuck key hold up its partition.
+    # These two keep delays in other queues, and let a stuck key hold up its partition.
     for label, (size, backlog_settings, settings) in (
-        BACKLOGS.items() if backend != "rabbitmq" else ()
+        BACKLOGS.items() if backend not in ("rabbitmq", "kafka") else ()
     ):
         with fresh_url(server) as clear, fresh_url(server) as backlogged:
             measure("postroad_app", "fill", url=backlogged, count=size, **backlog_settings)
