@@ -60,13 +60,16 @@ class OnlyPublished:
 @app.on(Created, Moved, group="orders")
 def follow(order): ...
 
-@app.task("card.charge", key="order_id")
+@app.task("card.charge", key="order_id", keep_result=True)
 def charge(order_id: int, cents: decimal.Decimal, on: datetime.date | None = None, note=object(),
            pair: tuple[int, str] = (1, "a"), at: Place | None = None, **more: int):
     """Takes the money."""
 
 @app.task
 def idle(): ...
+
+@app.workflow("order.place")
+def place(order_id: int) -> Item: ...
 '''
 
 
@@ -128,6 +131,8 @@ def test_it_says_what_the_app_sends_and_receives(document):
         ("receive", "shop.card.charge", "shop.card.charge"),
         ("send", "shop.idle", "shop.idle"),
         ("receive", "shop.idle", "shop.idle"),
+        ("send", "shop.order.place", "shop.order.place"),
+        ("receive", "shop.order.place", "shop.order.place"),
     ]
     assert document["operations"]["shop.card.charge.send"]["description"] == "Takes the money."
     assert message(document, "order.created")["x-postroad-key"] == "orderId"

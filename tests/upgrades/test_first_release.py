@@ -7,6 +7,10 @@ import tarfile
 
 import pytest
 
+from postroad import use_tid
+from postroad.runtime import io_thread
+from postroad.telemetry.heartbeats import read_heartbeats
+from tests.admin.shop import Shop
 from tests.support.processes import POSTROAD, ROOT
 from tests.support.waiting import until
 
@@ -105,3 +109,26 @@ def test_a_sender_of_the_release_does_not_turn_a_subscriptions_order_off(site, r
     assert sender.wait() == 0
     site.wait_done(range(5))
     site.assert_key_order()
+
+
+@pytest.mark.on("sqlite")
+def test_the_releases_tools_read_the_history_and_heartbeats_of_workflows(site, release):
+    shop = Shop(site)
+    with use_tid("flow"):
+        shop.charge.enqueue(1).cancel()
+        receipt = shop.pay.enqueue([2])
+    shop.finish(receipt)
+
+    def has_read_both():
+        trace = site.cli("trace", "flow", env={"PYTHONPATH": str(release)})
+        assert trace.returncode == 0, trace.stderr
+        heartbeats = io_thread.run(read_heartbeats(shop.connections.store))
+        if not any(each.queues["shop.order.pay"].totals.count("suspended") for each in heartbeats):
+            return False
+        queues = site.cli("queues", env={"PYTHONPATH": str(release)})
+        assert queues.returncode == 0, queues.stderr
+        return trace.stdout.count("  returned  ") == 3
+
+    with use_tid("flow"):
+        shop.pay.enqueue([3])
+    shop.work_until(has_read_both)

@@ -1,16 +1,17 @@
 """Reads, redrives and deletes dead letters. To redrive is to move a letter back to its queue."""
 
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import aclosing
 from datetime import UTC, datetime
 from functools import partial
+from typing import NamedTuple
 
 import msgspec
 
 from postroad.admin.blobs import release_blobs
 from postroad.admin.queues import Progress, no_progress
+from postroad.admin.results import LetterIdentity, QueueRecords, identity_of
 from postroad.admin.send_json import MessageBuilder, object_fields
-from postroad.client.blobs import Blobs
 from postroad.client.connections import BrokerConnection, Connections
 from postroad.core.blob_refs import addresses_in
 from postroad.core.envelope import DeadLetter
@@ -66,11 +67,47 @@ async def visit(
     return await _apply(connection, queue, selection, read, no_progress)
 
 
+class Redriven(NamedTuple):
+    moved: int
+    refusals: list[str]
+    """A sentence for each selected letter that must stay where it is."""
+
+
 async def redrive(
-    connection: BrokerConnection, queue: QueueSpec, selection: Selection, progress: Progress
-) -> int:
-    """Move the selected letters to the end of their queue, and return their number."""
-    return await _apply(connection, queue, selection, connection.broker.inspector.redrive, progress)
+    connections: Connections, queue: QueueSpec, selection: Selection, progress: Progress
+) -> Redriven:
+    """Move the selected letters to the end of their queue."""
+    connection, records = connections.connection, QueueRecords(connections, queue)
+
+    async def move(_: QueueSpec, letters: list[DeadLetter]) -> int:
+        letters = await records.redrive(letters)
+        # A letter that has been moved may die again at once, and that letter is not obsolete.
+        if obsolete := records.obsolete.get(queue.name):
+            obsolete -= {identity_of(queue.name, letter) for letter in letters}
+        return await connection.broker.inspector.redrive(queue, letters) if letters else 0
+
+    moved = await _apply(connection, queue, selection, move, progress)
+    await _discard_obsolete(connections, records.obsolete)
+    return Redriven(moved, records.refusals)
+
+
+async def _discard_obsolete(
+    connections: Connections, obsolete: Mapping[str, set[LetterIdentity]]
+) -> None:
+    """Delete the letters of steps that will run again, and leave their records to the workflow."""
+    if not obsolete:
+        return
+
+    def is_obsolete(queue: str, letter: DeadLetter) -> bool:
+        return identity_of(queue, letter) in obsolete[queue]
+
+    connection = connections.connection
+    queues = (await connection.broker.inspector.catalog()).queues
+    for name in obsolete.keys() & queues.keys():
+        selection = Selection(where=partial(is_obsolete, name))
+        await _apply(
+            connection, queues[name], selection, partial(_delete, connections), no_progress
+        )
 
 
 async def redrive_edited(
@@ -95,33 +132,32 @@ async def redrive_edited(
         messages = [builder.compose(msgspec.json.encode(record), limit) for record in records]
         for message, letter in zip(messages, letters, strict=True):
             message.envelope.headers = letter.envelope.headers
+            await QueueRecords(connections, queue).redrive_edited(letter, message.envelope)
         for error in (await broker.send(messages)).values():
             raise error
-        return await _discard(connections.connection, connections.blobs, queue, letters)
+        return await _delete(connections, queue, letters)
 
     return await _apply(connections.connection, queue, selection, resend, no_progress)
 
 
 async def discard(
-    connection: BrokerConnection,
-    queue: QueueSpec,
-    selection: Selection,
-    progress: Progress,
-    blobs: Blobs | None = None,
+    connections: Connections, queue: QueueSpec, selection: Selection, progress: Progress
 ) -> int:
     """Delete the selected letters, and return their number."""
-    return await _apply(
-        connection, queue, selection, partial(_discard, connection, blobs), progress
-    )
+    records = QueueRecords(connections, queue)
+
+    async def delete(_: QueueSpec, letters: list[DeadLetter]) -> int:
+        await records.discard(letters)
+        return await _delete(connections, queue, letters)
+
+    return await _apply(connections.connection, queue, selection, delete, progress)
 
 
-async def _discard(
-    connection: BrokerConnection, blobs: Blobs | None, queue: QueueSpec, letters: list[DeadLetter]
-) -> int:
-    count = await connection.broker.inspector.discard(queue, letters)
+async def _delete(connections: Connections, queue: QueueSpec, letters: list[DeadLetter]) -> int:
+    count = await connections.connection.broker.inspector.discard(queue, letters)
     # If some were gone already, somebody may have redriven them, and they still need their blobs.
     if count == len(letters):
-        await release_blobs(blobs, queue, addresses_in(letters))
+        await release_blobs(connections.blobs, queue, addresses_in(letters))
     return count
 
 

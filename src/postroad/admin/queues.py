@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Sequence
 from msgspec.structs import astuple
 
 from postroad.admin.blobs import release_blobs, unhandled_blobs
-from postroad.client.blobs import Blobs
+from postroad.admin.results import QueueRecords
 from postroad.client.connections import BrokerConnection, Connections
 from postroad.core.errors import ConfigError, did_you_mean
 from postroad.core.specs import QueueSpec
@@ -57,23 +57,30 @@ async def set_paused(connections: Connections, queue: QueueSpec, paused: bool) -
     await store.mark(PAUSES, queue.name, "paused" if paused else None)
 
 
-async def remove_queue(connections: Connections, queue: QueueSpec) -> None:
-    """Delete a queue from the broker, and its pause and cron marks from the store."""
-    await connections.connection.broker.inspector.remove(queue)
+async def remove_queue(connections: Connections, queue: QueueSpec, progress: Progress) -> None:
+    """Delete a queue from the broker, end its records, and delete its pause and cron marks."""
+    inspector, records = connections.connection.broker.inspector, QueueRecords(connections, queue)
+    await records.check_letters()
+    await records.remove()
+    async for count in inspector.purge(queue):
+        progress(count)
+    await inspector.remove(queue)
+    await records.remove()  # This is for the sends that came in between.
     if connections.store is not None:
         for kind in (PAUSES, TICKS):
             await connections.store.mark(kind, queue.name, None)
 
 
-async def purge_queue(
-    connection: BrokerConnection, queue: QueueSpec, progress: Progress, blobs: Blobs | None = None
-) -> int:
+async def purge_queue(connections: Connections, queue: QueueSpec, progress: Progress) -> int:
     """Delete the messages that wait in a queue, and return their number."""
     # The blobs are listed first, because a message that is sent later may outlive the purge.
-    addresses = await unhandled_blobs(blobs, queue)
-    total = 0
-    async for count in connection.broker.inspector.purge(queue):
+    addresses = await unhandled_blobs(connections.blobs, queue)
+    records, total = QueueRecords(connections, queue), 0
+    await records.cancel_waiting()
+    async for count in connections.connection.broker.inspector.purge(queue):
         total += count
         progress(count)
-    await release_blobs(blobs, queue, addresses)
+    await records.cancel_waiting()  # The purge may have deleted sends that came in between.
+    await records.forget_purged()
+    await release_blobs(connections.blobs, queue, addresses)
     return total

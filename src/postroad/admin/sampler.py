@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from postroad.admin.doctor import check_settings, examine
+from postroad.admin.doctor import add_workflow_findings, check_settings, examine
 from postroad.admin.snapshots import QueueActivity, Snapshot, compare, take_snapshot
 from postroad.client.connections import Connections
 from postroad.core.errors import PostroadError
@@ -111,6 +111,7 @@ class Sampler:
             self._snapshots.append(now)
         queues = {queue.name: queue for queue in compare(list(self._snapshots)[-3:][0], now)}
         findings = examine(self._connections, self._snapshots[0], now, self._settings)
+        findings = await add_workflow_findings(self._connections, now, findings)
         self._state = LiveState(now, queues, series, findings)
 
 

@@ -8,11 +8,12 @@ import msgspec
 from msgspec.structs import replace
 
 from postroad.admin.queues import Progress
+from postroad.admin.results import QueueRecords
 from postroad.client.batch import Batch
 from postroad.client.connections import Connections
 from postroad.client.producer import Producer
 from postroad.client.send_buffer import DEFAULT_SEND_TIMEOUT
-from postroad.core.blob_refs import PREFIX, decode_fields
+from postroad.core.blob_refs import PREFIX, decode_fields, is_owned_by_record
 from postroad.core.envelope import (
     MAX_BODY_BYTES,
     Envelope,
@@ -49,6 +50,7 @@ class MessageBuilder:
         """The field that holds the key, for each task or event that the destination accepts."""
         self.warning = warning
         """A note for the operator, such as that the queue does not exist yet."""
+        self._from_letters: list[Envelope] = []
 
     @classmethod
     def for_queue(
@@ -104,7 +106,21 @@ class MessageBuilder:
             published_at=time.time(),
             body=body,
         )
+        if record:
+            self._from_letters.append(envelope)
         return Outgoing(self._destination, envelope)
+
+    async def update_records(self, connections: Connections) -> None:
+        """Tell the results of the exported letters composed so far that they are sent again."""
+        if not self._from_letters or isinstance(self._destination, EventSpec):
+            return
+        for envelope in self._from_letters:
+            if is_owned_by_record(envelope.body):
+                raise InvalidPayload(
+                    f"The payload of the workflow {envelope.id} is a blob that goes when that"
+                    " workflow does. Use `postroad dead redrive`, or send a new payload."
+                )
+        await QueueRecords(connections, self._destination).resend(self._from_letters)
 
     def _name(self, recorded: object) -> str:
         if len(self._key_fields) == 1:

@@ -10,6 +10,7 @@ from postroad.core.errors import Unavailable
 from postroad.core.specs import Catalog, QueueSpec
 from postroad.ports.store import PAUSES, OutboxBacklog
 from postroad.telemetry.heartbeats import (
+    ACKED,
     Heartbeat,
     LastFailure,
     QueueHeartbeat,
@@ -133,5 +134,5 @@ def _add_worker(activity: QueueActivity, heartbeat: Heartbeat, previous: Heartbe
     activity.recent.add(recent)
     # Rates use the worker's own clock, because heartbeats are not in step with snapshots.
     if (seconds := heartbeat.at - (previous.at if previous else heartbeat.started_at)) > 0:
-        activity.done_rate += recent.count("ok", "duplicate", "dead") / seconds
+        activity.done_rate += recent.count(*ACKED, "dead") / seconds
         activity.failure_rate += recent.count("retried", "dead") / seconds

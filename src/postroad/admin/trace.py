@@ -15,6 +15,8 @@ from msgspec import Struct
 from postroad.admin.snapshots import Snapshot, take_snapshot
 from postroad.client.connections import Connections
 from postroad.core.envelope import is_label
+from postroad.core.results.record import State as RecordState
+from postroad.core.results.record import is_step_id
 from postroad.ports.store import Store
 from postroad.telemetry.history import Attempt, Ending, Page, Sent
 
@@ -22,7 +24,16 @@ MAX_FLOWS = 10
 _MAX_PAGES = 300
 _MAX_RECORDS = 5_000
 
-State = Literal["done", "dead", "running", "retrying", "delayed", "waiting", "unknown"]
+State = Literal[RecordState, "retrying", "delayed", "suspended", "skipped", "unknown"]
+_FINAL_STATES: dict[Ending, State] = {
+    "ok": "done",
+    "duplicate": "done",
+    "dead": "dead",
+    "cancelled": "cancelled",
+    "skipped": "skipped",
+    "suspended": "suspended",
+}
+"""The endings after which the queue no longer holds the message."""
 _Entry = tuple[str, Sent | Attempt]
 """The name of a process, and a history record that it wrote."""
 
@@ -125,13 +136,19 @@ async def _read_flow(store: Store, tid: str, now: Snapshot) -> Flow:
     seen = 0
     for page in map(_decode_page, dict.fromkeys(texts)):  # A write may have been repeated.
         for record in page.records:
-            if record.tid == tid and (seen := seen + 1) <= _MAX_RECORDS:
+            if record.tid != tid:
+                continue
+            seen += 1
+            # The few steps that failed explain a large workflow, so they are kept past the limit.
+            if seen <= _MAX_RECORDS or (_is_dead_step(record) and len(by_id) < 2 * _MAX_RECORDS):
                 by_id[record.id].append((page.process, record))
-        if seen > _MAX_RECORDS:
-            break
     messages = [_trace_message(entries, now) for entries in by_id.values()]
     messages.sort(key=lambda message: message.published_at)
     return Flow(tid, messages, len(texts) == _MAX_PAGES or seen > _MAX_RECORDS)
+
+
+def _is_dead_step(record: Sent | Attempt) -> bool:
+    return isinstance(record, Attempt) and record.outcome == "dead" and is_step_id(record.id)
 
 
 def _trace_message(entries: Sequence[_Entry], now: Snapshot) -> TracedMessage:
@@ -160,7 +177,7 @@ def _trace_message(entries: Sequence[_Entry], now: Snapshot) -> TracedMessage:
         is_event=is_event,
         key=first.key,
         sender=sent.app if sent else None,
-        published_at=_to_datetime(first.published_at),
+        published_at=to_datetime(first.published_at),
         unconfirmed=bool(sent and sent.in_transaction and not attempts),
         queues=queues,
     )
@@ -177,20 +194,22 @@ def _trace_delivery(
     runs = [
         TracedAttempt(
             a.attempt,
-            _to_datetime(a.started_at),
+            to_datetime(a.started_at),
             a.duration,
-            a.outcome,
+            a.ending,
             a.error,
             a.redelivered,
             worker,
         )
         for worker, a in records
     ]
-    last = records[-1][1] if records else None
+    # A copy that was skipped says nothing of what became of the message.
+    attempts = [a for _, a in records if a.ending != "skipped"] or [a for _, a in records]
+    last = attempts[-1] if attempts else None
     if running := _running_attempt(queue, message_id, last, now):
         return TracedDelivery(queue, "running", None, [*runs, running])
-    if last and last.outcome in ("ok", "duplicate", "dead"):
-        return TracedDelivery(queue, "dead" if last.outcome == "dead" else "done", None, runs)
+    if last and last.ending in _FINAL_STATES:
+        return TracedDelivery(queue, _FINAL_STATES[last.ending], None, runs)
     status = now.queues.get(queue)
     is_empty = status is None or (status.ready, status.unacked, status.delayed) == (0, 0, 0)
     if is_empty and not now.outbox.count:
@@ -198,7 +217,7 @@ def _trace_delivery(
     if last and last.retry_in is not None:
         due = last.started_at + last.duration + last.retry_in
     if due is not None and due > time.time():
-        return TracedDelivery(queue, "retrying" if last else "delayed", _to_datetime(due), runs)
+        return TracedDelivery(queue, "retrying" if last else "delayed", to_datetime(due), runs)
     return TracedDelivery(queue, "waiting", None, runs)
 
 
@@ -213,7 +232,7 @@ def _running_attempt(
                 last and last.started_at + last.duration > heartbeat.at
             ):
                 number = last.attempt + (last.outcome == "retried") if last else 1
-                started_at = _to_datetime(heartbeat.at - call.seconds)
+                started_at = to_datetime(heartbeat.at - call.seconds)
                 return TracedAttempt(
                     number, started_at, call.seconds, "running", None, False, heartbeat.process
                 )
@@ -237,5 +256,5 @@ def _sending_queue(parent: TracedMessage, child: TracedMessage) -> str | None:
     return max(starts)[1] if starts else candidates[0].queue if candidates else None
 
 
-def _to_datetime(timestamp: float) -> datetime:
+def to_datetime(timestamp: float) -> datetime:
     return datetime.fromtimestamp(min(max(timestamp, 0), 2**37), UTC)

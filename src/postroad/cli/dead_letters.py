@@ -104,12 +104,16 @@ def show(queue: Queue, which: Filter, urls: URLs, as_json: AsJson = False) -> No
 @expand_groups
 def redrive(queue: Queue, which: Filter, urls: URLs, as_json: AsJson = False) -> None:
     """Move dead letters back to their queue, with all their attempts."""
-    selection, connection = which.selection(), Connections(urls).connection
-    spec, stats = find_with_stats(connection, queue)
+    selection, connections = which.selection(), Connections(urls)
+    spec, stats = find_with_stats(connections.connection, queue)
     with progress("Redriving", stats.dead) as advance:
-        count = io_thread.run(dead_letters.redrive(connection, spec, selection, advance))
+        count, refusals = io_thread.run(dead_letters.redrive(connections, spec, selection, advance))
     print_count(as_json, queue, count, f"Redrove {counted(count, 'dead letter')} to {queue}.")
+    for refusal in refusals:
+        print_stderr(f"Error: {one_line(refusal)}")
     _fail_on_unknown_ids(selection, queue)
+    if refusals:
+        raise typer.Exit(1)
 
 
 @dead.command()
@@ -119,7 +123,7 @@ def purge(
 ) -> None:
     """Delete dead letters."""
     selection, connections = which.selection(), Connections(urls)
-    connection, blobs = connections.connection, connections.blobs
+    connection = connections.connection
     spec, stats = find_with_stats(connection, queue)
     if not yes and (
         found := io_thread.run(dead_letters.visit(connection, spec, selection, lambda _: None))
@@ -129,9 +133,7 @@ def purge(
     with progress("Deleting", stats.dead) as advance:
         # If nothing matched, nobody was asked, so a letter that has arrived since must stay.
         count = (
-            io_thread.run(dead_letters.discard(connection, spec, selection, advance, blobs))
-            if yes
-            else 0
+            io_thread.run(dead_letters.discard(connections, spec, selection, advance)) if yes else 0
         )
     print_count(as_json, queue, count, f"Deleted {counted(count, 'dead letter')} of {queue}.")
     _fail_on_unknown_ids(selection, queue)

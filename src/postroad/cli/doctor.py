@@ -6,7 +6,7 @@ import typer
 from rich.table import Table
 from rich.text import Text
 
-from postroad.admin.doctor import check_settings, examine
+from postroad.admin.doctor import add_workflow_findings, check_settings, examine
 from postroad.admin.snapshots import take_snapshot
 from postroad.cli.apps import connect_with_apps
 from postroad.cli.options import (
@@ -44,6 +44,7 @@ def doctor(
             advance(1)
     later = io_thread.run(take_snapshot(connections, declared))
     findings = examine(connections, earlier, later, settings, registries)
+    findings = io_thread.run(add_workflow_findings(connections, later, findings))
     problems = sum(finding.severity == "problem" for finding in findings)
     if as_json:
         print_json(to_json(findings))

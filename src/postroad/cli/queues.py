@@ -151,9 +151,14 @@ def purge(queue: Queue, yes: Yes = False, *, urls: URLs, as_json: AsJson = False
     connection = connections.connection
     spec, stats = find_with_stats(connection, queue)
     waiting = (stats.ready or 0) + (stats.delayed or 0)
+    if connections.store is None and not spec.events:
+        print_stderr(
+            f"Note: if {queue} keeps results or runs steps of workflows, give --store. Otherwise"
+            " the deleted messages would count as waiting for ever."
+        )
     confirm(f"Delete the {counted(waiting, 'message')} waiting in {queue}?", yes)
     with progress("Deleting", waiting) as advance:
-        count = io_thread.run(purge_queue(connection, spec, advance, connections.blobs))
+        count = io_thread.run(purge_queue(connections, spec, advance))
     print_count(as_json, queue, count, f"Deleted {counted(count, 'message')} from {queue}.")
 
 
@@ -166,8 +171,7 @@ def remove(queue: Queue, yes: Yes = False, *, urls: URLs, as_json: AsJson = Fals
     contents = f"{counted(held, 'message')} and {counted(stats.dead or 0, 'dead letter')}"
     confirm(f"Remove {queue}, with {contents}?", yes)
     with progress("Removing", held) as advance:
-        io_thread.run(purge_queue(connection, spec, advance))
-        io_thread.run(remove_queue(connections, spec))
+        io_thread.run(remove_queue(connections, spec, advance))
     if stats.consumers:
         print_stderr(f"Note: a worker still consumes {queue}, and will declare it again.")
     print_count(as_json, queue, held + (stats.dead or 0), f"Removed {queue}, with {contents}.")

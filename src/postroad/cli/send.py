@@ -104,6 +104,10 @@ def _send(
     name: str,
     as_json: bool,
 ) -> None:
+    try:
+        io_thread.run(builder.update_records(connections))
+    except InvalidPayload as error:
+        raise InvalidPayload(f"{error} Nothing was sent.") from None
     with progress("Sending", len(messages)) as advance:
         send_all(connections, messages, advance)
     if messages and builder.warning:

@@ -3,6 +3,9 @@
 Each blob has a folder, `postroad-1/<queue or event>/<name>/<stored at>-<keep until>-<id>/`. In it
 are the file `body`, and an empty file `<handled at>-<queue>` for each queue that has handled it.
 An empty file `released-<at>-<queue>` says that an operator deleted the message from that queue.
+
+A result, a signal or a workflow's arguments may be a blob too. Its folder is below `record/<app>/`,
+and holds `body` and a file `record` with the name of the record that owns it. No queue marks it.
 """
 
 import hashlib
@@ -18,7 +21,7 @@ from typing import Any
 
 import msgspec
 
-from postroad.core.blob_refs import Reference, decode_fields, digest, read_reference
+from postroad.core.blob_refs import OWNED, Reference, decode_fields, digest, read_reference
 from postroad.core.envelope import Outgoing, new_id
 from postroad.core.errors import ConfigError, InvalidMessage, Unavailable
 from postroad.core.specs import EventSpec, QueueSpec
@@ -30,6 +33,7 @@ MAX_BLOB_BYTES = 2**30
 
 _FOLDER = "postroad-1"
 _RELEASED = "released-"
+_MAX_NAME_BYTES = 2_000
 _ADDRESS = re.compile(r"(queue|event|record)/([\w-]+(?:\.[\w-]+)*)/([0-9]+)-([0-9]+)-[0-9a-f]{32}")
 
 
@@ -80,7 +84,7 @@ class Blobs:
 
     def store_for_record(self, app: str, record: str, body: bytes) -> bytes:
         """Store a value for as long as this record refers to it, and return the reference."""
-        address = f"record/{app}/{time.time():.0f}-0-{new_id()}"
+        address = f"{OWNED}{app}/{time.time():.0f}-0-{new_id()}"
         self.check()
         try:
             self._write(f"{address}/record", record.encode())
@@ -103,13 +107,11 @@ class Blobs:
 
     def mark_handled(self, reference_body: bytes, queue: str) -> None:
         """Record that this queue no longer needs the blob."""
-        self._write(
-            f"{_checked(read_reference(reference_body).address)}/{time.time():.0f}-{queue}", b""
-        )
+        self._mark(read_reference(reference_body).address, f"{time.time():.0f}-{queue}")
 
     def mark_released(self, address: str, queue: str) -> None:
         """Record that the blob's message was deleted from this queue without being handled."""
-        self._write(f"{_checked(address)}/{_RELEASED}{time.time():.0f}-{queue}", b"")
+        self._mark(address, f"{_RELEASED}{time.time():.0f}-{queue}")
 
     def forget_handled(self, reference_body: bytes, queue: str) -> None:
         """Undo `mark_handled`, because the queue is about to get this message again."""
@@ -123,6 +125,23 @@ class Blobs:
             for path in files.ls(f"{root}/{_checked(address)}", detail=False):
                 if path.rpartition("/")[2].removeprefix(_RELEASED).partition("-")[2] == queue:
                     files.rm_file(path)
+
+    def owners(self, app: str, stored_before: float) -> dict[str, str | None]:
+        """By address, the name of the record that owns each of an app's older blobs.
+
+        It is None for the remains of a blob whose deletion was interrupted.
+        """
+        files, root = self._root
+        files.invalidate_cache()
+        owners: dict[str, str | None] = {}
+        for path in files.find(f"{root}/{OWNED}{app}"):
+            address, _, filename = path.removeprefix(f"{root}/").rpartition("/")
+            if (parts := _ADDRESS.fullmatch(address)) and int(parts[3]) < stored_before:
+                owners.setdefault(address, None)
+                if filename == "record":
+                    with suppress(FileNotFoundError), files.open(path, "rb") as file:
+                        owners[address] = file.read(_MAX_NAME_BYTES).decode()
+        return owners
 
     def list(self) -> Iterator[Blob]:
         files, root = self._root
@@ -139,10 +158,14 @@ class Blobs:
                     marks[queue] = max(int(at), marks.get(queue, 0))
         yield from found.values()
 
-    def delete(self, blob: Blob) -> None:
+    def delete(self, address: str) -> None:
         files, root = self._root
         with suppress(FileNotFoundError):  # Another worker has deleted it already.
-            files.rm(f"{root}/{blob.address}", recursive=True)
+            files.rm(f"{root}/{address}", recursive=True)
+
+    def _mark(self, address: str, filename: str) -> None:
+        if not _checked(address).startswith(OWNED):
+            self._write(f"{address}/{filename}", b"")
 
     def _write(self, name: str, data: bytes) -> None:
         files, root = self._root

@@ -179,7 +179,7 @@ class SendBuffer:
         refused = await broker.send(messages)
         self.connection.start_pruning()
         if history := self._history:
-            history.add([history.describe(m) for at, m in enumerate(messages) if at not in refused])
+            history.add_sent([m for at, m in enumerate(messages) if at not in refused])
         return refused
 
 

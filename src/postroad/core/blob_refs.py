@@ -12,6 +12,8 @@ from postroad.core.errors import InvalidMessage
 
 PREFIX = b'{"$postroad_blob":'
 """A body that starts with these bytes is a `Reference` to a blob."""
+OWNED = "record/"
+"""Starts the address of a blob that is kept for a record, and not for a message."""
 
 decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
@@ -31,6 +33,11 @@ def read_reference(body: bytes) -> Reference:
         return msgspec.json.decode(body, type=Reference)
     except (ValueError, RecursionError) as error:
         raise InvalidMessage(f"The body is not a valid blob reference: {error}") from None
+
+
+def is_owned_by_record(body: bytes) -> bool:
+    """Whether the body refers to a record's blob, as a workflow's wake message may."""
+    return body.startswith(PREFIX + f'"{OWNED}'.encode())
 
 
 def addresses_in(letters: Iterable[DeadLetter]) -> set[str]:

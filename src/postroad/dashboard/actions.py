@@ -42,9 +42,12 @@ async def replay(context: RequestContext) -> Response:
 async def redrive(context: RequestContext) -> Response:
     spec = await context.queue()
     work = dead_letters.redrive(
-        context.state.connections.connection, spec, _selection(context), queues.no_progress
+        context.state.connections, spec, _selection(context), queues.no_progress
     )
-    return _redirect_after(context, spec, "Redrove", await _run_action(context, spec, work))
+    count, refusals = await _run_action(context, spec, work)
+    # The notice travels in a cookie, which has room for only one reason.
+    remark = f" Refused {len(refusals):,}. {refusals[0]}" if refusals else ""
+    return _redirect_after(context, spec, "Redrove", count, remark)
 
 
 async def redrive_edited(context: RequestContext) -> Response:
@@ -63,9 +66,7 @@ async def redrive_edited(context: RequestContext) -> Response:
 async def delete(context: RequestContext) -> Response:
     spec = await context.queue()
     connections = context.state.connections
-    work = dead_letters.discard(
-        connections.connection, spec, _selection(context), queues.no_progress, connections.blobs
-    )
+    work = dead_letters.discard(connections, spec, _selection(context), queues.no_progress)
     return _redirect_after(context, spec, "Deleted", await _run_action(context, spec, work))
 
 
@@ -80,9 +81,11 @@ def _selection(context: RequestContext) -> dead_letters.Selection:
     return select_letters(search=context.value("search"), group=context.value("group"), until=until)
 
 
-def _redirect_after(context: RequestContext, spec: QueueSpec, verb: str, count: int) -> Response:
+def _redirect_after(
+    context: RequestContext, spec: QueueSpec, verb: str, count: int, remark: str = ""
+) -> Response:
     """Go to the trace if the form has a TID, to show the next attempt. Otherwise go to the list."""
-    notice = f"{verb} {counted(count, 'dead letter')}."
+    notice = f"{verb} {counted(count, 'dead letter')}.{remark}"
     if count and context.value("tid"):
         return context.redirect(context.url("trace", q=context.value("tid")), notice)
     return context.redirect(context.url("dead", spec.name), notice)

@@ -8,7 +8,8 @@ from starlette.responses import Response
 
 from postroad.admin import dead_letters
 from postroad.admin.service_map import read_roles
-from postroad.admin.trace import find_flows
+from postroad.admin.trace_lines import lines_of
+from postroad.admin.trace_results import find_traces
 from postroad.core.envelope import DeadLetter
 from postroad.core.specs import QueueSpec
 from postroad.core.text import to_json
@@ -68,10 +69,11 @@ async def letter(context: RequestContext) -> Response:
 
 async def trace(context: RequestContext) -> Response:
     label, connections = context.value("q"), context.state.connections
-    flows = (
-        await io_thread.arun(find_flows(connections, label)) if label and connections.store else []
+    traces = (
+        await io_thread.arun(find_traces(connections, label)) if label and connections.store else []
     )
-    return context.render("trace", label=label, flows=[(f, charts.Timeline(f)) for f in flows])
+    flows = [(each.flow, lines_of(each), charts.Timeline(each.flow)) for each in traces]
+    return context.render("trace", label=label, flows=flows)
 
 
 async def service_map(context: RequestContext) -> Response:

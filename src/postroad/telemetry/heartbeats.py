@@ -20,7 +20,8 @@ BOUNDS = (
 )
 """The upper ends of a histogram's buckets, in seconds. One more bucket takes the rest."""
 
-OUTCOMES = "ok", "retried", "dead", "duplicate", "redelivered"
+ACKED = "ok", "duplicate", "cancelled", "skipped", "suspended"
+OUTCOMES = *ACKED, "retried", "dead", "redelivered"
 
 _bucket_of = partial(bisect_left, BOUNDS)
 

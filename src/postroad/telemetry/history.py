@@ -10,14 +10,15 @@ import os
 import socket
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Literal
+from typing import Literal, cast
 
 import msgspec
 from msgspec import Struct
 
 from postroad.core.envelope import Outgoing
+from postroad.core.results.record import RUN_HEADER
 from postroad.core.specs import EventSpec
 from postroad.ports.store import PUBLISHERS, Store
 from postroad.runtime import io_thread, native
@@ -32,8 +33,17 @@ _WRITE_INTERVAL = 0.25
 _FLUSH_TIMEOUT = 1.0
 _PUBLISHER_TTL = 30 * 86_400.0
 
-Ending = Literal["ok", "duplicate", "retried", "dead", "returned"]
-"""How an attempt ended. "returned" means that the message went back to its queue unfinished."""
+FirstEnding = Literal["ok", "duplicate", "retried", "dead", "returned"]
+"""The endings that the first release knows. Its tools cannot read a page that has another."""
+Ending = Literal[FirstEnding, "cancelled", "skipped", "suspended"]
+"""How an attempt ended. "returned" means that the message went back to its queue unfinished, and
+"skipped" that it was a copy which its record had no use for."""
+
+_CLOSEST: dict[Ending, FirstEnding] = {
+    "cancelled": "returned",
+    "skipped": "duplicate",
+    "suspended": "returned",
+}
 
 
 class HistoryRecord(Struct, array_like=True, gc=False):
@@ -61,7 +71,7 @@ class Sent(HistoryRecord, tag="s"):
     """If True, the user may have rolled the send back afterwards."""
 
 
-class Attempt(HistoryRecord, tag="a"):
+class Attempt(HistoryRecord, tag="a", omit_defaults=True):
     """A worker handled a message, or tried to."""
 
     queue: str
@@ -69,9 +79,22 @@ class Attempt(HistoryRecord, tag="a"):
     redelivered: bool
     started_at: float
     duration: float
-    outcome: Ending
+    outcome: FirstEnding
     error: str | None
     retry_in: float | None
+    exact_outcome: str | None = None
+    """Set if `outcome` is only the closest that the first release knows."""
+
+    @property
+    def ending(self) -> Ending:
+        # An ending from a later release is read as the closest, too.
+        return self.exact_outcome if self.exact_outcome in _CLOSEST else self.outcome
+
+
+def stored_outcomes(ending: Ending) -> tuple[FirstEnding, str | None]:
+    """The `outcome` and `exact_outcome` of an attempt with this ending."""
+    closest = _CLOSEST.get(ending)
+    return (closest, ending) if closest else (cast(FirstEnding, ending), None)
 
 
 class Page(Struct):
@@ -113,6 +136,12 @@ class HistoryRecorder:
             self._published_events.add(to.name)
         ids = e.tid, e.id, e.parent_id, e.key, e.name, e.published_at
         return Sent(*ids, self._app, queue, message.due, in_transaction)
+
+    def add_sent(self, messages: Iterable[Outgoing]) -> None:
+        """Record sends. A message that wakes a workflow is not one: it continues the first."""
+        self.add(
+            [self.describe(m) for m in messages if RUN_HEADER not in (m.envelope.headers or ())]
+        )
 
     def add(self, records: Sequence[Sent | Attempt]) -> None:
         with self._lock:

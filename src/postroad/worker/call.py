@@ -235,7 +235,8 @@ def decide_outcome(job: Job, options: Options, now: float) -> Outcome:
     if job.error is None or is_duplicate:
         job.is_healthy = None if is_duplicate else True
         if log.isEnabledFor(logging.DEBUG):
-            log_message(logging.DEBUG, delivery, f"Handled in {job.duration:.3f} s")
+            verb = "Ran" if job.tracking and job.tracking.run else "Handled"
+            log_message(logging.DEBUG, delivery, f"{verb} in {job.duration:.3f} s")
         return Ack(delivery)
     if isinstance(job.error, Snooze) and job.can_be_released:
         log_message(logging.DEBUG, delivery, f"Snoozed: {job.error}")

@@ -206,12 +206,11 @@ class WorkerGroup:
                 self._run(DueResults(registry.name, registry.producer().results, BURST_HORIZON))
         if connections.urls not in self._maintained:  # Apps with the same URLs share these.
             self._maintained.add(connections.urls)
+            apps = [app for app in self._handlers if app.connections().urls == connections.urls]
             if store and connections.outbox:
-                urls = connections.urls
-                apps = [app for app in self._handlers if app.connections().urls == urls]
                 self._run(OutboxRelay(connections, store, connections.outbox, apps))
             if connections.blobs:
-                self._run(BlobCleaner(connections, connections.blobs))
+                self._run(BlobCleaner(connections, connections.blobs, [app.name for app in apps]))
 
     def _run(self, task: MaintenanceTask) -> None:
         self._maintenance.append(task)

@@ -1,5 +1,6 @@
 """Counting and timing the jobs that a worker has settled, for metrics, heartbeats and history."""
 
+import logging
 import time
 from collections import Counter
 from collections.abc import Iterable
@@ -10,13 +11,20 @@ from postroad.core.log import log
 from postroad.core.outcomes import Ack, Dead, RetryLater
 from postroad.runtime import io_thread
 from postroad.telemetry.heartbeats import LastFailure, QueueHeartbeat, RunningCall, Totals
-from postroad.telemetry.history import Attempt, Ending, HistoryRecorder
-from postroad.worker.job import Job
+from postroad.telemetry.history import Attempt, Ending, HistoryRecorder, stored_outcomes
+from postroad.telemetry.logs import log_message
+from postroad.worker.job import Job, Tracking
 from postroad.worker.local_queue import LocalQueue
 
 _MAX_ERROR_LENGTH = 300
 _MAX_CALLS_SHOWN = 10
 _SLOW_CALL = 1.0
+_LOG_LINES: dict[Ending | None, tuple[int, str]] = {
+    "cancelled": (logging.INFO, "Cancelled"),
+    "skipped": (logging.DEBUG, "Skipped, since its result no longer depends on this copy"),
+    "suspended": (logging.DEBUG, "Suspended until its wait is over"),
+}
+"""For the endings that a record decides. The others are logged when their call ends."""
 
 
 class MetricsRecorder:
@@ -59,6 +67,8 @@ class MetricsRecorder:
             )
             tid = failed.delivery.envelope.tid
             self._failures[queue] = LastFailure(tid, _error(failed) or "", now + epoch)
+        if not counts.keys().isdisjoint(_LOG_LINES):
+            _log_endings(jobs, endings)
         if self._history is not None:
             ended = zip(jobs, endings, strict=True)
             self._history.add([_attempt(job, how, now, epoch) for job, how in ended if how])
@@ -85,6 +95,12 @@ class MetricsRecorder:
         )
 
 
+def _log_endings(jobs: list[Job], endings: list[Ending | None]) -> None:
+    for job, ending in zip(jobs, endings, strict=True):
+        if (line := _LOG_LINES.get(ending)) and log.isEnabledFor(line[0]):
+            log_message(line[0], job.delivery, line[1])
+
+
 def _observe_times(totals: Totals, jobs: list[Job], now: float, epoch: float) -> None:
     ran = [(job, job.duration) for job in jobs if job.duration is not None]
     totals.handling.observe([duration for _, duration in ran])
@@ -103,12 +119,26 @@ def _ending(job: Job) -> Ending | None:
     """How the job ended, or None if it went back to the broker without having started."""
     kind = type(job.outcome)
     if kind is Ack:
-        return "duplicate" if job.is_duplicate else "ok"
+        if job.is_duplicate:
+            return "duplicate"
+        return "ok" if job.tracking is None else _tracked_ending(job, job.tracking)
     if kind is RetryLater:
         return "retried"
     if kind is Dead:
         return "dead"
     return "returned" if job.started_at <= time.monotonic() else None
+
+
+def _tracked_ending(job: Job, tracking: Tracking) -> Ending:
+    """A record can turn any outcome into an ack, so an ack alone does not mean success."""
+    if tracking.state == "cancelled":
+        return "cancelled"
+    has_failed = job.error is not None or job.error_summary is not None
+    if job.duration is None or has_failed or job.message._saw_cancellation:
+        return "skipped"
+    if tracking.run and tracking.run.wait:
+        return "suspended" if tracking.state == "waiting" else "skipped"
+    return "ok" if tracking.state == "done" else "skipped"
 
 
 def _error(job: Job) -> str | None:
@@ -126,6 +156,7 @@ def _attempt(job: Job, ending: Ending, now: float, epoch: float) -> Attempt:
         duration = now - started_at
     else:
         started_at, duration = job.ended_at - job.duration, job.duration
+    outcome, exact_outcome = stored_outcomes(ending)
     return Attempt(
         e.tid,
         e.id,
@@ -138,7 +169,8 @@ def _attempt(job: Job, ending: Ending, now: float, epoch: float) -> Attempt:
         delivery.redelivered,
         started_at + epoch,
         duration,
-        ending,
+        outcome,
         None if ending == "ok" else _error(job),
         job.outcome.delay if type(job.outcome) is RetryLater else None,
+        exact_outcome,
     )

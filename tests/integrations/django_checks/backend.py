@@ -87,6 +87,14 @@ class Backend(TransactionTestCase):
             self.kit.drain()
         assert recovered == [KeyError]
 
+    def test_a_queue_may_keep_results(self):
+        kept = settings.TASKS["default"] | {"QUEUES": ["kept"], "OPTIONS": {"keep_result": True}}
+        with self.settings(TASKS=settings.TASKS | {"kept": kept}):
+            result = note.using(backend="kept", queue_name="kept").enqueue(1)
+            self.kit.drain()
+        assert seen == [((1,), {})]
+        assert _queue_tasks["kept", "kept"].receipt(result.id).status().state == "done"
+
     def test_wrong_settings_name_their_remedy(self):
         for change, remedy in (
             ({"QUEUES": []}, "List them"),

@@ -1,6 +1,7 @@
 """The doctor compares two snapshots of a deployment and reports what is wrong.
 
-The rules are in `queue_rules` and `deployment_rules`. Each backend checks its own settings.
+The rules are in `queue_rules`, `deployment_rules` and `workflow_rules`. Each backend checks its own
+settings.
 """
 
 from collections.abc import Collection, Sequence
@@ -15,6 +16,7 @@ from postroad.admin.doctor.deployment_rules import (
     check_workers,
 )
 from postroad.admin.doctor.queue_rules import check_queue
+from postroad.admin.doctor.workflow_rules import check_workflows
 from postroad.admin.snapshots import Snapshot, compare
 from postroad.client.connections import Connections
 from postroad.client.registry import Registry
@@ -39,7 +41,7 @@ def examine(
     settings: Sequence[Finding],
     apps: Collection[Registry] = (),
 ) -> list[Finding]:
-    """Apply every rule, and return the findings with the most severe first.
+    """Apply the rules that need no I/O, and return the findings with the most severe first.
 
     `settings` is the result of `check_settings`. `apps` are those whose code the caller has
     loaded. With any of those, this may block.
@@ -57,6 +59,17 @@ def examine(
         app_queues = queues_by_app.get(queue.name.partition(".")[0])
         findings += check_queue(queue, app_queues, connections.features.partitioned)
     findings += check_names(declared or later.catalog.queues.values())
+    return _by_severity(findings)
+
+
+async def add_workflow_findings(
+    connections: Connections, now: Snapshot, findings: list[Finding]
+) -> list[Finding]:
+    """Complete the result of `examine` with the rules that read the records of workflows."""
+    return _by_severity(findings + await check_workflows(connections, now, findings))
+
+
+def _by_severity(findings: list[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: get_args(Severity).index(finding.severity))
 
 

@@ -265,7 +265,8 @@ def _lifetime_totals(queue: QueueActivity) -> Totals:
 
 
 def _failing_share(totals: Totals) -> float:
-    return totals.count("retried", "dead") / max(totals.count("ok", "retried", "dead"), 1)
+    failed = totals.count("retried", "dead")
+    return failed / max(failed + totals.count("ok", "suspended"), 1)
 
 
 def _describe_last_failure(queue: QueueActivity) -> str:

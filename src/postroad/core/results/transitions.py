@@ -31,6 +31,7 @@ from postroad.core.results.record import (
     State,
     StoredValue,
     Workflow,
+    is_step_id,
     once_record_name,
 )
 
@@ -131,6 +132,11 @@ def claim(
         return claim(send, owner, attempt, crashes, lease, cancel_now(record, now), now)
     if not is_ours:
         record = restart(send, record, now)
+    elif not record.attempt and not send.run:
+        # A command that redrives a letter, perhaps with a new payload, does not know its options.
+        keep = record.keep if is_step_id(send.id) else send.keep
+        if (record.once, record.keep) != (send.once, keep):
+            record = replace(record, once=send.once, keep=keep)
     workflow = record.workflow or (Workflow() if send.is_workflow else None)
     if workflow:
         ended = workflow.ended | workflow.reported

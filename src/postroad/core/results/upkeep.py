@@ -19,12 +19,12 @@ def redrive(send: Send, record: Result | None, now: float) -> Result | None:
     """An operator is about to redrive this send's dead letter."""
     if record is None:
         return None if send.run else workflows.redrive(send, None, now)
-    return workflows.redrive(send, record, now) if _is_letter_of(send, record) else record
+    return workflows.redrive(send, record, now) if is_letter_of(send, record) else record
 
 
 def discard(send: Send, record: Result | None, now: float) -> Result | None:
     """An operator is about to delete this send's dead letter."""
-    if record is None or not _is_letter_of(send, record):
+    if record is None or not is_letter_of(send, record):
         return record
     return end(record, now, "cancelled")
 
@@ -103,7 +103,7 @@ def _end_of(record: Result) -> tuple[str, float | None, int]:
     return record.send, record.finished_at, record.rerun
 
 
-def _is_letter_of(send: Send, record: Result) -> bool:
+def is_letter_of(send: Send, record: Result) -> bool:
     is_current_run = record.workflow is None or record.workflow.run == send.run
     return record.state == "dead" and record.send == send.token and is_current_run
 

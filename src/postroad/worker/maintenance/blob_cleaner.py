@@ -1,12 +1,18 @@
-"""Deleting the blobs that no message can need any more. When in doubt, a blob is kept."""
+"""Deleting the blobs that no message or record can need any more. When in doubt, a blob is kept."""
 
 import asyncio
 import time
+from collections.abc import Collection
 from contextlib import aclosing
+
+import msgspec
 
 from postroad.client.blobs import Blob, Blobs
 from postroad.client.connections import Connections
+from postroad.client.records import pages
+from postroad.client.results.store import ResultStore
 from postroad.core.blob_refs import addresses_in
+from postroad.core.results.record import Result
 from postroad.core.rng import rng
 from postroad.core.specs import QueueSpec
 from postroad.ports.broker import Inspector
@@ -23,13 +29,14 @@ was sent from an export of the dead letters. The copy gets this long to finish."
 
 
 class BlobCleaner(MaintenanceTask):
-    """About once an hour, compares the blobs with the queues and their dead letters."""
+    """About once an hour, compares the blobs with the queues, dead letters and records."""
 
-    def __init__(self, connections: Connections, blobs: Blobs) -> None:
+    def __init__(self, connections: Connections, blobs: Blobs, apps: Collection[str] = ()) -> None:
         super().__init__("Deleting old blobs")
         self._connections = connections
         self._inspector = connections.connection.broker.inspector
         self._blobs = blobs
+        self._apps = apps
         self._has_run = False
 
     async def step(self) -> float:
@@ -41,6 +48,23 @@ class BlobCleaner(MaintenanceTask):
         return self._has_run
 
     async def sweep(self, now: float, count_lag: float = 0) -> None:
+        await self._sweep_messages(now, count_lag)
+        if store := self._connections.store:
+            # Only our own apps, because another's records may be in another store.
+            for app in self._apps:
+                await self._sweep_records(ResultStore(store.records), app, now)
+
+    async def _sweep_records(self, store: ResultStore, app: str, now: float) -> None:
+        # A blob is stored before its record refers to it, perhaps in a transaction.
+        owners = await run_blocking(self._blobs.owners, app, now - _KEEP_UNHANDLED)
+        for addresses in pages(list(owners)):
+            names = list({name for address in addresses if (name := owners[address])})
+            records = dict(zip(names, await store.read(names), strict=True))
+            for address in addresses:
+                if not _may_need(records.get(owners[address] or ""), address):
+                    await run_blocking(self._blobs.delete, address)
+
+    async def _sweep_messages(self, now: float, count_lag: float) -> None:
         blobs = await run_blocking(lambda: list(self._blobs.list()))
         blobs = [
             blob
@@ -85,7 +109,7 @@ class BlobCleaner(MaintenanceTask):
             found = (dead[queue] for queue in queues_of[blob.address])
             may_be_dead = any(each is None or blob.address in each for each in found)
             if pending[blob.address] <= empty and not may_be_dead:
-                await run_blocking(self._blobs.delete, blob)
+                await run_blocking(self._blobs.delete, blob.address)
 
     async def _withdraw_releases(
         self, blobs: list[Blob], dead: dict[QueueSpec, set[str] | None]
@@ -98,6 +122,12 @@ class BlobCleaner(MaintenanceTask):
 
     async def _empty(self, queues: set[QueueSpec]) -> set[QueueSpec]:
         return {queue for queue in queues if await _is_empty(self._inspector, queue)}
+
+
+def _may_need(record: Result | None, address: str) -> bool:
+    if record is None:
+        return False
+    return not record.has_ended or address.encode() in msgspec.json.encode(record)
 
 
 def _is_finished(blob: Blob, queue: QueueSpec, now: float, stalled: set[QueueSpec]) -> bool:

@@ -1,0 +1,165 @@
+"""Completes flows from the records of results and workflows.
+
+History says what has happened, and only for a day. A record says how things stand now: that a
+waiting message was cancelled, or what a workflow has been waiting for since last month.
+"""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import islice
+
+from postroad.admin.trace import (
+    Flow,
+    State,
+    TracedDelivery,
+    TracedMessage,
+    find_flows,
+    to_datetime,
+)
+from postroad.client.connections import Connections
+from postroad.client.results.store import ResultStore
+from postroad.core.envelope import is_label
+from postroad.core.results.record import Result, Workflow, is_step_id, record_name, step_prefix
+from postroad.core.results.status import status_of
+from postroad.core.text import counted
+
+_MAX_STEPS_READ = 500
+"""A step's record holds its arguments, so only this many are read to describe a wait."""
+_MAX_STEPS_NUMBERED = 3
+_MAX_MISSING_WORKFLOWS = 10
+_SAME_TIME = 0.01
+
+
+@dataclass
+class WorkflowSummary:
+    """A workflow's state in words."""
+
+    progress: str | None = None
+    wait: str | None = None
+    until: datetime | None = None
+
+
+@dataclass
+class Trace:
+    """A flow, with a summary of each of its workflows by message id."""
+
+    flow: Flow
+    workflows: dict[str, WorkflowSummary]
+
+
+async def find_traces(connections: Connections, label: str) -> list[Trace]:
+    """Like `find_flows`. An open workflow is found by its id even after its history has expired."""
+    flows = await find_flows(connections, label)
+    reader = _RecordReader(connections)
+    if not flows and is_label(label):
+        for record in await reader.find_workflows([label]):
+            if start := record.workflow and record.workflow.start:
+                flows.append(Flow(start.tid, [_message_of(record)], truncated=False))
+    return [await reader.complete(flow) for flow in flows]
+
+
+class _RecordReader:
+    def __init__(self, connections: Connections) -> None:
+        self._inspector = connections.connection.broker.inspector
+        self._store = ResultStore(connections.require_store("Tracing").records)
+
+    async def find_workflows(self, ids: Collection[str]) -> list[Result]:
+        """The records with these ids, in whichever queue."""
+        if not ids:
+            return []
+        queues = (await self._inspector.catalog()).queues.values()
+        names = {record_name(queue.name, id) for queue in queues if not queue.events for id in ids}
+        return [record for record in await self._store.read(sorted(names)) if record]
+
+    async def complete(self, flow: Flow) -> Trace:
+        parents = {m.parent_id for m in flow.messages if m.parent_id and is_step_id(m.id)}
+        missing = sorted(parents - {message.id for message in flow.messages})
+        flow.messages += map(
+            _message_of, await self.find_workflows(missing[:_MAX_MISSING_WORKFLOWS])
+        )
+        flow.messages.sort(key=lambda message: message.published_at)
+
+        tasks = [(m, each) for m in flow.messages if not m.is_event for each in m.queues]
+        names = [record_name(delivery.queue, message.id) for message, delivery in tasks]
+        records = await self._store.read(names)
+        workflows = {id: WorkflowSummary() for id in parents}
+        for (message, delivery), name, record in zip(tasks, names, records, strict=True):
+            if any(run.outcome == "suspended" for run in delivery.attempts):
+                workflows.setdefault(message.id, WorkflowSummary())
+            if record is None or not _is_record_of(message, record):
+                continue
+            delivery.state = self._state(delivery, record)
+            if delivery.state not in ("delayed", "retrying"):
+                delivery.due = None
+            if record.workflow:
+                summary = workflows[message.id] = await self._summary(name, record, record.workflow)
+                delivery.due = delivery.due or summary.until
+            elif message.id in workflows and record.progress:
+                workflows[message.id].progress = _progress(*record.progress[:2])
+        return Trace(flow, workflows)
+
+    def _state(self, delivery: TracedDelivery, record: Result) -> State:
+        if record.workflow and record.workflow.is_suspended:
+            return "suspended"
+        state = status_of(record, self._store.now()).state
+        # History also knows whether a waiting message is delayed, or seems to have been lost.
+        if state == "waiting" and delivery.state in ("delayed", "retrying", "unknown"):
+            return delivery.state
+        return state
+
+    async def _summary(self, name: str, record: Result, workflow: Workflow) -> WorkflowSummary:
+        summary = WorkflowSummary(
+            _progress(len(workflow.ended | workflow.reported), workflow.steps)
+        )
+        if not workflow.is_suspended or (wait := workflow.wait) is None:
+            return summary
+        if pending := wait.steps - workflow.reported:
+            prefix = step_prefix(name, record.send)
+            names = [f"{prefix}{position}" for position in islice(pending, _MAX_STEPS_READ)]
+            steps = self._describe_steps(await self._store.read(names), len(pending))
+            summary.wait = f"waits for {steps}"
+        else:
+            summary.wait = f"waits for the signal {wait.signal}" if wait.signal else "sleeps"
+        summary.until = to_datetime(wait.deadline) if wait.deadline else None
+        return summary
+
+    def _describe_steps(self, records: list[Result | None], total: int) -> str:
+        now = self._store.now()
+        steps = [(r.step, status_of(r, now).state) for r in records if r and r.step]
+        if len(steps) == total <= _MAX_STEPS_NUMBERED:
+            return " and ".join(
+                f"step {step.position + 1}, {step.destination} ({state})" for step, state in steps
+            )
+        groups = Counter((step.destination, state) for step, state in steps)
+        parts = [f"{count:,} of {to} ({state})" for (to, state), count in groups.most_common(5)]
+        if rest := total - sum(count for _, count in groups.most_common(5)):
+            parts.append(f"and {rest:,} more")
+        return f"{counted(total, 'step')}: {', '.join(parts)}"
+
+
+def _is_record_of(message: TracedMessage, record: Result) -> bool:
+    """False if the id has been used again since, for another send."""
+    sent_apart = abs(record.enqueued_at - message.published_at.timestamp())
+    return is_step_id(message.id) or sent_apart < _SAME_TIME
+
+
+def _progress(ended: float, steps: float | None) -> str | None:
+    return f"{ended:,} of {counted(int(steps), 'step')} ended" if steps else None
+
+
+def _message_of(record: Result) -> TracedMessage:
+    """Stand in for a workflow's message that history no longer has."""
+    start = record.workflow and record.workflow.start
+    return TracedMessage(
+        id=record.id,
+        parent_id=start.parent_id if start else None,
+        name=record.queue.partition(".")[2],
+        is_event=False,
+        key=None,
+        sender=None,
+        published_at=to_datetime(record.enqueued_at),
+        unconfirmed=False,
+        queues=[TracedDelivery(record.queue, "waiting", None, [])],
+    )
