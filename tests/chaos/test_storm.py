@@ -17,6 +17,14 @@ def test_a_long_storm_does_no_harm(site):
     assert Storm(site, SEED).run(messages=100_000, faults=56) == {}
 
 
+@pytest.mark.on("kafka")
+@pytest.mark.chaos
+@pytest.mark.timeout(1_800)
+def test_a_storm_on_kafka_does_no_harm(site):
+    """It is half as long as the others, because `make chaos` also has Kafka's cluster tests."""
+    assert Storm(site, SEED).run(messages=50_000, faults=28) == {}
+
+
 @on_real_brokers
 def test_each_fault_once_does_no_harm(site):
     storm = Storm(site, SEED)
