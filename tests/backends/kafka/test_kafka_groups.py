@@ -45,9 +45,12 @@ def expire_commits(rig, queue):
     until(are_gone)
 
 
-def test_a_commit_that_waits_through_a_rebalance_costs_no_partition(site, rig, monkeypatch):
+@pytest.mark.parametrize("timeout_ms", [10_000, 3_000], ids=["in time", "timed out"])
+def test_a_commit_that_waits_through_a_rebalance_costs_no_partition(
+    site, rig, monkeypatch, timeout_ms
+):
     """A frozen member keeps the group waiting, while another has outcomes to commit."""
-    lost, commits = [], []
+    lost, commits, sent = [], [], []
     on_revoke, commit = GroupMember._on_revoke, GroupMember.commit
 
     def watched_revoke(self, client, partitions):
@@ -55,8 +58,15 @@ def test_a_commit_that_waits_through_a_rebalance_costs_no_partition(site, rig, m
         on_revoke(self, client, partitions)
 
     async def watched_commit(self, offsets):
-        commits.append(await commit(self, offsets))
-        return commits[-1]
+        is_stored = False
+        try:
+            return (is_stored := await commit(self, offsets))
+        finally:
+            commits.append(is_stored)
+
+    def send_one():
+        sent.append(len(sent))
+        site.work.enqueue(sent[-1], key=f"k{sent[-1] % 20}")
 
     def script():
         frozen = site.worker()
@@ -67,21 +77,19 @@ def test_a_commit_that_waits_through_a_rebalance_costs_no_partition(site, rig, m
         leaving.send_to_group(signal.SIGTERM)
         until(lambda: group_state(rig)[0] == "PREPARING_REBALANCING")
         commits.clear()
-        for n in range(1, 41):
-            site.work.enqueue(n, key=f"k{n % 10}")
-        site.wait_done(range(41))
-        assert False in commits
+        until(lambda: send_one() or False in commits)
+        site.wait_done(sent)
         assert True not in lost
         return True
 
     monkeypatch.setattr(GroupMember, "_on_revoke", watched_revoke)
     monkeypatch.setattr(GroupMember, "commit", watched_commit)
-    timing = {"session.timeout.ms": 4_000, "socket.timeout.ms": 10_000}
+    timing = {"session.timeout.ms": 6_000, "socket.timeout.ms": timeout_ms}
     site.deploy(url=rig.url_with(timing), key="key", partitions=6)
-    site.work.enqueue(0, key="first")
+    send_one()
     work_until(site.app, lambda: site.done() and script())
     site.assert_key_order()
-    assert len(site.runs()) == 41
+    assert len(site.runs()) == len(sent)
 
 
 @pytest.mark.parametrize("version", ["2.6.1", "2.12.2"])
