@@ -15,6 +15,7 @@ VERSION = "4.3.2"
 
 _CLUSTER_ID = "cG9zdHJvYWQtdGVzdHMtMQ"
 _STARTED = "Kafka Server started"
+_ARCHIVE_AT_EXIT = "-XX:ArchiveClassesAtExit"
 _PROPERTIES = {
     "process.roles": "broker,controller",
     "controller.listener.names": "CONTROLLER",
@@ -156,10 +157,9 @@ class Node:
 
     def _java(self, *arguments):
         path = os.pathsep.join(str(each) for each in (libs() / "*", self.classes) if each)
-        return [maven.java(), *self._jvm, *_JVM, *self._archive(), "-cp", path, *arguments]
-
-    def _archive(self):
-        return [f"-XX:SharedArchiveFile={_class_archive()}"]
+        is_archiving = any(flag.startswith(_ARCHIVE_AT_EXIT) for flag in self._jvm)
+        archive = [] if is_archiving else [f"-XX:SharedArchiveFile={_class_archive()}"]
+        return [maven.java(), *self._jvm, *_JVM, *archive, "-cp", path, *arguments]
 
 
 def cluster(folder, size=3, properties=(), **options):
@@ -177,11 +177,7 @@ def _class_archive():
     path = libs().parent / "classes.jsa"
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
-            with TemporaryDirectory() as folder:
-                node = Node(Path(folder))
-                node._archive = list
-                node.format()
-                node._archive = lambda: [f"-XX:ArchiveClassesAtExit={path}"]
-                with node:
-                    node.stop()
+            jvm = (*maven.QUICK_JVM, f"{_ARCHIVE_AT_EXIT}={path}")
+            with TemporaryDirectory() as folder, Node(Path(folder), jvm=jvm) as node:
+                node.stop()
     return path

@@ -6,7 +6,7 @@ import signal
 
 import confluent_kafka
 import pytest
-from confluent_kafka import KafkaException
+from confluent_kafka import KafkaException, TopicCollection
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 
 from postroad.backends import create_broker
@@ -117,10 +117,7 @@ def test_a_keys_next_claim_shares_a_commit_with_the_ack_before_it(site, monkeypa
 
 
 def test_a_worker_warns_of_a_session_that_outlasts_its_lease_and_the_remedy_works(site, rig):
-    site.deploy(url=rig.url_with(NEW_PROTOCOL), lease=2)
-    warned = site.worker()
-    until(lambda: "lease of 2 s" in warned.log and "only after 45 s" in warned.log)
-    assert warned.stop() == 0
+    site.deploy(url=rig.url_with(NEW_PROTOCOL), lease=2, tasks={"other": {"lease": 3}})
     entry = ConfigEntry(
         "consumer.session.timeout.ms", "2000", incremental_operation=AlterConfigOpType.SET
     )
@@ -131,9 +128,11 @@ def test_a_worker_warns_of_a_session_that_outlasts_its_lease_and_the_remedy_work
     site.wait_started()
     doomed.kill()
     site.open("go")
-    site.worker()
+    worker = site.worker()
     until(site.done, timeout=35)
-    assert "only after" not in doomed.log
+    until(lambda: "shop.other has a lease of 3 s" in worker.log)
+    assert "only after 45 s" in worker.log
+    assert "shop.work has a lease" not in worker.log
 
 
 @pytest.mark.parametrize(
@@ -199,3 +198,14 @@ def test_a_worker_that_may_not_use_the_backup_warns_once_and_works(site, rig, ca
         work_until(site.app, lambda: site.done() and "not backed up" in caplog.text)
         assert site.stats().ready == 0
     assert caplog.text.count("not backed up") == 1
+
+
+def test_a_copy_in_the_first_format_still_opens(site, rig):
+    send(site, ["k"] * 3)
+    topic, partition = rig.named("shop.q..queue"), rig.read("shop.q..queue")[0].partition()
+    (described,) = results(rig.admin.describe_topics(TopicCollection([topic])))
+    key = f'["{rig.named("shop.q")}","{topic}",{partition}]'
+    value = f'{{"topic_id":"{described.topic_id}","commit":[2,""]}}'
+    rig.create_topic("postroad..commits", 1)
+    rig.produce("postroad..commits", b"not ours", {"key": key, "value": value})
+    assert site.stats("shop.q").ready == 1
