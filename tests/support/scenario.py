@@ -17,6 +17,7 @@ import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import count
 from pathlib import Path
 
 from postroad import App, Breaker, Reject, Retry, current, event
@@ -59,7 +60,8 @@ LEAKED = []
 class Scenario:
     """Has the task `shop.work` and, for each of `groups`, a subscription to both events.
 
-    `tasks` names more tasks like `shop.work`, each with its own options and `kind`.
+    `tasks` names more tasks like `shop.work`, each with its own options and `kind`. `flow` gives
+    the options of the workflow `shop.flow`. A task returns the id of its run.
     """
 
     def __init__(
@@ -72,6 +74,7 @@ class Scenario:
         store=None,
         blobs=None,
         tasks=None,
+        flow=None,
         **options,
     ):
         self.folder = Path(folder)
@@ -90,6 +93,9 @@ class Scenario:
             own = defaults | given
             function, _ = handlers[own.pop("kind", kind)]()
             self.tasks[name] = self.app.task(name, **own)(function)
+        self.flow = None
+        if flow is not None:
+            self.flow = self.app.workflow("flow", min_backoff=0.05, **flow)(self._flow)
         for group, given in (groups or {}).items():
             own = defaults | given
             if own.get("start", "now") not in ("now", "earliest"):
@@ -98,11 +104,12 @@ class Scenario:
 
     def _sync_handlers(self):
         def work(n: int = 0, key: str | None = None, script: tuple[str, ...] = (), pad: str = ""):
-            with self._recorded(n):
+            with self._recorded(n) as run:
                 for pause in self._steps(n, script):
                     if current().cancelled:
                         raise InterruptedError("cancelled")
                     time.sleep(pause)
+            return run
 
         return work, lambda thing: work(thing.n, script=thing.script)
 
@@ -110,14 +117,49 @@ class Scenario:
         async def work(
             n: int = 0, key: str | None = None, script: tuple[str, ...] = (), pad: str = ""
         ):
-            with self._recorded(n):
+            with self._recorded(n) as run:
                 for pause in self._steps(n, script):
                     await asyncio.sleep(pause)
+            return run
 
         async def react(thing):
             await work(thing.n, script=thing.script)
 
         return work, react
+
+    def _flow(self, n: int, script: tuple[str, ...]) -> list:
+        """Returns what its waits gave. Its steps get the numbers from `n` on.
+
+        After a failure or a cancellation it compensates, with a step whose number is `-n`.
+        """
+        # The upgrade tests run this module on the first release, which lacks these names.
+        from postroad import TaskFailed, results, sleep, wait_for
+
+        numbers, seen = count(n), []
+        self._write("flow", n=n)
+        try:
+            for verb, _, argument in (step.partition(":") for step in script):
+                match verb, argument.split():
+                    case "step", own_script:
+                        seen.append(self.work.enqueue(next(numbers), script=own_script).result())
+                    case "fan", [width, *own_script]:
+                        seen += results(
+                            self.work.enqueue(next(numbers), script=own_script)
+                            for _ in range(int(width))
+                        )
+                    case "nest", own_script:
+                        seen += self.flow.enqueue(n + 50, own_script).result()
+                    case "sleep", [seconds]:
+                        sleep(float(seconds))
+                    case "signal", []:
+                        seen.append(wait_for(Changed).n)
+                    case "publish", []:
+                        self.app.publish(Changed(n, "k"))
+                    case _:
+                        raise Reject(f"{verb}:{argument} is no step of a workflow's script")
+        except TaskFailed:
+            seen.append(self.work.enqueue(-n).result())
+        return seen
 
     def _steps(self, n, script):
         """Run the script. Yields the seconds to sleep wherever the handler can be cancelled."""
@@ -132,6 +174,11 @@ class Scenario:
                 case "hang" | "hang_first":  # These ignore cancellation, and block an async loop.
                     while not (gate.exists() or (verb == "hang_first" and current().redelivered)):
                         time.sleep(0.02)
+                case "wait_again" if current().redelivered:
+                    while not gate.exists():
+                        yield 0.02
+                case "progress":
+                    current().progress(int(argument), 10, "working")
                 case "block":
                     time.sleep(float(argument))
                 case "hold_gil":
@@ -202,7 +249,7 @@ class Scenario:
         run = os.urandom(8).hex()
         self._write("start", run=run, n=n)
         try:
-            yield
+            yield run
         except BaseException as error:
             self._write("end", run=run, error=type(error).__name__)
             raise
@@ -220,5 +267,10 @@ class Scenario:
 if "SCENARIO" in os.environ:
     _config = json.loads(os.environ["SCENARIO"])
     short_waits.shorten(*_config.pop("shorten", ()))
+    _may_crash = _config.pop("may_crash", False)
     scenario = Scenario(**_config)
     app = scenario.app
+    if _may_crash:
+        from tests.support import crash_points
+
+        crash_points.install(app, scenario.folder)

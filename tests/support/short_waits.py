@@ -11,6 +11,8 @@ _SHORT_WAITS = {
     "LEADER_LEASE": ("postroad.worker.maintenance.task", 2.0),
     # How long a stopping worker tries to settle messages that the broker refuses.
     "SETTLE_TIMEOUT": ("postroad.worker.worker", 1.0),
+    # How long a worker leaves it to the process that changed a record to wake its workflow.
+    "FOLLOW_UP_TIMEOUT": ("postroad.core.results.lifecycle", 1.0),
 }
 
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 from postroad.core.envelope import Envelope, Outgoing, new_id
 from postroad.runtime import io_thread
-from tests.support import ledger
+from tests.support import crash_points, ledger
 from tests.support.cli import call_cli
 from tests.support.inline import stats_of
 from tests.support.processes import POSTROAD, Process, run_cli
@@ -44,6 +44,7 @@ class Site:
         self._config |= config
         scenario = Scenario(**self._config)
         self.app, self.work, self.tasks = scenario.app, scenario.work, scenario.tasks
+        self.flow = scenario.flow
 
     def use_store(self, *, transactional=False):
         """Give the app a store: the broker if it can be one, and otherwise a SQLite file."""
@@ -77,7 +78,8 @@ class Site:
     def worker(self, *flags, wait=True, **config):
         """Start `postroad worker`. `config` overrides `deploy` for this worker alone.
 
-        It may also have `shorten`, a list of names from `short_waits`.
+        It may also have `shorten`, a list of names from `short_waits`, and `may_crash`,
+        which makes it obey `crash_at`.
         """
         worker = self.spawn([*POSTROAD, "worker", "tests.support.scenario:app", *flags], **config)
         if wait:
@@ -149,6 +151,16 @@ class Site:
         """Release the handlers whose script waits for this gate."""
         (self.folder / f"gate-{gate}").touch()
 
+    def crash_at(self, *points):
+        """Arm these `crash_points`, each for one crash."""
+        assert set(points) <= crash_points.POINTS
+        for point in points:
+            (self.folder / f"crash {point}").touch()
+
+    def crashes_left(self):
+        """The armed points that no process has reached."""
+        return [file.name for file in self.folder.glob("crash *")]
+
     def records(self, what):
         """What handlers have written down of one kind: "start", "end" or "recover"."""
         with suppress(FileNotFoundError), (self.folder / "runs.jsonl").open("rb") as file:
@@ -174,6 +186,10 @@ class Site:
     def done(self, **wanted):
         """The numbers of the messages whose handler returned, repeats included."""
         return [run.n for run in self.runs(ok=True, **wanted)]
+
+    def last_runs(self, numbers):
+        """The id of each message's latest run. A result that differs shows a run after its end."""
+        return [self.runs(n=n)[-1].run for n in numbers]
 
     def wait_done(self, numbers, **wanted):
         until(lambda: set(numbers) <= set(self.done(**wanted)))

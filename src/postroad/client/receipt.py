@@ -6,6 +6,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from postroad.core.durations import Duration, to_seconds
 from postroad.core.errors import ConfigError
+from postroad.core.message import running_workflow
 from postroad.core.results.status import R_co, Status
 from postroad.core.text import brief
 from postroad.runtime.callers import ASYNC, BLOCKING, Caller, run_sync
@@ -94,6 +95,10 @@ class Receipt(_Links, Generic[R_co]):
         await source_of(self).signal(ASYNC, self, event)
 
 
+# A pickle names this module, and must still open if the class moves, or in the first release.
+Receipt.__module__ = "postroad"
+
+
 def results(receipts: Iterable[Receipt[T]], timeout: Duration | None = None) -> list[T]:
     """Wait until all these messages have ended, and return their values in order.
 
@@ -126,12 +131,23 @@ def link(
     return receipt
 
 
+def refuse_foreign_receipt(receipt: Receipt[Any]) -> None:
+    """Call this for a receipt that is not a step of the running workflow, if there is one."""
+    if run := running_workflow.get():
+        raise ConfigError(
+            f"The workflow {run.queue} cannot use the receipt of {receipt.id}, which is not one of"
+            " its steps: it was sent outside the workflow or from another thread, or it is a copy."
+            " Enqueue it from the function itself, or have it signal the workflow."
+        ) from None
+
+
 def source_of(receipt: Receipt[Any]) -> Source:
     if not isinstance(receipt, Receipt):
         raise ConfigError(f"{brief(receipt)} is not a receipt. Give what enqueue() returned.")
     try:
         return receipt._source
     except AttributeError:
+        refuse_foreign_receipt(receipt)
         raise ConfigError(
             f"The receipt of {receipt.id} leads to no result. Its task needs keep_result=. If the"
             " receipt was stored or copied, get a working one from task.receipt(id)."

@@ -2,14 +2,14 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
 from postroad.client.batch import open_batches
 from postroad.client.producer import Producer
-from postroad.client.receipt import Receipt, source_of
+from postroad.client.receipt import Receipt, refuse_foreign_receipt, source_of
 from postroad.client.registry import Registry
 from postroad.client.results.tracker import ResultTracker
 from postroad.client.results.values import is_in_blob, load_value, needs_blob, store_value
@@ -25,6 +25,9 @@ from postroad.core.text import counted
 from postroad.runtime.callers import Caller
 
 _LAST_READ_TIMEOUT = 1.0
+
+_Found = dict[ResultTracker, dict[str, Result | None]]
+"""Records by their app's tracker and their name."""
 
 
 class TaskResults:
@@ -52,6 +55,10 @@ class TaskResults:
                 f"{self._queue} is a task, and only a workflow takes signals. Declare it with"
                 " @app.workflow."
             )
+        if isinstance(event, type):
+            raise ConfigError(
+                f"{event.__name__} is a class. Give an instance: {event.__name__}(...)."
+            )
         event_type, blobs = event_type_of(type(event)), producer.connections.blobs
         headers: dict[str, str] = {}
         body = event_type.codec.encode(event, producer.connections.value_limit, headers)
@@ -64,7 +71,7 @@ class TaskResults:
     async def results(
         self, caller: Caller, receipts: Sequence[Receipt[Any]], timeout: float | None
     ) -> list[Any]:
-        refuse_in_workflow("Waiting for a message that is not one of its steps")
+        refuse_foreign_receipt(receipts[0])
         if message := handled_message.get():
             raise ConfigError(
                 f"The handler of {message.queue} waits for {self._queue}, which may need the very"
@@ -77,6 +84,7 @@ class TaskResults:
             if receipt._is_held_back and receipt._is_held_back():
                 source._refuse_to_wait(receipt)
             names[trackers[source]].append(source._name(receipt))
+        await _confirm_open_batches(caller)
         found = await caller.on_io_thread(_until_ended(names, timeout))
         if found is None:
             what = self._describe(receipts[0])
@@ -121,8 +129,7 @@ class TaskResults:
         """The producer, once the records of the caller's open batches are stored."""
         refuse_in_workflow(what)
         producer = self._require_producer()
-        for batch in open_batches.get():
-            await batch.catch_up(caller, allowed=0)
+        await _confirm_open_batches(caller)
         return producer
 
     def _require_producer(self) -> Producer:
@@ -143,6 +150,12 @@ class TaskResults:
         return f"{self._queue} {receipt.id}"
 
 
+async def _confirm_open_batches(caller: Caller) -> None:
+    """Until then, a message that the caller has sent in a batch would be unknown."""
+    for batch in open_batches.get():
+        await batch.catch_up(caller, allowed=0)
+
+
 def _task_results_of(receipt: Receipt[Any]) -> TaskResults:
     source = source_of(receipt)
     if not isinstance(source, TaskResults):
@@ -152,21 +165,32 @@ def _task_results_of(receipt: Receipt[Any]) -> TaskResults:
 
 async def _until_ended(
     names: Mapping[ResultTracker, list[str]], timeout: float | None
-) -> dict[ResultTracker, dict[str, Result | None]] | None:
-    """The records by tracker and name, or None if the time is up first."""
+) -> _Found | None:
+    """The records, or None if the time is up first."""
     with suppress(TimeoutError):
         async with asyncio.timeout(timeout):
-            return {
-                tracker: dict(zip(own, await tracker.until_ended(own), strict=True))
-                for tracker, own in names.items()
-            }
+            return await _ask_each(names, ResultTracker.until_ended)
     # A timeout of 0, or one shorter than a read, must still return what has ended already.
     with suppress(TimeoutError, Unavailable):
         async with asyncio.timeout(_LAST_READ_TIMEOUT):
-            found = {
-                tracker: dict(zip(own, await tracker.read(own), strict=True))
-                for tracker, own in names.items()
-            }
+            found = await _ask_each(names, ResultTracker.read)
         if all(not each or each.has_ended for own in found.values() for each in own.values()):
             return found
     return None
+
+
+async def _ask_each(
+    names: Mapping[ResultTracker, list[str]],
+    ask: Callable[[ResultTracker, list[str]], Coroutine[Any, Any, list[Result | None]]],
+) -> _Found:
+    """Ask all at once, since one app's results may expire while we wait for another's."""
+    tasks = [asyncio.create_task(ask(tracker, own)) for tracker, own in names.items()]
+    try:
+        answers = await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+    return {
+        tracker: dict(zip(own, records, strict=True))
+        for (tracker, own), records in zip(names.items(), answers, strict=True)
+    }

@@ -4,14 +4,15 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 
-from postroad.client.records import pages
 from postroad.client.results.store import ResultStore
 from postroad.core.errors import Unavailable
-from postroad.core.results.record import Result
+from postroad.core.results.record import Result, record_name
+from postroad.core.rng import rng
 from postroad.runtime.loops import SupervisedLoop
 
 _POLL_INTERVAL = 1.0
 """The store's notification normally ends a wait. This covers one that is lost."""
+_MIN_INTERVAL = 0.1
 
 
 class Waiter:
@@ -24,19 +25,27 @@ class Waiter:
 
     async def until_ended(self, names: Sequence[str]) -> list[Result | None]:
         """The records, once each has ended or is unknown. An outage only makes this take longer."""
-        records = []
-        for page in pages(names):
-            ended: dict[str, Result | None] = {}
-            pending = list(dict.fromkeys(page))
-            while pending:
-                # The last to be sent is likely to end last, so watching it saves reading the rest.
-                last = pending.pop()
-                ended[last] = await self._until_one_ended(last)
-                found = zip(pending, await self.read(pending), strict=True) if pending else ()
-                ended |= {name: each for name, each in found if each is None or each.has_ended}
-                pending = [name for name in pending if name not in ended]
-            records += [ended[name] for name in page]
-        return records
+        records: dict[str, Result | None] = {}
+        pending = list(dict.fromkeys(names))
+        # Watching one record saves reading the rest. The last to be sent is likely to end last.
+        watched = pending[-1]
+        while len(pending) > 1:
+            records.update(zip(pending, await self.read(pending), strict=True))
+            unfinished = [
+                each for name in pending if (each := records[name]) and not each.has_ended
+            ]
+            pending = [record_name(each.queue, each.id) for each in unfinished]
+            if len(pending) > 1:
+                if watched not in pending:  # On average, half of the rest end before a random one.
+                    watched = rng.choice(pending)
+                # The others must be read before any of them can have ended and expired.
+                interval = max(min(each.keep for each in unfinished) / 2, _MIN_INTERVAL)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(interval):
+                        await self._until_one_ended(watched)
+        for name in pending:
+            records[name] = await self._until_one_ended(name)
+        return [records[name] for name in names]
 
     async def _until_one_ended(self, name: str) -> Result | None:
         changed = asyncio.Event()

@@ -1,5 +1,6 @@
 """What a workflow's function calls while it runs: its sends, its waits, `sleep` and `wait_for`."""
 
+import sys
 import threading
 from collections.abc import Sequence
 from functools import partial
@@ -8,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 import msgspec
 
 from postroad.client.producer import Producer
-from postroad.client.receipt import Receipt, link, source_of
+from postroad.client.receipt import Receipt, link, refuse_foreign_receipt, source_of
 from postroad.client.results.task_results import TaskResults
 from postroad.client.results.values import load_value, store_value
 from postroad.core.blob_refs import decode_fields
@@ -16,7 +17,7 @@ from postroad.core.codec import Codec
 from postroad.core.codec.comparison import difference
 from postroad.core.durations import Duration, to_seconds
 from postroad.core.envelope import Outgoing
-from postroad.core.errors import ConfigError, InvalidMessage
+from postroad.core.errors import ConfigError, InvalidMessage, InvalidPayload
 from postroad.core.events import event_type_of
 from postroad.core.message import refuse_in_workflow, running_workflow
 from postroad.core.results.record import SEND_HEADER, Result, Send, Step
@@ -80,7 +81,7 @@ class WorkflowRun:
         self._check_thread("waited")
         for receipt in receipts:
             if source_of(receipt) is not self:
-                refuse_in_workflow("Waiting for a message that is not one of its steps")
+                refuse_foreign_receipt(receipt)
         steps = [self._steps[receipt.id] for receipt in receipts]
         records = self.replay.wait_for_steps([position for position, _ in steps], timeout)
         return [task and task.decode(each) for (_, task), each in zip(steps, records, strict=True)]
@@ -140,9 +141,8 @@ class WorkflowRun:
             body == old_body or _agree(codec, message, old_body, recorded.arguments.headers)
         ):
             return None
-        return (
-            f"is {name} {_shown(body)}, but was {recorded.destination} {_shown(old_body)} before."
-        )
+        new, old = _shown(body, old_body), _shown(old_body, body)
+        return f"is {name} {new}, but was {recorded.destination} {old} before."
 
 
 def _agree(
@@ -151,15 +151,39 @@ def _agree(
     """Whether the fields that both payloads have decode to the same values."""
     fields, old_fields = decode_fields(new.envelope.body), decode_fields(old_body)
     merged = msgspec.json.encode({name: old_fields.get(name, new) for name, new in fields.items()})
+    payload = codec.decode(new.envelope.body, new.envelope.headers)
     try:
         old = codec.decode(merged, old_headers)
-    except InvalidMessage:
+        if difference(old, payload) is None:
+            return True
+        bodies = merged, codec.encode(old, sys.maxsize, {}), new.envelope.body
+        merged = msgspec.json.encode(_with_added_fields(*map(msgspec.json.decode, bodies)))
+        return difference(codec.decode(merged, old_headers), payload) is None
+    except (InvalidMessage, InvalidPayload):
         return False
-    return difference(old, codec.decode(new.envelope.body, new.envelope.headers)) is None
 
 
-def _shown(body: bytes) -> str:
-    return body[:_MAX_SHOWN].decode(errors="ignore") + ("..." if len(body) > _MAX_SHOWN else "")
+def _with_added_fields(old: Any, completed: Any, new: Any) -> Any:
+    """Copy into `old` the fields of `new` that nested classes have gained. All three are JSON.
+
+    `completed` is `old` with its defaults filled in. It tells such a field from a dict's new key.
+    """
+    if all(isinstance(each, dict) for each in (old, completed, new)):
+        return old | {
+            key: _with_added_fields(old[key], completed[key], new[key]) if key in old else new[key]
+            for key in completed.keys() & new.keys()
+        }
+    if all(isinstance(each, list) and len(each) == len(old) for each in (old, completed, new)):
+        return list(map(_with_added_fields, old, completed, new))
+    return old
+
+
+def _shown(body: bytes, other: bytes) -> str:
+    """The body, or of a long one the part in which it first differs from the other."""
+    differing = (at for at, (a, b) in enumerate(zip(body, other, strict=False)) if a != b)
+    start = max(min(next(differing, 0) - _MAX_SHOWN // 2, len(body) - _MAX_SHOWN), 0)
+    text = body[start : start + _MAX_SHOWN].decode(errors="ignore")
+    return ("..." if start else "") + text + ("..." if start + _MAX_SHOWN < len(body) else "")
 
 
 def sleep(duration: Duration) -> None:
