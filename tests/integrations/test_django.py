@@ -115,7 +115,7 @@ def test_the_example_under_a_preforked_gunicorn(project, spawn, client_of):
 
 def test_atomic_connections_and_the_kit(project):
     project.configure('INSTALLED_APPS += ["checks"]')
-    assert project.tests_run("orders", "checks.integration") == 12
+    assert project.tests_run("orders", "checks.integration") == 13
 
 
 def test_so_on_django_6_with_its_tasks(project_6):

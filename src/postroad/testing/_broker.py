@@ -9,12 +9,14 @@ from postroad.backends.sqlite.broker import SQLiteBroker
 from postroad.backends.sqlite.consumer import SQLiteConsumer
 from postroad.core.envelope import Delivery, Outgoing
 from postroad.core.outcomes import Ack, Dead, Outcome, Release
+from postroad.core.results.record import RUN_HEADER
 from postroad.core.specs import QueueSpec
 from postroad.ports.broker import ConsumerListener, ConsumerSpec, Credit
 
 _NEXT_DUE = "SELECT queue, min(due) FROM postroad_messages WHERE state = 0 GROUP BY queue"
 _NOT_EMPTY = "SELECT DISTINCT queue FROM postroad_messages"
 _BRING_FORWARD = "UPDATE postroad_messages SET due = due - ? WHERE state <> 1"
+_BRING_RECORDS_FORWARD = "UPDATE postroad_records SET due = due - ? WHERE due IS NOT NULL"
 
 
 class KitBroker(SQLiteBroker):
@@ -23,8 +25,10 @@ class KitBroker(SQLiteBroker):
     def __init__(self, path: str) -> None:
         super().__init__(path)
         self.sent: list[Outgoing] = []
+        """It leaves out the messages that only wake a workflow."""
         self.dead: list[Dead] = []
         self.deliveries = 0
+        self.consumers: set[SQLiteConsumer] = set()
         self.twice = False
         self._repeated: set[int] = set()
 
@@ -40,7 +44,7 @@ class KitBroker(SQLiteBroker):
 
     async def send(self, messages: Sequence[Outgoing]) -> dict[int, Exception]:
         refused = await super().send(messages)
-        self.sent += messages
+        self.sent += [each for each in messages if RUN_HEADER not in (each.envelope.headers or ())]
         return refused
 
     def consumer(
@@ -57,8 +61,9 @@ class KitBroker(SQLiteBroker):
         return [queue for (queue,) in await self._database.read(_NOT_EMPTY)]
 
     async def skip(self, seconds: float) -> None:
-        """Make every message due earlier by the same amount, so that their order is kept."""
-        await self._database.write(lambda db: db.execute(_BRING_FORWARD, (seconds,)).rowcount)
+        """Make all messages and records due earlier by the same amount, which keeps their order."""
+        await self._database.change(_BRING_FORWARD, (seconds,))
+        await self._database.change(_BRING_RECORDS_FORWARD, (seconds,))
 
     def settled_as(self, outcome: Outcome) -> Outcome:
         """The outcome to store. With `twice`, a message's first ack is turned into a release."""
@@ -84,6 +89,11 @@ class _Consumer(SQLiteConsumer):
     ) -> None:
         super().__init__(broker._database, sources, listener)
         self._broker = broker
+        broker.consumers.add(self)
+
+    async def close(self) -> None:
+        self._broker.consumers.discard(self)
+        await super().close()
 
     async def settle_and_fetch(
         self, outcomes: Sequence[Outcome], credits: Sequence[Credit]

@@ -12,6 +12,7 @@ from postroad.testing._environment import KitEnvironment
 from postroad.worker.embedded import stop
 from postroad.worker.group import WorkerGroup
 from postroad.worker.loading import select_handlers
+from postroad.worker.maintenance.due_results import DueResults
 
 _GRACE = 1.0
 _POLL_INTERVAL = 0.001
@@ -34,6 +35,7 @@ class _KitWorkerGroup(WorkerGroup):
     def __init__(self, environment: KitEnvironment, registries: Sequence[Registry]) -> None:
         super().__init__(select_handlers(registries), _GRACE)
         self._environment = environment
+        self._registries = registries
         self._queues = [queue for registry in registries for queue in registry.handlers]
 
     def _start_maintenance(self, registry: Registry, handlers: list[Handler]) -> None:
@@ -52,25 +54,41 @@ class _KitWorkerGroup(WorkerGroup):
         except TimeoutError:
             raise TimeoutError(
                 f"The drain was not done within timeout={timeout:g} s: {await self._busy()} still"
-                " had work. If a handler retries or sends itself for ever, bound the time to skip,"
-                ' as in drain(skip="1h"). If it is only slow, raise the timeout.'
+                " had work. If a handler retries, sleeps or sends itself for ever, bound the"
+                ' time to skip, as in drain(skip="1h"). If it is only slow, raise the timeout.'
             ) from None
 
     async def _until_idle(self) -> float:
         """Wait until no work is due, and return the seconds until some would be."""
-        broker = self._environment.broker
+        environment = self._environment
         while True:
-            deliveries = broker.deliveries
+            activity = environment.activity()
             if await self._workers_are_idle():
-                await self._environment.relay()
-                wait = min((await self._waits()).values(), default=math.inf)
+                await environment.relay()
+                wait = min([await self._fire_timers(), *(await self._waits()).values()])
                 # A message that was fetched during these checks may have been missed by each.
-                if wait > 0 and await self._workers_are_idle() and broker.deliveries == deliveries:
+                if (
+                    wait > 0
+                    and await self._workers_are_idle()
+                    and environment.activity() == activity
+                ):
                     return wait
             await asyncio.sleep(_POLL_INTERVAL)
 
     async def _workers_are_idle(self) -> bool:
         return all([await worker.is_drained(-math.inf) for worker in self._workers.values()])
+
+    async def _fire_timers(self) -> float:
+        """Act on the records that are due, and return the seconds until the next one is."""
+        wait = math.inf
+        for registry in self._registries:
+            due = await self._environment.store.records.due(registry.name, 1)
+            if due.names:
+                await DueResults(registry.name, registry.producer().results, 0).step()
+                wait = 0
+            elif due.next_at is not None:
+                wait = min(wait, due.next_at - due.now)
+        return wait
 
     async def _waits(self) -> dict[str, float]:
         waits = await self._environment.broker.waits()
@@ -82,7 +100,7 @@ class _KitWorkerGroup(WorkerGroup):
     async def _skip(self, seconds: float) -> None:
         for breaker in self._breakers().values():
             breaker.skip(seconds)
-        await self._environment.broker.skip(seconds)
+        await self._environment.skip(seconds)
 
     def _breakers(self) -> dict[str, CircuitBreaker]:
         queues = [queue for worker in self._workers.values() for queue in worker.queues.values()]

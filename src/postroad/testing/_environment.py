@@ -16,6 +16,7 @@ from postroad.core.errors import ConfigError
 from postroad.core.urls import BrokerURL, ConnectionURLs
 from postroad.ports.broker import Broker
 from postroad.testing._broker import KitBroker
+from postroad.testing._results import KitTracker
 from postroad.testing._store import KitStore
 from postroad.worker.maintenance.outbox_relay import OutboxRelay
 
@@ -41,13 +42,26 @@ class KitEnvironment:
         )
         self._relaying = asyncio.Lock()
         self.producers: dict[Registry, Producer] = {}
+        self.drains = 0
 
     def producer_of(self, registry: Registry) -> Producer:
         if known := self.producers.get(registry):
             return known
         producer = registry.new_producer(_KitConnections(self, registry.has_blobs()), history=None)
         producer.buffer = _KitSendBuffer(self, producer.buffer.timeout)
+        producer.results = KitTracker(producer, self.relay, self._has_worker)
         return self.producers.setdefault(registry, producer)
+
+    def activity(self) -> tuple[int, int]:
+        """Changes whenever a message is delivered or a record is written."""
+        return self.broker.deliveries, self.store.records.writes
+
+    async def skip(self, seconds: float) -> None:
+        """Let time pass for messages and for the timers of workflows."""
+        await self.broker.skip(seconds)
+        self.store.records.skipped += seconds
+        for producer in list(self.producers.values()):
+            await producer.results.store.read([""])  # Each takes the time from its latest read.
 
     async def open(self) -> None:
         await self.broker.open()
@@ -67,6 +81,9 @@ class KitEnvironment:
             await asyncio.wait_for(self.store.outbox.delete_relayed(), 1)
         await self.broker.close()
         await self.store_connection.broker.close()
+
+    def _has_worker(self) -> bool:
+        return bool(self.drains or self.broker.consumers)
 
 
 class _KitSendBuffer(SendBuffer):

@@ -82,7 +82,7 @@ class Kit:
     def drain(
         self, *apps: App, twice: bool = False, skip: Duration | None = None, timeout: Duration = 30
     ) -> None:
-        """Run the apps' handlers until nothing is left, without waiting for delays or backoffs.
+        """Run the apps' handlers until nothing is left, skipping delays, backoffs and timers.
 
         Args:
             *apps: The apps whose handlers run. Defaults to all that were used in the block.
@@ -115,10 +115,12 @@ class Kit:
                 " Import the modules that declare them, or name the apps that do: kit.drain(app)."
             )
         environment.broker.twice = twice
+        environment.drains += 1
         try:
             if registries:
                 await drain(environment, registries, may_skip, time_limit)
         finally:
+            environment.drains -= 1
             environment.broker.twice = False
 
     @overload

@@ -3,8 +3,9 @@
 That database may outlive the test, so each kit puts a prefix of its own on the names there.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import msgspec
 
@@ -25,6 +26,12 @@ from postroad.ports.store import (
     Store,
 )
 from postroad.runtime import io_thread
+from postroad.testing._results import KitRecords, PendingChange, PendingWrite
+
+_HAS_ENTRY = {
+    "SQLite": "SELECT 1 FROM postroad_outbox WHERE backend = ? AND CAST(content AS TEXT) = ?",
+    "PostgreSQL": "SELECT 1 FROM postroad.outbox WHERE backend = ? AND content = ?",
+}
 
 
 class KitStore(Store):
@@ -38,7 +45,7 @@ class KitStore(Store):
         self._own = own
         self._shared = shared
         self._prefix = f"test-{new_id()}:"
-        self.records = own.records
+        self.records: KitRecords = KitRecords(own.records)
         self.outbox: KitOutbox = KitOutbox(broker, shared, self._prefix)
 
     async def lock(self, owner: str, leases: dict[str, float]) -> list[LockResult]:
@@ -79,7 +86,7 @@ class KitOutbox(Outbox):
     """The outbox in the test's database.
 
     On Django it uses `on_commit` instead of the table, so that database needs no URL and may be in
-    memory.
+    memory. A change to a record stays in this process, and the table holds only an id for it.
     """
 
     dialect = None
@@ -91,6 +98,9 @@ class KitOutbox(Outbox):
         self._outbox = store.outbox
         self._prefix = prefix
         self._relayed: dict[int, OutboxEntry] = {}
+        self._changes_in_table: dict[str, PendingChange] = {}
+        # Django drops its commit hooks when the transaction ends, which removes them here too.
+        self._changes_in_hooks: WeakValueDictionary[str, PendingChange] = WeakValueDictionary()
 
     async def join(self, session: Session) -> bool:
         if _commit_hook(session) or (
@@ -111,6 +121,21 @@ class KitOutbox(Outbox):
         return await self._outbox.record(session, name, keep, token)
 
     async def write_records(self, session: Session, writes: Sequence[RecordWrite]) -> Conflicts:
+        (write,) = writes
+        assert isinstance(write, PendingWrite)
+        pending, change_id = write.pending, new_id()
+        if on_commit := _commit_hook(session):
+            pending.earlier = [each for _, each in _changes_to(write.name, self._changes_in_hooks)]
+            self._changes_in_hooks[change_id] = pending
+            on_commit(pending.on_commit)
+            return {}
+        pending.earlier = [
+            each
+            for its_id, each in _changes_to(write.name, self._changes_in_table)
+            if await session.execute(_HAS_ENTRY[session.dialect], (self._prefix, its_id))
+        ]
+        self._changes_in_table[change_id] = pending
+        await self._outbox.add(session, self._prefix, change_id.encode())
         return {}
 
     async def send(
@@ -126,7 +151,16 @@ class KitOutbox(Outbox):
             await self._outbox.add(session, self._prefix, content)
 
     async def read(self, backend: str, skip: Collection[int] = ()) -> list[OutboxEntry]:
-        return await self._outbox.read(self._prefix, [*skip, *self._relayed])
+        """Apply the committed changes to records, and return the messages."""
+        messages = []
+        for entry in await self._outbox.read(self._prefix, [*skip, *self._relayed]):
+            if pending := self._changes_in_table.get(change_id := entry.content.decode()):
+                await pending.apply()
+                self._relayed[entry.seq] = entry
+                del self._changes_in_table[change_id]
+            else:
+                messages.append(entry)
+        return messages
 
     async def delete(self, backend: str, entries: Sequence[OutboxEntry]) -> None:
         """Only remember the entries as relayed.
@@ -147,6 +181,10 @@ class KitOutbox(Outbox):
     async def backlog(self, backend: str) -> OutboxBacklog:
         stored = await self._outbox.backlog(self._prefix)
         return OutboxBacklog(stored.count - len(self._relayed), None)
+
+
+def _changes_to(name: str, changes: Mapping[str, PendingChange]) -> list[tuple[str, PendingChange]]:
+    return [(its_id, each) for its_id, each in list(changes.items()) if each.change[0] == name]
 
 
 def _commit_hook(session: Session) -> Callable[[Callable[[], object]], None] | None:

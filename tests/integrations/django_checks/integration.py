@@ -1,12 +1,13 @@
 import sqlite3
 from contextlib import suppress
 
-from checks.tasks import aquery, fail_after_the_commit, note, query, seen
+from checks.tasks import Approved, approval, aquery, fail_after_the_commit, note, query, seen
 from django.db import transaction
 from django.test import TestCase, TransactionTestCase
 from mysite.bus import app
 from orders.models import Order
 
+from postroad import TaskFailed
 from postroad.testing import Kit
 
 
@@ -44,6 +45,28 @@ class Atomic(WithKit, TransactionTestCase):
             note.enqueue(4)
             raise KeyError
         assert self.noted() == [1, 3]
+
+    def test_records_follow_the_commit(self):
+        with transaction.atomic():
+            approved, cancelled = approval.enqueue(), approval.enqueue()
+            with suppress(KeyError), transaction.atomic():
+                lost = approval.enqueue()
+                approved.signal(Approved("nobody"))
+                approved.cancel()
+                raise KeyError
+            with self.assertRaises(TaskFailed):  # noqa: PT027
+                lost.signal(Approved("ann"))
+            assert approved.status().state == "unknown"
+        assert (approved.status().state, lost.status().state) == ("waiting", "unknown")
+        self.kit.drain()
+        with transaction.atomic():
+            approved.signal(Approved("ann"))
+            cancelled.cancel()
+            early = approval.enqueue()
+            early.signal(Approved("bob"))
+        self.kit.drain(skip=0)
+        assert (approved.result(), early.result()) == ("ann", "bob")
+        assert cancelled.status().state == "cancelled"
 
     def test_a_send_in_atomic_does_not_mark_a_once_message_done(self):
         fail_after_the_commit.enqueue(explicit=False)

@@ -1,11 +1,12 @@
 import threading
+from dataclasses import dataclass
 
 from asgiref.sync import sync_to_async
 from django.db import connection, transaction
 from mysite.bus import app
 from orders.models import Order
 
-from postroad import current
+from postroad import current, event, wait_for
 
 seen = []
 
@@ -13,6 +14,17 @@ seen = []
 @app.task
 def note(value: int):
     seen.append(value)
+
+
+@event("order.approved")
+@dataclass
+class Approved:
+    by: str
+
+
+@app.workflow
+def approval() -> str:
+    return wait_for(Approved).by
 
 
 @app.task(once=True)
