@@ -31,3 +31,18 @@ def test_the_tally_notices_addresses_out_of_order(labels, passed):
     effects = [Effect("label", 1, label, 0, 0) for label in labels]
     moves = [AddressChanged(1, "b"), AddressChanged(1, "c")]
     assert checks.check_address_order(OrderCreated(1, 5, "a"), moves, effects).passed == passed
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "refunded", "passed"),
+    [
+        (["booked", "refunded"], [20], True),
+        (["booked", None], [20], False),
+        (["booked", "refunded"], [], False),
+        (["booked", "refunded"], [20, 20], False),
+        (["booked", "refunded"], [5, 20], False),
+    ],
+)
+def test_the_tally_notices_a_stranded_workflow_or_a_wrong_refund(outcomes, refunded, passed):
+    by_order = dict(zip((5, 20), outcomes, strict=True))
+    assert checks.check_checkouts(by_order, [(n, 1) for n in refunded]).passed == passed

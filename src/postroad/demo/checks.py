@@ -1,11 +1,11 @@
 """Compares what was ordered with what the handlers did."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from postroad.core.envelope import DeadLetter
 from postroad.core.text import counted
-from postroad.demo.fakes import Effect
+from postroad.demo.fakes import Effect, has_courier
 from postroad.demo.shop import AddressChanged, OrderCreated
 
 
@@ -47,6 +47,20 @@ def check_charges(
     twice = len(charges) - len(set(charges))
     result = f"{len(charges):,} rows for {len(orders):,} orders, {twice} twice"
     return CheckResult("Cards charged once", sorted(charges) == sorted(orders), result)
+
+
+def check_checkouts(
+    outcomes: Mapping[int, str | None], refunds: Sequence[tuple[int, int]]
+) -> CheckResult:
+    """`outcomes` has what each express order's workflow returned, or None if it is not done."""
+    wanted = {n: "booked" if has_courier(n) else "refunded" for n in outcomes}
+    to_refund = sorted(n for n in outcomes if not has_courier(n))
+    passed = outcomes == wanted and sorted(n for n, _ in refunds) == to_refund
+    ended = sum(outcome is not None for outcome in outcomes.values())
+    result = (
+        f"{ended} of {len(outcomes)}, {len(refunds)} refunds for {len(to_refund)} with no courier"
+    )
+    return CheckResult("Workflows ended", passed, result)
 
 
 def check_address_order(

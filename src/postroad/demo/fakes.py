@@ -1,4 +1,4 @@
-"""Fakes of the shop's printer, card network, mail server and analytics, and its database.
+"""Fakes of the shop's printer, card network, courier, mail server, analytics and database.
 
 Each worker process logs what its handlers did to a file, which the demo checks at the end.
 """
@@ -39,6 +39,15 @@ def call_card_network(amount: int, idempotency_key: str) -> None:
     time.sleep(0.15)
 
 
+def call_courier(order_id: int) -> bool:
+    time.sleep(0.15)
+    return has_courier(order_id)
+
+
+def has_courier(order_id: int) -> bool:
+    return order_id % 20 != 0
+
+
 def check_stock(order_id: int) -> None:
     if order_id == SOLD_OUT_ORDER:
         raise LookupError("sold out")
@@ -58,11 +67,11 @@ def database() -> Iterator[sqlite3.Connection]:
 def create_tables() -> None:
     with database() as db:
         db.execute("PRAGMA journal_mode = WAL")
-        for table in ("orders", "charges"):
+        for table in ("orders", "charges", "refunds"):
             db.execute(f"CREATE TABLE {table} (order_id INTEGER, amount INTEGER)")
 
 
-def rows(table: Literal["orders", "charges"]) -> list[tuple[int, int]]:
+def rows(table: Literal["orders", "charges", "refunds"]) -> list[tuple[int, int]]:
     with database() as db:
         return db.execute(f"SELECT order_id, amount FROM {table}").fetchall()
 

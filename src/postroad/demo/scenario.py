@@ -17,6 +17,7 @@ from postroad.admin.send_json import MessageBuilder, send_all
 from postroad.admin.snapshots import take_snapshot
 from postroad.client.connections import Connections
 from postroad.core.envelope import DeadLetter
+from postroad.core.text import counted
 from postroad.core.urls import ConnectionURLs
 from postroad.demo import checks, fakes, shop
 from postroad.demo.shop import AddressChanged, OrderCreated
@@ -25,7 +26,7 @@ from postroad.worker.loading import apps_in
 
 
 def _order(n: int) -> OrderCreated:
-    return OrderCreated(n, 500 + n * 37 % 9_000, f"{n} High Street")
+    return OrderCreated(n, 500 + n * 37 % 9_000, f"{n} High Street", is_express=n % 5 == 0)
 
 
 _ORDERS = [_order(n) for n in range(1, 801)]
@@ -38,6 +39,11 @@ _STARTUP_ALLOWANCE = 20.0
 
 Update = str | None
 """A line to print, or None when only the queue figures have changed."""
+
+
+def _checkout_outcomes() -> dict[int, str | None]:
+    express = (order.order_id for order in _ORDERS if order.is_express)
+    return {n: shop.express_checkout.receipt(f"order-{n}").status().result for n in express}
 
 
 class Scenario:
@@ -97,6 +103,7 @@ class Scenario:
         subscriptions = sum(bool(queue.events) for queue in self._queues)
         return [
             *self._effect_checks(),
+            checks.check_checkouts(_checkout_outcomes(), fakes.rows("refunds")),
             checks.check_dead_letters(self._dead_letters, self._bad_id, subscriptions),
         ]
 
@@ -107,6 +114,7 @@ class Scenario:
         for order in _ORDERS:
             shop.place_order(order)
         yield f"{len(_ORDERS):,} orders arrive at once, each saved and published in a transaction."
+        yield "Every fifth runs a workflow: charge, book a courier, or else refund."
         with suppress(LookupError):
             shop.place_order(OrderCreated(fakes.SOLD_OUT_ORDER, 999, "0 Empty Shelf"))
         yield "One more is sold out, and rolls back after it was published."
@@ -129,7 +137,8 @@ class Scenario:
         if (yield from self._until(lambda: len(self._charges) >= len(_ORDERS) // 3)):
             victim = self._effects[-1].pid
             os.kill(victim, getattr(signal, "SIGKILL", signal.SIGTERM))
-            yield f"Worker process {victim} is killed in mid-work, and is replaced."
+            unfinished = counted(list(_checkout_outcomes().values()).count(None), "workflow")
+            yield f"Worker process {victim} is killed in mid-work, with {unfinished} unfinished."
         if (
             yield from self._until(
                 lambda: len(self._charges) >= len(_ORDERS) * 3 // 4 and self._count("bounce") > 0

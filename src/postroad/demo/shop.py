@@ -22,6 +22,7 @@ class OrderCreated:
     order_id: int
     amount: int
     address: str
+    is_express: bool = False
 
 
 @event("demo.order.moved", key="order_id", topic="demo.order", retention="1h")
@@ -71,7 +72,11 @@ billing = App("demo-billing")
 
 @billing.on(OrderCreated, group="orders", lease=LEASE)
 async def start_charging(order: OrderCreated) -> None:
-    await charge_card.aenqueue(order.order_id, order.amount)
+    if order.is_express:
+        checkout = express_checkout.using(id=f"order-{order.order_id}")
+        await checkout.aenqueue(order.order_id, order.amount)
+    else:
+        await charge_card.aenqueue(order.order_id, order.amount)
 
 
 @billing.task("card.charge", once="order_id", lease=LEASE)
@@ -80,6 +85,31 @@ def charge_card(order_id: int, amount: int) -> None:
     fakes.call_card_network(amount, idempotency_key=f"order-{order_id}")
     with fakes.database() as db, billing.transaction(db):
         db.execute("INSERT INTO charges VALUES (?, ?)", (order_id, amount))
+
+
+# An express order also needs a courier. If there is none, the charge must be undone. A workflow
+# holds no thread while it waits, and after a crash it goes on from its last step.
+
+
+@billing.workflow("express.checkout", once="order_id", lease=LEASE)
+def express_checkout(order_id: int, amount: int) -> str:
+    charge_card.enqueue(order_id, amount).result()
+    if book_courier.enqueue(order_id).result():
+        return "booked"
+    refund_card.enqueue(order_id, amount).result()
+    return "refunded"
+
+
+@billing.task("courier.book", lease=LEASE)
+def book_courier(order_id: int) -> bool:
+    return fakes.call_courier(order_id)
+
+
+@billing.task("card.refund", once="order_id", lease=LEASE)
+def refund_card(order_id: int, amount: int) -> None:
+    fakes.call_card_network(-amount, idempotency_key=f"refund-{order_id}")
+    with fakes.database() as db, billing.transaction(db):
+        db.execute("INSERT INTO refunds VALUES (?, ?)", (order_id, amount))
 
 
 # Email depends on a server that has a rate limit and is sometimes down. `once` skips duplicate
