@@ -380,10 +380,23 @@ def test_the_plugin_loads_nothing_until_it_is_used(tmp_path):
     assert "1 passed" in run_pytest(tmp_path)
 
 
+README_WORKFLOW_TEST = """
+from plans import pay_later
+
+def test(postroad_kit, capsys):
+    pay_later.enqueue(7, 1999)
+    postroad_kit.drain()
+    assert capsys.readouterr().out.splitlines() == ["charged 1999 for order 7", "order 7 is paid"]
+"""
+
+
 def test_the_manuals_examples_pass(tmp_path, blocks):
     (tmp_path / "shop.py").write_text(blocks("README.md")[0])
+    (tmp_path / "plans.py").write_text(blocks("README.md")[1])
+    (tmp_path / "test_plans.py").write_text(README_WORKFLOW_TEST)
+    (tmp_path / "orders.py").write_text(blocks("docs/workflows.md")[0])
     (tmp_path / "pytest.ini").write_text("[pytest]\nusefixtures = postroad_kit")
     for number, block in enumerate(blocks("docs/testing.md")):
         (tmp_path / f"test_{number}.py").write_text(block)
-    assert "2 passed" in run_pytest(tmp_path)
+    assert "4 passed" in run_pytest(tmp_path)
     assert not (tmp_path / "postroad.db").exists()
