@@ -231,3 +231,12 @@ def test_a_step_commits_its_rows_and_sends_once(app, double, calls, tmp_path):
         kit.drain(twice=True)
         assert (receipt.result(), double.receipt("double-2").result()) == ([None] * 3, 4)
     assert (ledger.rows(url), sorted(calls)) == ([1, 2], [1, 2])
+
+
+def test_a_schedule_may_be_saved_in_a_transaction_and_sends_nothing(app, double, tmp_path):
+    url = f"sqlite:///{tmp_path}/test.db"
+    with Kit(store=url) as kit:
+        with ledger.connect(url) as db, app.transaction(db):
+            double.schedule("hourly", every="1h").save(1)
+        kit.drain()
+        assert kit.sent(double) == []

@@ -122,7 +122,8 @@ class KitOutbox(Outbox):
 
     async def write_records(self, session: Session, writes: Sequence[RecordWrite]) -> Conflicts:
         (write,) = writes
-        assert isinstance(write, PendingWrite)
+        if not isinstance(write, PendingWrite):
+            return {}  # It is a stored schedule, which nothing reads, since the kit sends no ticks.
         pending, change_id = write.pending, new_id()
         if on_commit := _commit_hook(session):
             pending.earlier = [each for _, each in _changes_to(write.name, self._changes_in_hooks)]
