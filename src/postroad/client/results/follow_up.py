@@ -48,6 +48,7 @@ class FollowUp:
         while records:
             failed: dict[str, Exception] = {}
             changes = [*_reports(records), *_changes_to_steps(records), *_follows(records)]
+            changes += _signals_to_pass(records)
             changes += await self._changes_to_followers(records, failed)
             updated = await self._store.update(changes)
             late = await self._store.update(await self._late_ends(records, updated))
@@ -141,6 +142,12 @@ def _changes_to_steps(records: Mapping[str, Result]) -> Iterator[Change]:
                     yield step, partial(workflows.release_unsent_step, send, must_cancel)
                 else:
                     yield step, partial(workflows.release_step, must_cancel)
+
+
+def _signals_to_pass(records: Mapping[str, Result]) -> Iterator[Change]:
+    for record in records.values():
+        if first := record.duplicate_of:
+            yield from ((first, partial(workflows.add_signal, s)) for s in record.signals_to_pass)
 
 
 def _follows(records: Mapping[str, Result]) -> Iterator[Change]:

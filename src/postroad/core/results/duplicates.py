@@ -8,7 +8,7 @@ See `transitions` for the rules that these functions keep.
 from msgspec.structs import replace
 
 from postroad.core.results.lifecycle import end, new_record, schedule_follow_up
-from postroad.core.results.record import Result, Send
+from postroad.core.results.record import Result, Send, record_name
 
 
 def take_once(send: Send, record: Result | None, now: float) -> Result:
@@ -62,12 +62,24 @@ def add_follower(send: Send, record: Result | None, now: float) -> Result | None
     return schedule_follow_up(replace(record, followers=(*record.followers, follower)), now)
 
 
-def become_follower(owner: str, record: Result | None, now: float) -> Result | None:
+def become_follower(owner: str, first: str, record: Result | None, now: float) -> Result | None:
     """The duplicate's message is about to be acked. Its record waits on for `end_like`."""
     if record is None or not record.is_owned_by(owner):
         return record
-    record = replace(record, state="waiting", claim=None, queued_at=None, workflow=None)
-    return end(record, now, "cancelled") if record.is_cancel_requested else record
+    is_other = first != record_name(record.queue, record.id)  # It may be a resend of the first.
+    signals = record.workflow.signals if record.workflow and is_other else ()
+    record = replace(
+        record,
+        state="waiting",
+        claim=None,
+        queued_at=None,
+        workflow=None,
+        duplicate_of=first if is_other else None,
+        signals_to_pass=record.signals_to_pass + signals,
+    )
+    if record.is_cancel_requested:
+        return end(record, now, "cancelled")
+    return schedule_follow_up(record, now)
 
 
 def end_like(first: Result, token: str, record: Result | None, now: float) -> Result | None:

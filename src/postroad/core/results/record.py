@@ -240,6 +240,10 @@ class Result(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
     """The name and token of each record that is to end as this one does. See `duplicates`."""
     must_follow: bool = False
     """For a `once` record: whether it has yet to make sure that it is a follower of its send."""
+    duplicate_of: str | None = None
+    """For a duplicate that waits: the record of the message that does the work."""
+    signals_to_pass: tuple[Signal, ...] = ()
+    """Signals to a duplicate, which that workflow has yet to be given."""
     superseded: "tuple[Result, ...]" = ()
     """Earlier sends under this id, whose followers have yet to be told how they ended."""
     step: Step | None = None
@@ -269,6 +273,7 @@ class Result(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
             or self.must_follow
             or self.closed
             or self.superseded
+            or self.signals_to_pass
             or (self.followers and self.has_ended)
             or (workflow and (workflow.must_wake or workflow.steps_to_cancel))
         )

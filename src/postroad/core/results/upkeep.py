@@ -93,6 +93,7 @@ def finish_follow_up(done: Result, record: Result | None, now: float) -> Result 
         must_report=record.must_report and not is_same_end,
         must_follow=record.must_follow and not is_same_take,
         followers=tuple(f for f in record.followers if not (is_same_end and f in done.followers)),
+        signals_to_pass=tuple(s for s in record.signals_to_pass if s not in done.signals_to_pass),
         superseded=tuple(each for each in record.superseded if each not in done.superseded),
         closed=tuple(each for each in record.closed if each not in done.closed),
     )

@@ -169,6 +169,9 @@ def add_signal(signal: Signal, record: Result | None, now: float) -> Result | No
     """Keep a signal until the workflow takes it. A dead workflow keeps it for its redrive."""
     if record is None or (record.has_ended and record.workflow is None):
         return record
+    if record.duplicate_of and record.workflow is None:
+        signals = (*record.signals_to_pass, signal)
+        return schedule_follow_up(replace(record, signals_to_pass=signals), now)
     workflow = record.workflow or Workflow()
     if any(each.id == signal.id for each in workflow.signals + workflow.taken):
         return record

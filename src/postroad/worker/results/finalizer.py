@@ -9,7 +9,7 @@ from postroad.client.producer import Producer
 from postroad.client.results.store import Change, Updated
 from postroad.core.outcomes import Ack, Dead, Outcome, Release, RetryLater
 from postroad.core.results import duplicates, transitions, workflows
-from postroad.core.results.record import Result, once_record_name
+from postroad.core.results.record import Result, once_record_name, record_name
 from postroad.core.results.transitions import Transition, Verdict
 from postroad.core.text import summarise
 from postroad.runtime.batcher import Batcher
@@ -107,18 +107,19 @@ class ResultFinalizer:
             yield partial(transitions.fail, owner, job.error_summary, outcome.delay, progress)
         elif run and run.wait:
             yield partial(workflows.suspend, owner, run)
-        elif job.is_duplicate and _is_follower(tracking, firsts):
-            yield partial(duplicates.become_follower, owner)
+        elif job.is_duplicate and (first := _first_of(tracking, firsts)):
+            yield partial(duplicates.become_follower, owner, first)
         else:
             yield partial(transitions.succeed, owner, tracking.value, progress)
         yield partial(transitions.skip_if_cancelled, tracking.send)
 
 
-def _is_follower(tracking: Tracking, firsts: Updated) -> bool:
-    """False for a duplicate that has no other message to get its outcome from."""
+def _first_of(tracking: Tracking, firsts: Updated) -> str | None:
+    """The record of the message from which a duplicate gets its outcome, if there is one."""
     once, send = tracking.record and tracking.record.once, tracking.send
     first = firsts[once_record_name(once)] if once else None
-    return first is not None and (send.name, send.token) in first.followers
+    is_follower = first is not None and (send.name, send.token) in first.followers
+    return record_name(first.queue, first.id) if first and is_follower else None
 
 
 def _outcome(job: Job, tracking: Tracking, record: Result | None, now: float) -> Outcome:
