@@ -208,7 +208,7 @@ def _redrive(send: Send, record: Result | None, now: float) -> Result | None:
 def _redrive_edited(send: Send, record: Result | None, now: float) -> Result | None:
     if record is not None and _has_begun(record, send.token):
         return record
-    if record is not None and record.workflow and upkeep.is_letter_of(send, record):
+    if record is not None and record.workflow and upkeep.is_dead_letter_of(send, record):
         # Otherwise the messages that wake it would carry the old payload.
         record = with_workflow(record, start=None)
     return _redrive(send, record, now)
@@ -221,7 +221,7 @@ def _refusal(send: Send, record: Result | None) -> str | None:
             "the store has no record of this workflow. Check that --store is the apps' own. If it"
             " is, purge the letter and enqueue the workflow again."
         )
-    if upkeep.is_letter_of(send, record):
+    if upkeep.is_dead_letter_of(send, record):
         return (
             "this workflow went on after the wait that failed, so it may have compensated for the"
             " failed steps already. Purge the letter, and enqueue a new workflow if the work is"

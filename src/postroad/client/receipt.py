@@ -15,7 +15,10 @@ T = TypeVar("T")
 
 
 class Source(Protocol):
-    """Where a receipt's record is. Each of these is documented with the method of `Receipt`."""
+    """Carries out the methods of a `Receipt`, which documents them.
+
+    A step's source is the run of its workflow. Any other receipt's source is its task's results.
+    """
 
     async def status(self, caller: Caller, receipt: "Receipt[Any]") -> Status[Any]: ...
 
@@ -26,11 +29,14 @@ class Source(Protocol):
     async def results(
         self, caller: Caller, receipts: Sequence["Receipt[Any]"], timeout: float | None
     ) -> list[Any]:
-        """Wait for any receipts, of which the first is from this source."""
+        """Wait for all the receipts. Only the first is certain to be from this source."""
 
 
 class _Links:
-    """These are not fields, so that `asdict`, JSON, pickle and equality see only `id` and `tid`."""
+    """A receipt's private attributes.
+
+    They are not dataclass fields, so `asdict`, JSON, pickle and equality see only `id` and `tid`.
+    """
 
     __slots__ = ("_is_held_back", "_source")
     _source: Source
@@ -95,7 +101,7 @@ class Receipt(_Links, Generic[R_co]):
         await source_of(self).signal(ASYNC, self, event)
 
 
-# A pickle names this module, and must still open if the class moves, or in the first release.
+# A pickle stores the class's module. Every release has the class under this public name.
 Receipt.__module__ = "postroad"
 
 
@@ -132,7 +138,7 @@ def link(
 
 
 def refuse_foreign_receipt(receipt: Receipt[Any]) -> None:
-    """Call this for a receipt that is not a step of the running workflow, if there is one."""
+    """Raise if a workflow is running. The caller has found that the receipt is not its step."""
     if run := running_workflow.get():
         raise ConfigError(
             f"The workflow {run.queue} cannot use the receipt of {receipt.id}, which is not one of"

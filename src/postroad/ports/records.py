@@ -11,6 +11,8 @@ from msgspec import Struct
 
 
 class Record(Struct, gc=False):
+    """A stored value, and the version that a writer must name to replace it."""
+
     version: int
     """A random number below 2**52 that the last writer chose."""
     value: bytes
@@ -29,23 +31,27 @@ class RecordWrite(Struct, gc=False):
     """With `queue`, this says where the record is listed. Neither changes during its life."""
     queue: str
     keep: float | None = None
-    """The record expires after this many seconds. While this is None, `names` lists it."""
+    """The record expires after this many seconds. `Records.names` lists those that have None."""
     due: float | None = None
-    """From this time on, `due` lists it. A record that expires has no such time."""
+    """From this time on, `Records.due` lists the record. A record that expires is never due."""
     notify: bool = False
     """Whether to tell those who `watch` the record."""
 
 
 class RecordPage(Struct):
+    """The records that one read has found, and the store's time at that read."""
+
     records: list[Record | None]
     now: float
 
 
 class DueRecords(Struct):
+    """The answer of `Records.due`, with the store's time."""
+
     names: list[str]
     """The records that are due, the earliest first."""
     next_at: float | None
-    """When the first record that is not due yet will be."""
+    """When the next record becomes due."""
     now: float
 
 
@@ -54,8 +60,9 @@ Conflicts = dict[str, Record | None]
 
 
 class Records(Protocol):
-    """Callers keep each request to about 1,000 names, and no name appears twice in one.
+    """A store's records.
 
+    Callers keep each request to about 1,000 names, and no name appears twice in one request.
     A name has at most 2,000 bytes, and no NUL.
     """
 
@@ -84,6 +91,6 @@ class Records(Protocol):
         """Call `on_change` soon after any process writes the record with `notify`.
 
         Returns the function that ends the watch. A call is only a hint: it may come without a
-        change, and an outage may lose it. If watching starts only after this has returned, that
-        moment gets a call too, so a caller that reads the record next misses nothing.
+        change, and an outage may lose it. A store that starts to listen only after `watch` has
+        returned calls `on_change` at that moment, so that the caller misses no change in between.
         """

@@ -12,14 +12,14 @@ from postroad.runtime.loops import SupervisedLoop, spawn
 T = TypeVar("T")
 
 _MAX_HOLD_UP = 0.1
-"""The next batch waits for the one before it, so that it can fill up, but only this long."""
+"""The next batch collects items while the previous one is handled, for at most this long."""
 
 
 class Batcher(Generic[T]):
     """Passes `handle` whatever has been added while the previous batch was being handled.
 
-    A batch that meets an outage is tried again until it succeeds. After any other error its items
-    are tried one by one, and `on_error` gets those that fail alone.
+    A batch that raises a `PostroadError`, as in an outage, is tried again until it succeeds. After
+    any other error its items are tried one by one, and `on_error` gets each item that still fails.
     """
 
     def __init__(

@@ -22,11 +22,11 @@ _decode_due = json.Decoder(tuple[list[str], float | None, float]).decode
 
 
 class PostgresRecords(Records):
-    """Has its own connection, so that it holds up neither lock renewals nor sends."""
+    """Records use a connection of their own, so they hold up neither lock renewals nor sends."""
 
     def __init__(self, url: BrokerURL) -> None:
         self._connection = PostgresConnection(url)
-        self._watcher = _Watcher(self._connection)
+        self._watcher = _PostgresWatcher(self._connection)
 
     async def read(self, names: Sequence[str]) -> RecordPage:
         rows = await self._connection.query(SQL["read"], to_json(names))
@@ -77,7 +77,9 @@ async def write_in_session(session: Session, writes: Sequence[RecordWrite]) -> C
     return conflicts
 
 
-class _Watcher(RemoteWatcher):
+class _PostgresWatcher(RemoteWatcher):
+    """Hears of changed records through LISTEN, or polls if the connection goes through a pooler."""
+
     def __init__(self, polling: PostgresConnection) -> None:
         super().__init__()
         self._polling = polling

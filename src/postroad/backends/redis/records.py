@@ -23,18 +23,18 @@ _MAX_BATCH_BYTES = 4 * 2**20
 
 _NONE = -1
 _ENTRY = Struct("<dddHB")
-"""A write's expected version, time to keep, due time, group and whether it notifies."""
+"""A write's expected version, `keep`, `due`, group (see `_to_call`) and `notify`."""
 _VERSION = Struct("<d")
 _HEADER = Struct("<dd")
 """The expiry time and the version, with which a stored record starts."""
 
 
 class RedisRecords(Records):
-    """Has its own connection, so that it holds up neither lock renewals nor sends."""
+    """Records use a connection of their own, so they hold up neither lock renewals nor sends."""
 
     def __init__(self, server: RedisServer) -> None:
         self._connection = RedisConnection(server)
-        self._watcher = _Watcher(server, self)
+        self._watcher = _RedisWatcher(server, self)
 
     async def read(self, names: Sequence[str]) -> RecordPage:
         records: list[Record | None] = []
@@ -85,8 +85,8 @@ class RedisRecords(Records):
         }
 
 
-class _Watcher(RemoteWatcher):
-    """One channel carries the names of all changed records, so a new watch costs no command."""
+class _RedisWatcher(RemoteWatcher):
+    """Subscribes to one channel that names all changed records, so a new watch costs no command."""
 
     def __init__(self, server: RedisServer, records: RedisRecords) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The records that this process watches, as every store keeps track of them."""
+"""Keeping track of the records that this process watches. All stores share this code."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -46,7 +46,7 @@ class Watches:
                 on_change()
 
     def notify_changed(self, versions: Mapping[str, int | None]) -> None:
-        """For a store that polls. Notify each name that is new, or whose version has changed."""
+        """Notify each name that is new, or whose version has changed since the last poll."""
         changed = {
             name: version
             for name, version in versions.items()
@@ -97,8 +97,8 @@ class RemoteWatcher(ABC):
         try:
             return await (self._listen_for_a_round() if self._can_listen else self._poll())
         except PostroadError:
-            # Whoever watches also reads, and so meets the same outage and reports it. The pause is
-            # part of the step, because a new watch would cut a returned delay short.
+            # The outage is not logged here, because the caller that watches a record also reads it.
+            # This sleeps instead of returning a delay, which a new watch would cut short.
             await asyncio.sleep(_RETRY_INTERVAL)
             return 0
 

@@ -1,1 +1,1 @@
-"""Results and workflows, as far as senders, workers and operators share them."""
+"""The code for results and workflows that senders, workers and operators' commands share."""

@@ -30,7 +30,10 @@ SendAll = Callable[[Sequence[Outgoing]], Awaitable[None]]
 
 
 class FollowUp:
-    """Every part of a follow-up may be repeated, so one that fails is simply done again later."""
+    """Reports and cancels steps, ends followers, passes signals on and wakes workflows.
+
+    Each of these is safe to repeat, so a follow-up that fails is done again later as a whole.
+    """
 
     def __init__(self, store: ResultStore, blobs: Blobs | None, send_all: SendAll) -> None:
         self._store = store
@@ -47,11 +50,11 @@ class FollowUp:
         errors: list[Exception] = []
         while records:
             failed: dict[str, Exception] = {}
-            changes = [*_reports(records), *_changes_to_steps(records), *_follows(records)]
+            changes = [*_reports(records), *_changes_to_steps(records), *_once_followers(records)]
             changes += _signals_to_pass(records)
             changes += await self._changes_to_followers(records, failed)
             updated = await self._store.update(changes)
-            late = await self._store.update(await self._late_ends(records, updated))
+            late = await self._store.update(await self._end_late_once_records(records, updated))
             await self._wake(records, failed)
             finished |= {name: each for name, each in records.items() if name not in failed}
             errors += failed.values()
@@ -87,14 +90,17 @@ class FollowUp:
         changes: list[Change] = []
         for name, record in records.items():
             try:
-                for first in (*record.superseded, record):
-                    for follower in first.followers if first.has_ended else ():
+                ended = [each for each in (*record.superseded, record) if each.has_ended]
+                for first in ended:
+                    for follower in first.followers:
                         changes.append(await self._end_follower(first, *follower))
             except Exception as error:
                 failed[name] = error
         return changes
 
-    async def _late_ends(self, records: Mapping[str, Result], firsts: Updated) -> list[Change]:
+    async def _end_late_once_records(
+        self, records: Mapping[str, Result], firsts: Updated
+    ) -> list[Change]:
         """End each `once` record that was taken too late to be told of its send's end."""
         changes: list[Change] = []
         for name, once in records.items():
@@ -121,6 +127,7 @@ class FollowUp:
 
 
 def _reports(records: Mapping[str, Result]) -> Iterator[Change]:
+    """Tell each workflow which of its steps have ended."""
     ended = defaultdict(list)
     for record in records.values():
         if record.must_report and (step := record.step):
@@ -147,10 +154,12 @@ def _changes_to_steps(records: Mapping[str, Result]) -> Iterator[Change]:
 def _signals_to_pass(records: Mapping[str, Result]) -> Iterator[Change]:
     for record in records.values():
         if first := record.duplicate_of:
-            yield from ((first, partial(workflows.add_signal, s)) for s in record.signals_to_pass)
+            for signal in record.signals_to_pass:
+                yield first, partial(workflows.add_signal, signal)
 
 
-def _follows(records: Mapping[str, Result]) -> Iterator[Change]:
+def _once_followers(records: Mapping[str, Result]) -> Iterator[Change]:
+    """Make each newly taken `once` record a follower of the send that took it."""
     for name, once in records.items():
         if once.must_follow:
             yield record_name(once.queue, once.id), partial(duplicates.follow, name, once.send)

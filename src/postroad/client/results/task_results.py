@@ -31,7 +31,7 @@ _Found = dict[ResultTracker, dict[str, Result | None]]
 
 
 class TaskResults:
-    """The `Source` of a task's receipts."""
+    """Carries out the methods of one task's receipts. It is their `Source`."""
 
     def __init__(self, registry: Registry, handler: TaskHandler) -> None:
         self.registry = registry
@@ -151,7 +151,7 @@ class TaskResults:
 
 
 async def _confirm_open_batches(caller: Caller) -> None:
-    """Until then, a message that the caller has sent in a batch would be unknown."""
+    """Wait until the caller's batched sends are stored, so that none of them shows as unknown."""
     for batch in open_batches.get():
         await batch.catch_up(caller, allowed=0)
 
@@ -174,7 +174,8 @@ async def _until_ended(
     with suppress(TimeoutError, Unavailable):
         async with asyncio.timeout(_LAST_READ_TIMEOUT):
             found = await _ask_each(names, ResultTracker.read)
-        if all(not each or each.has_ended for own in found.values() for each in own.values()):
+        records = (record for by_name in found.values() for record in by_name.values())
+        if all(record is None or record.has_ended for record in records):
             return found
     return None
 
@@ -183,7 +184,7 @@ async def _ask_each(
     names: Mapping[ResultTracker, list[str]],
     ask: Callable[[ResultTracker, list[str]], Coroutine[Any, Any, list[Result | None]]],
 ) -> _Found:
-    """Ask all at once, since one app's results may expire while we wait for another's."""
+    """Ask all trackers at once. One app's results could expire during the wait for another's."""
     tasks = [asyncio.create_task(ask(tracker, own)) for tracker, own in names.items()]
     try:
         answers = await asyncio.gather(*tasks)

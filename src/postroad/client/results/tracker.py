@@ -25,14 +25,14 @@ _FOLLOW_UP_WAIT = 2.0
 
 
 class ResultTracker:
-    """Puts together the parts of results that need connections."""
+    """Holds an app's result store, waiter and send buffer, and follows up changes to records."""
 
     def __init__(self, connections: Connections, buffer: SendBuffer) -> None:
         self._connections = connections
         self.store = ResultStore(connections.require_store("keep_result").records)
         self.waiter = Waiter(self.store)
         self.buffer = _AnnouncingSendBuffer(self.store, buffer)
-        """For messages that have records. Others need not wait for them if the store is down."""
+        """Only messages with records use this, so an outage of the store holds up no others."""
         self._follow_up = FollowUp(self.store, connections.blobs, buffer.send_all)
 
     async def change(
@@ -74,7 +74,7 @@ class ResultTracker:
 
 
 class _AnnouncingSendBuffer(SendBuffer):
-    """Stores the record of each message before the message, so that no worker finds none."""
+    """Stores each message's record before it sends the message, so that workers find the record."""
 
     def __init__(self, store: ResultStore, plain: SendBuffer) -> None:
         super().__init__(plain.connection, plain.timeout, tuple, None)
@@ -91,7 +91,8 @@ class _AnnouncingSendBuffer(SendBuffer):
             refused = await self._plain._send(messages)
         except ConfigError as error:
             refused = dict.fromkeys(range(len(messages)), error)
-        with suppress(PostroadError):  # Then they stay "waiting", as after a crash.
+        # If the store fails here, the refused messages stay "waiting", as they would after a crash.
+        with suppress(PostroadError):
             await self._store.update(
                 (sends[at].name, partial(transitions.retract, sends[at])) for at in refused
             )

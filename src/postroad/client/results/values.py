@@ -11,7 +11,7 @@ _PREFIX = PREFIX.decode()
 def store_value(
     blobs: Blobs | None, queue: str, record: str, body: bytes, headers: dict[str, str] | None
 ) -> StoredValue:
-    """This blocks if `needs_blob`. `queue` and `record` name the record that is to hold it."""
+    """Prepare a value for the record with this name. This blocks if the value needs a blob."""
     if blobs and len(body) > OFFLOAD_OVER:
         body = blobs.store_for_record(queue.partition(".")[0], record, body)
     return StoredValue(body.decode(), headers or None)
@@ -22,7 +22,7 @@ def needs_blob(blobs: Blobs | None, body: bytes) -> bool:
 
 
 def load_value(blobs: Blobs | None, value: StoredValue) -> bytes:
-    """This blocks if `is_in_blob`."""
+    """Return the value's JSON. This blocks if the value is in a blob."""
     if not is_in_blob(value):
         return value.body.encode()
     if blobs is None:

@@ -11,7 +11,7 @@ from postroad.core.rng import rng
 from postroad.runtime.loops import SupervisedLoop
 
 _POLL_INTERVAL = 1.0
-"""The store's notification normally ends a wait. This covers one that is lost."""
+"""The store's notification normally ends a wait. Polling covers a notification that is lost."""
 _MIN_INTERVAL = 0.1
 
 
@@ -36,9 +36,10 @@ class Waiter:
             ]
             pending = [record_name(each.queue, each.id) for each in unfinished]
             if len(pending) > 1:
-                if watched not in pending:  # On average, half of the rest end before a random one.
+                # About half of the others end before a random one, so few rounds are needed.
+                if watched not in pending:
                     watched = rng.choice(pending)
-                # The others must be read before any of them can have ended and expired.
+                # Read the others again before any of them can have both ended and expired.
                 interval = max(min(each.keep for each in unfinished) / 2, _MIN_INTERVAL)
                 with suppress(TimeoutError):
                     async with asyncio.timeout(interval):

@@ -28,6 +28,7 @@ from postroad.runtime.callers import Caller
 E = TypeVar("E")
 
 _MAX_SHOWN = 300
+"""How many bytes of a step's arguments an error shows."""
 
 
 class WorkflowRun:
@@ -46,7 +47,7 @@ class WorkflowRun:
         self._connections = producer.connections
         self._thread = threading.get_ident()
         self._steps: dict[str, tuple[int, TaskResults | None]] = {}
-        """By id: the position, and the task unless the step is an event."""
+        """Maps a step's id to its position and its task. An event has no task."""
 
     def send(
         self, producer: Producer, message: Outgoing, codec: Codec, task: TaskResults | None = None
@@ -138,24 +139,26 @@ class WorkflowRun:
         name, body = message.destination.name, message.envelope.body
         old_body = load_value(self._connections.blobs, recorded.arguments)
         if name == recorded.destination and (
-            body == old_body or _agree(codec, message, old_body, recorded.arguments.headers)
+            body == old_body
+            or _payloads_agree(codec, message, old_body, recorded.arguments.headers)
         ):
             return None
         new, old = _shown(body, old_body), _shown(old_body, body)
         return f"is {name} {new}, but was {recorded.destination} {old} before."
 
 
-def _agree(
+def _payloads_agree(
     codec: Codec, new: Outgoing, old_body: bytes, old_headers: dict[str, str] | None
 ) -> bool:
     """Whether the fields that both payloads have decode to the same values."""
     fields, old_fields = decode_fields(new.envelope.body), decode_fields(old_body)
-    merged = msgspec.json.encode({name: old_fields.get(name, new) for name, new in fields.items()})
+    merged = msgspec.json.encode({key: old_fields.get(key, value) for key, value in fields.items()})
     payload = codec.decode(new.envelope.body, new.envelope.headers)
     try:
         old = codec.decode(merged, old_headers)
         if difference(old, payload) is None:
             return True
+        # The difference may be only that a nested class has gained a field.
         bodies = merged, codec.encode(old, sys.maxsize, {}), new.envelope.body
         merged = msgspec.json.encode(_with_added_fields(*map(msgspec.json.decode, bodies)))
         return difference(codec.decode(merged, old_headers), payload) is None
@@ -179,7 +182,7 @@ def _with_added_fields(old: Any, completed: Any, new: Any) -> Any:
 
 
 def _shown(body: bytes, other: bytes) -> str:
-    """The body, or of a long one the part in which it first differs from the other."""
+    """The body as text. A long one is cut to the part where it first differs from `other`."""
     differing = (at for at, (a, b) in enumerate(zip(body, other, strict=False)) if a != b)
     start = max(min(next(differing, 0) - _MAX_SHOWN // 2, len(body) - _MAX_SHOWN), 0)
     text = body[start : start + _MAX_SHOWN].decode(errors="ignore")

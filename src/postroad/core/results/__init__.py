@@ -1,6 +1,7 @@
 """Results and workflows as a pure state machine.
 
-`record` has the state. `transitions`, `duplicates`, `workflows` and `upkeep` change it, with the
-shared parts in `lifecycle`. `replay` compares a workflow's function with it. Nothing here does I/O
-or reads a clock.
+Start with `record`, which defines the stored state and the terms. `transitions`, `duplicates`,
+`workflows` and `upkeep` change that state, and `lifecycle` has the helpers that they share.
+`replay` answers a workflow's function from the state, and `status` shows the state to users.
+Nothing here does I/O or reads a clock.
 """

@@ -1,7 +1,9 @@
 """How a duplicate that `once` skips gets the first message's outcome.
 
-Each `once` name has a record of its own. That record is a *follower* of the message that does the
-work, which means that it ends as that message does. The duplicates are followers of it in turn.
+The *first* message is the one that does the work. A *follower* is a record that ends with the same
+state, value and error as the record that it follows. Each `once` name has a record of its own,
+which follows the first message. The duplicates follow that `once` record.
+
 See `transitions` for the rules that these functions keep.
 """
 
@@ -12,11 +14,11 @@ from postroad.core.results.record import Result, Send, record_name
 
 
 def take_once(send: Send, record: Result | None, now: float) -> Result:
-    """Make the `once` record stand for this send, unless it is a duplicate."""
+    """Name this send as the first message in the `once` record, unless the send is a duplicate."""
     if record is not None and record.state == "done":
         return record
-    # A task holds the `once` lock, so it comes before a duplicate that is waiting for a retry.
-    # A workflow has no lock. It keeps this record until it ends instead.
+    # A task that gets here holds the `once` lock, so it takes the record over from a send that is
+    # waiting for a retry. Workflows hold no lock, so the first one keeps the record until it ends.
     if record and not record.has_ended and (record.send == send.token or send.is_workflow):
         return record
     followers = record.followers if record else ()
@@ -35,9 +37,9 @@ def take_once(send: Send, record: Result | None, now: float) -> Result:
 def follow(name: str, token: str, record: Result | None, now: float) -> Result | None:
     """Make the `once` record with this name a follower of the send that took it.
 
-    The claim has normally done so. But a worker that stalled after its claim may take the `once`
-    record when the send has told its followers already. If it has ended, the caller ends the `once`
-    record itself.
+    `transitions.claim` has normally done this. But a worker that stalls after its claim may take
+    the `once` record after the send has told its followers. If the send has ended by then, this
+    changes nothing, and the caller must end the `once` record.
     """
     if record is None or record.send != token or record.has_ended:
         return record
@@ -63,7 +65,7 @@ def add_follower(send: Send, record: Result | None, now: float) -> Result | None
 
 
 def become_follower(owner: str, first: str, record: Result | None, now: float) -> Result | None:
-    """The duplicate's message is about to be acked. Its record waits on for `end_like`."""
+    """Release a duplicate's claim before its message is acked. `end_like` ends the record later."""
     if record is None or not record.is_owned_by(owner):
         return record
     is_other = first != record_name(record.queue, record.id)  # It may be a resend of the first.
@@ -92,9 +94,12 @@ def end_like(first: Result, token: str, record: Result | None, now: float) -> Re
 
 
 def end_once_like(first: Result, token: str, record: Result | None, now: float) -> Result | None:
-    """`end_like` for the `once` record. Work that is done counts, whoever holds that record now."""
-    has_done_it = first.state == "done" and first.value is not None
-    if record is None or record.state == "done" or not has_done_it:
+    """Like `end_like`, for the `once` record.
+
+    A recent success ends that record even if another send has taken it over in the meantime.
+    """
+    has_succeeded = first.state == "done" and first.value is not None
+    if record is None or record.state == "done" or not has_succeeded:
         return end_like(first, token, record, now)
     is_recent = now < (first.finished_at or 0) + record.keep
     return _copy_end(first, record, now) if is_recent else end_like(first, token, record, now)

@@ -1,4 +1,4 @@
-"""The parts that the transitions share: starting, ending and waking a record."""
+"""The helpers that the transitions share: starting and ending a record, and waking a workflow."""
 
 from typing import Any
 
@@ -32,7 +32,7 @@ def restart(send: Send, record: Result, now: float) -> Result:
     if not record.has_ended and not send.is_workflow:
         others = remember(others, record.send)
     elif record.state != "dead" or record.workflow or record.step:
-        ended = remember(ended, record.send)  # Only an ordinary dead letter can still be redriven.
+        ended = remember(ended, record.send)  # An ordinary dead letter may yet be redriven.
     if record.has_ended:
         record = close_workflow(record)
     else:
@@ -86,7 +86,7 @@ def cancel_other_sends(record: Result) -> Result:
 
 
 def forget(token: str, record: Result, now: float) -> Result:
-    """The message of a send that must not run is leaving the broker."""
+    """Mark another send or a cancelled one as ended, because its message is leaving the broker."""
     if token not in record.other_sends and token not in record.cancelled_sends:
         return record
     cancelled = without(record.cancelled_sends, token)
@@ -131,7 +131,7 @@ def with_workflow(record: Result, **fields: Any) -> Result:
 
 
 def schedule_follow_up(record: Result, now: float) -> Result:
-    """Make any follow-up the duty of the process that stores this change."""
+    """Give the process that stores this change `FOLLOW_UP_TIMEOUT` to do any follow-up."""
     due = now + FOLLOW_UP_TIMEOUT if record.needs_follow_up else None
     return record if due == record.follow_up_at else replace(record, follow_up_at=due)
 

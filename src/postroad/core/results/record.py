@@ -1,8 +1,16 @@
 """What the store keeps about one message. It is stored as JSON, so never remove or rename a field.
 
-A record also says what its latest change still requires of other records or of the broker. That
-work is the record's *follow-up*. Whoever made the change does it at once. If that process dies, the
-record falls due and a worker does it instead.
+The results code uses these terms:
+
+- A *record* is the `Result` that is stored for one message id in one queue.
+- A *send* is one `enqueue()` of that id. Users may reuse an id, so each send has its own *token*.
+  A record describes one send at a time, and lists only the tokens of the others.
+- A *claim* is a job's lease on a record. Its *owner* is a random id that the job has chosen.
+- A *run* is one call of a workflow's function. A *step* is a message that the function sends, and
+  the step's *position* counts from 0. To *wake* a workflow is to send the message for its next run.
+- A *follow-up* is the work that a change to a record still requires, such as telling a workflow
+  that its step has ended. The process that made the change does this work at once. If that process
+  dies, the record becomes due and a worker does the work instead.
 """
 
 import hashlib
@@ -15,10 +23,11 @@ from msgspec import Struct
 SEND_HEADER = "resultsend"
 """Marks a message that has a record. Its value is `Send.token`."""
 RUN_HEADER = "workflowrun"
-"""On a message that wakes a workflow: the number of the run that it asks for."""
+"""Marks a message that wakes a workflow. Its value is the number of the run to make."""
 
 _STEP_ID = re.compile("step-[0-9a-f]{32}-[0-9]+")
 _EXPIRY_MARGIN = 3_600.0
+"""How many seconds after a message's expiry the broker is assumed to have dropped it."""
 
 State = Literal["waiting", "running", "done", "dead", "cancelled", "expired", "replaced"]
 ProgressFields = tuple[int | float, int | float | None, str | None]
@@ -41,10 +50,12 @@ class Send(Struct, frozen=True, gc=False):
     """After how many seconds the broker drops a waiting message."""
     delay: float = 0
     once: str | None = None
-    """The name that this message shares with its duplicates."""
+    """The name that this message shares with its duplicates, if its task has `once`."""
     once_for: float = 0
+    """For how many seconds after a success `once` skips duplicates."""
     is_workflow: bool = False
     run: int = 0
+    """The number in `RUN_HEADER`, or 0 if the message does not wake a workflow."""
 
 
 class StoredValue(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -62,8 +73,10 @@ class Claim(Struct, frozen=True, gc=False):
     since: float
     until: float
     crashes: int
+    """The broker's count of crashes for the message, when the job received it."""
     may_be_purged: bool = False
-    """Whether the queue was purged since the last renewal. A dead owner's message went with it."""
+    """Whether the queue was purged since the last renewal. If the owner had died by then, the purge
+    has deleted its message."""
 
 
 class StepSet(Struct, frozen=True, array_like=True, gc=False):
@@ -106,11 +119,12 @@ NO_STEPS = StepSet()
 
 
 class Step(Struct, frozen=True, gc=False):
-    """Makes a record a step of a workflow."""
+    """Links the record of a step to its workflow."""
 
     workflow: str
     """The name of the workflow's record."""
     workflow_send: str
+    """The token of the send that started the workflow."""
     position: int
     destination: str
     """The task's queue, or the event's name."""
@@ -118,6 +132,8 @@ class Step(Struct, frozen=True, gc=False):
 
 
 class Signal(Struct, frozen=True, gc=False):
+    """An event that `receipt.signal()` has given to a workflow."""
+
     id: str
     name: str
     value: StoredValue
@@ -125,7 +141,7 @@ class Signal(Struct, frozen=True, gc=False):
 
 
 class Wait(Struct, frozen=True, omit_defaults=True, gc=False):
-    """What a workflow waits for: steps, or a signal, or only its deadline."""
+    """What a workflow waits for: steps, a signal or, in `sleep()`, only the deadline."""
 
     index: int
     """How many waits came before this one."""
@@ -150,16 +166,18 @@ class Workflow(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
     run: int = 0
     """How often it has been woken. Only a message with this number may run the function."""
     must_wake: bool = False
-    """Whether the broker has yet to confirm that message."""
+    """Whether the broker has yet to confirm the message that asks for this run."""
     is_suspended: bool = False
     wait: Wait | None = None
     is_returning: bool = False
     """Whether the function has returned, which makes it too late to cancel."""
 
     steps: int = 0
+    """How many steps the function has sent."""
     sent: int = 0
     """The broker has confirmed the steps before this position."""
     ended: StepSet = NO_STEPS
+    """The steps that the latest run knew to have ended."""
     reported: StepSet = NO_STEPS
     """The steps that have reported their end since the latest run began."""
 
@@ -167,20 +185,24 @@ class Workflow(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
     waits: str = ""
     """How each wait ended, as one `replay.WaitEnd` letter for each."""
     failures: "dict[int, Result]" = {}
+    """The record of each step for which a wait has raised `TaskFailed`, by position."""
     taken: tuple[Signal, ...] = ()
+    """The signals that `wait_for()` has returned, in order."""
     cancelled_at: int | None = None
     """How many steps it had sent when it learned that it was cancelled."""
 
     signals: tuple[Signal, ...] = ()
-    """Those that have not been taken yet."""
+    """The signals that `wait_for()` has not returned yet."""
     steps_to_cancel: int = 0
     """The steps before this position have yet to be cancelled."""
     uncaught: StepSet = NO_STEPS
-    """The failed steps of the wait whose `TaskFailed` made it a dead letter."""
+    """If the function let a wait's `TaskFailed` escape, these are that wait's failed steps."""
     went_on: bool = False
-    """Whether it sent steps or waited again after that wait."""
+    """Whether the function sent steps or waited again between that wait and its own end."""
     redrives: int = 0
+    """How many redrives of the workflow have run its failed steps again."""
     steps_to_rerun: StepSet = NO_STEPS
+    """The failed steps that the latest redrive has yet to send again."""
 
     @property
     def has_begun(self) -> bool:
@@ -224,26 +246,27 @@ class Result(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
     is_cancel_requested: bool = False
 
     queued_at: float | None = None
-    """When its message became due. None if the broker has no message that matters to it."""
+    """When the message became due in the broker. None if the record depends on no message there."""
     expiry: float | None = None
     other_sends: tuple[str, ...] = ()
     """Other sends under this id that have not ended."""
     cancelled_sends: tuple[str, ...] = ()
     """Cancelled sends that are still in the broker. The record must outlive their messages."""
     ended_sends: tuple[str, ...] = ()
+    """Earlier sends under this id that have ended. A late copy of one must not run."""
     skipped_at: float = 0
-    """When a worker last dropped another send or a cancelled one. Its ack may yet be lost, so
-    `keep` counts from this time too."""
+    """When a worker last skipped a message of `other_sends` or `cancelled_sends`. The ack of that
+    message may be lost, so the record is kept for `keep` seconds after this time too."""
 
     once: str | None = None
     followers: tuple[tuple[str, str], ...] = ()
     """The name and token of each record that is to end as this one does. See `duplicates`."""
     must_follow: bool = False
-    """For a `once` record: whether it has yet to make sure that it is a follower of its send."""
+    """Whether this `once` record has yet to be added to the followers of the first message."""
     duplicate_of: str | None = None
-    """For a duplicate that waits: the record of the message that does the work."""
+    """If this is a waiting duplicate, the name of the first message's record."""
     signals_to_pass: tuple[Signal, ...] = ()
-    """Signals to a duplicate, which that workflow has yet to be given."""
+    """Signals that this duplicate has received and has yet to pass on to `duplicate_of`."""
     superseded: "tuple[Result, ...]" = ()
     """Earlier sends under this id, whose followers have yet to be told how they ended."""
     step: Step | None = None
@@ -288,15 +311,13 @@ class Result(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
     def due_at(self) -> float | None:
         """When a worker must next look at this record, even if no message arrives."""
         workflow = self.workflow
-        lapse = self.claim.until if self.claim and self.claim.may_be_purged else None
-        if not (self.follow_up_at or self.expiry or workflow or lapse):
+        claim_ends_at = self.claim.until if self.claim and self.claim.may_be_purged else None
+        if not (self.follow_up_at or self.expiry or workflow or claim_ends_at):
             return None
-        deadline = (
-            workflow.wait.deadline if workflow and workflow.is_suspended and workflow.wait else None
-        )
-        return min(
-            filter(None, (self.follow_up_at, self.dropped_at, deadline, lapse)), default=None
-        )
+        wait = workflow.wait if workflow and workflow.is_suspended else None
+        deadline = wait.deadline if wait else None
+        times = self.follow_up_at, self.dropped_at, deadline, claim_ends_at
+        return min(filter(None, times), default=None)
 
     def expires_at(self) -> float | None:
         """When the store may delete this record. None while anything still depends on it."""
@@ -312,7 +333,8 @@ class Result(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
 
 
 def record_name(queue: str, message_id: str) -> str:
-    # A workflow reads its steps' records before its function has said which queues they are for.
+    # A step's name has no queue in it, because a worker reads the records of a workflow's steps
+    # before the function has said which queues they are for.
     return message_id if is_step_id(message_id) else f"{queue} {message_id}"
 
 
@@ -326,7 +348,7 @@ def once_record_name(once: str) -> str:
 
 
 def is_once_record(name: str) -> bool:
-    return name.startswith("once ")  # A queue's name has a dot, so no other record starts so.
+    return name.startswith("once ")  # A queue's name has a dot, so no queue is called "once".
 
 
 def step_prefix(workflow_name: str, send: str) -> str:

@@ -47,8 +47,8 @@ _WAIT_NAMES = {WaitEnd.STEPS: "result()", WaitEnd.SLEPT: "sleep()", WaitEnd.SIGN
 class Replay:
     """Answers a workflow's sends and waits from its record, and collects those that are new.
 
-    After a suspension or a mismatch the rest of the run is void: nothing more is collected, and
-    every wait raises `Suspended` again.
+    The function may go on after `Suspended` was raised, for example in a `finally` block. That part
+    of the run is void: its sends are ignored, and every wait raises `Suspended` again.
     """
 
     def __init__(self, name: str, record: Result, steps: Sequence[Result | None]) -> None:
@@ -75,8 +75,9 @@ class Replay:
         self._signals = list(workflow.signals)
         self._cancelled_at = workflow.cancelled_at
         self._failed_waits: dict[TaskFailed, tuple[StepSet, int, int]] = {}
-        """For each error raised: the failed steps, and how many steps and waits had been made."""
+        """Maps each error to its failed steps, and to the counts of steps and waits until then."""
         self._raised: set[int] = set()
+        """The positions of the steps whose failure this run has raised."""
         self._suspension: tuple[Wait, float | None] | None = None
         self._mismatch: NotDeterministic | None = None
 
@@ -158,9 +159,9 @@ class Replay:
         return signal
 
     def finish(self, error: BaseException | None) -> tuple[Run | None, BaseException | None]:
-        """What the run did, given how the function ended, and the error that its attempt has.
+        """Return what the run did, and the error with which the attempt fails, if any.
 
-        The run is None if nothing of it may be stored.
+        `error` is what the function raised. The run is None if nothing of it may be stored.
         """
         if self._suspension is not None:
             return self._run(), None
@@ -247,10 +248,9 @@ class Replay:
 
     def _suspend(self, wait: Wait, timeout: float | None) -> NoReturn:
         deadline = self._deadline()
-        self._suspension = (
-            replace(wait, deadline=deadline) if deadline < math.inf else wait,
-            timeout,
-        )
+        if deadline < math.inf:
+            wait = replace(wait, deadline=deadline)
+        self._suspension = wait, timeout
         raise Suspended
 
     def _fail(self, difference: str) -> NoReturn:

@@ -18,7 +18,7 @@ else:
 
 @dataclass(frozen=True, slots=True)
 class Progress:
-    """What the handler last gave to `current().progress()`. A workflow's counts its steps."""
+    """What the handler last gave to `current().progress()`. For a workflow, it counts steps."""
 
     done: float
     total: float | None
@@ -30,9 +30,10 @@ class Status(Generic[R_co]):
     """How far a message has come.
 
     Attributes:
-        state: "waiting", also between attempts and while a workflow is suspended, or "running".
-            After its end it is "done", "dead", "cancelled", "expired" or "replaced". It is
-            "unknown" if the message was never sent, was rolled back, or is no longer kept.
+        state: "waiting" or "running" at first. A message also waits between attempts, and so does
+            a suspended workflow. In the end it is "done", "dead", "cancelled", "expired" or
+            "replaced". It is "unknown" if the message was never sent, was rolled back, or is no
+            longer kept.
         attempt: The number of the latest attempt, or 0 before the first.
         progress: The latest progress, with `done`, `total` and `note`. None if there was none.
         result: The return value, once the state is "done".

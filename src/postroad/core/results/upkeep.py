@@ -16,21 +16,21 @@ from postroad.core.results.record import Result, Send
 
 
 def redrive(send: Send, record: Result | None, now: float) -> Result | None:
-    """An operator is about to redrive this send's dead letter."""
+    """Reopen the record, because an operator is about to redrive this send's dead letter."""
     if record is None:
         return None if send.run else workflows.redrive(send, None, now)
-    return workflows.redrive(send, record, now) if is_letter_of(send, record) else record
+    return workflows.redrive(send, record, now) if is_dead_letter_of(send, record) else record
 
 
 def discard(send: Send, record: Result | None, now: float) -> Result | None:
-    """An operator is about to delete this send's dead letter."""
-    if record is None or not is_letter_of(send, record):
+    """Cancel the record, because an operator is about to delete this send's dead letter."""
+    if record is None or not is_dead_letter_of(send, record):
         return record
     return end(record, now, "cancelled")
 
 
 def purge(until: float, record: Result | None, now: float) -> Result | None:
-    """An operator deletes the messages that were waiting in the record's queue at `until`."""
+    """Cancel a message that was waiting at `until`, because an operator is purging its queue."""
     if record is None or record.has_ended or record.enqueued_at > until:
         return record
     if record.other_sends:
@@ -50,7 +50,7 @@ def forget_purged(record: Result | None, now: float) -> Result | None:
 
 
 def remove(record: Result | None, now: float) -> Result | None:
-    """An operator has removed the record's queue, with its messages and dead letters."""
+    """Cancel the record, because an operator has removed its queue and the queue's dead letters."""
     if record is not None and (record.workflow or not record.has_ended):
         record = cancel_now(cancel_other_sends(record), now)
     return forget_purged(record, now)
@@ -70,22 +70,25 @@ def fall_due(record: Result | None, now: float) -> Result | None:
 
 
 def finish_follow_up(done: Result, record: Result | None, now: float) -> Result | None:
-    """All that the record needed when it was `done` has been carried out."""
+    """Clear the follow-up work that has been carried out, and keep any that was added since.
+
+    `done` is the record as it was when the follow-up began.
+    """
     if record is None or record.follow_up_at is None:
         return record
-    had, has = done.workflow, record.workflow
-    if had and has and done.send == record.send:
+    before, current = done.workflow, record.workflow
+    if before and current and done.send == record.send:
         # Steps are cancelled a second time when the function learns of the cancellation.
-        is_same_cancel = (has.steps_to_cancel, has.cancelled_at) == (
-            had.steps_to_cancel,
-            had.cancelled_at,
+        is_same_cancel = (
+            current.steps_to_cancel == before.steps_to_cancel
+            and current.cancelled_at == before.cancelled_at
         )
         record = with_workflow(
             record,
-            must_wake=has.must_wake and has.run != had.run,
-            steps_to_cancel=0 if is_same_cancel else has.steps_to_cancel,
+            must_wake=current.must_wake and current.run != before.run,
+            steps_to_cancel=0 if is_same_cancel else current.steps_to_cancel,
         )
-    # A redrive may have come in between. The end after that one has yet to be passed on.
+    # The record may have been redriven and ended again. That later end has yet to be passed on.
     is_same_end = done.has_ended and _end_of(done) == _end_of(record)
     is_same_take = done.must_follow and done.started_at == record.started_at
     record = replace(
@@ -104,13 +107,14 @@ def _end_of(record: Result) -> tuple[str, float | None, int]:
     return record.send, record.finished_at, record.rerun
 
 
-def is_letter_of(send: Send, record: Result) -> bool:
+def is_dead_letter_of(send: Send, record: Result) -> bool:
+    """Whether this send is the dead letter that the record describes."""
     is_current_run = record.workflow is None or record.workflow.run == send.run
     return record.state == "dead" and record.send == send.token and is_current_run
 
 
 def _expire(record: Result, now: float) -> Result:
-    """The broker has dropped the record's message or dead letter, since it was too old."""
+    """Close a record whose message or dead letter the broker has dropped as too old."""
     if record.is_claimed(now):
         return replace(record, queued_at=now)
     record = replace(record, cancelled_sends=(), other_sends=(), queued_at=None, claim=None)

@@ -43,7 +43,7 @@ class UnsentStep(Struct):
     step: Step
     is_event: bool
     redrive: int = 0
-    """The number of the workflow's redrive that has it run again, if any."""
+    """The number of the workflow's redrive that sends this step again, or 0 for its first send."""
 
 
 class Run(Struct):
@@ -53,6 +53,7 @@ class Run(Struct):
     """The workflow as the run found it, updated with what the function saw and sent."""
     unsent: list[UnsentStep]
     knew_of_cancel: bool
+    """Whether a cancellation had been requested when the run began."""
     wait: Wait | None = None
     """The wait that suspended it. Its `deadline` is None until it is first stored."""
     timeout: float | None = None
@@ -80,7 +81,7 @@ def record_run(owner: str, run: Run, record: Result | None, now: float) -> Resul
         taken=seen.taken,
         cancelled_at=seen.cancelled_at,
         signals=tuple(signal for signal in stored.signals if signal.id not in taken),
-        # A step that was not stored yet when the request came has escaped it.
+        # The request to cancel missed any step that was not stored yet, so cancel them all again.
         steps_to_cancel=seen.cancelled_at if has_just_seen_cancel else stored.steps_to_cancel,
         uncaught=seen.uncaught,
         went_on=seen.went_on,
@@ -131,22 +132,22 @@ def must_send(unsent: UnsentStep, record: Result) -> bool:
 
 
 def confirm_steps(owner: str, run: Run, record: Result | None, now: float) -> Result | None:
-    """The broker has all the steps that the run sent, so later runs do not send them again."""
+    """Note that the broker has all the run's steps, so that later runs do not send them again."""
     if record is None or record.workflow is None or not record.is_owned_by(owner):
         return record
     # An event, or a step that was cancelled before it was stored, has no worker to report its end.
     cancelled_at, workflow = run.workflow.cancelled_at or 0, record.workflow
-    unsent = (
+    ended = (
         each.step.position
         for each in run.unsent
         if each.is_event or each.step.position < cancelled_at
     )
-    reported = workflow.reported | StepSet.of(unsent)
+    reported = workflow.reported | StepSet.of(ended)
     return with_workflow(record, sent=workflow.steps, reported=reported, steps_to_rerun=NO_STEPS)
 
 
 def suspend(owner: str, run: Run, record: Result | None, now: float) -> Result | None:
-    """Give up the claim until the wait is over, which it may be already."""
+    """Release the claim and suspend the workflow. Wake it at once if its wait is already over."""
     if record is None or run.wait is None or not record.is_owned_by(owner):
         return record
     wait = run.wait
@@ -157,7 +158,7 @@ def suspend(owner: str, run: Run, record: Result | None, now: float) -> Result |
 
 
 def report(send: str, steps: StepSet, record: Result | None, now: float) -> Result | None:
-    """These steps of the workflow have ended."""
+    """Note that these steps have ended, and wake the workflow if its wait is over."""
     if record is None or record.workflow is None or record.send != send:
         return record
     if not steps - record.workflow.reported:
@@ -195,7 +196,7 @@ def wake_if_ready(record: Result, now: float) -> Result:
 
 
 def release_step(must_cancel: bool, record: Result | None, now: float) -> Result | None:
-    """The step's workflow is over, so from now on the step is an ordinary message."""
+    """Turn a step into an ordinary message, because its workflow has ended."""
     if record is None or record.step is None:
         return record
     record = schedule_follow_up(replace(record, step=None, must_report=False), now)
@@ -205,9 +206,9 @@ def release_step(must_cancel: bool, record: Result | None, now: float) -> Result
 def release_unsent_step(
     send: Send, must_cancel: bool, record: Result | None, now: float
 ) -> Result | None:
-    """`release_step` for a step whose message may never come, so nothing may wait for that."""
+    """Like `release_step`, for a step whose message may never have reached the broker."""
     if record is None:
-        # A worker that has lost the workflow may be about to store this step, and must not.
+        # A worker that has lost its claim may still try to store this step. This record stops it.
         return replace(new_record(send, now), state="cancelled", finished_at=now, queued_at=None)
     if record.step is None:
         return record
@@ -219,7 +220,7 @@ def release_unsent_step(
 
 
 def redrive(send: Send, record: Result | None, now: float) -> Result:
-    """The message's dead letter is about to go back to its queue."""
+    """Reopen a dead record for a redrive. A workflow forgets the wait that failed."""
     if record is None:
         return new_record(send, now)
     if record.state != "dead" or not can_redrive(record):
@@ -244,5 +245,8 @@ def redrive(send: Send, record: Result | None, now: float) -> Result:
 
 
 def can_redrive(record: Result) -> bool:
-    """False for a workflow that went on after the failure that killed it, as to compensate."""
+    """False for a workflow that caught a step's failure, did more work, and raised it again.
+
+    That work may have been a compensation, such as a refund, so the step must not run again.
+    """
     return record.workflow is None or not record.workflow.went_on

@@ -1,4 +1,4 @@
-"""The part of a call that has a record: running a workflow's function, and encoding the value."""
+"""Calling a handler whose message has a record: running a workflow, and encoding a return value."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -41,7 +41,7 @@ class TrackedCall:
             self._store(tracking, body, headers)
 
     def run_workflow(self, job: Job, tracking: Tracking) -> None:
-        """Call the function. A suspension is a normal return, which is all that middleware sees."""
+        """Call the workflow's function. Middleware sees a suspension as a normal return."""
         record, name, producer = tracking.record, tracking.send.name, self._producer
         assert record is not None
         assert record.workflow is not None
@@ -87,7 +87,7 @@ class TrackedCall:
 
 
 def _read_steps(job: Job, producer: Producer, names: list[str]) -> list[Result | None]:
-    """Wait out an outage of the store, which is no fault of the workflow."""
+    """Read the steps' records. An outage of the store delays the run instead of failing it."""
     reading: Future[list[Result | None]] = io_thread.submit(producer.results.waiter.read(names))
     while not reading.done():
         io_thread.wait(reading, _CANCELLATION_CHECK_INTERVAL)

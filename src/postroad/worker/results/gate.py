@@ -1,4 +1,7 @@
-"""Before a job starts, claiming its record, which marks it as running and keeps its copies out."""
+"""Claiming a job's record before the job starts.
+
+The claim marks the message as running, and stops any copy of it from running at the same time.
+"""
 
 import logging
 import math
@@ -31,6 +34,7 @@ _CLAIM_AHEAD = 0.02
 which still lets those of a quick handler share a round trip."""
 _MAX_STEPS_READ_AHEAD = 50
 _TICK = 0.2
+"""How often the gate stores progress, looks for cancellations and tries blocked jobs again."""
 _SLOW_CALL = 1.0
 _RETRY_DELAY = 5.0
 
@@ -60,7 +64,9 @@ class TrackingGate:
         proceed(jobs)
 
 
-class _Entry(NamedTuple):
+class _TrackedJob(NamedTuple):
+    """A job that has a record, and the callback that passes it on to the next gate."""
+
     job: Job
     tracking: Tracking
     queue: LocalQueue
@@ -71,10 +77,11 @@ class _QueueState:
     """The jobs of one queue that have a record."""
 
     def __init__(self) -> None:
-        self.waiting: deque[_Entry] = deque()
-        self.blocked: list[_Entry] = []
-        """Those whose record is claimed by another job."""
-        self.admitted: list[_Entry] = []
+        self.waiting: deque[_TrackedJob] = deque()
+        self.blocked: list[_TrackedJob] = []
+        """The jobs whose record is claimed by another job."""
+        self.admitted: list[_TrackedJob] = []
+        """The jobs that have a claim, or are asking for one."""
 
 
 class ResultGate:
@@ -104,7 +111,9 @@ class ResultGate:
         return may_have_records(queue, has_headers)
 
     def admit(self, queue: LocalQueue, jobs: list[Job], proceed: Proceed) -> None:
-        if entries := [_Entry(job, job.tracking, queue, proceed) for job in jobs if job.tracking]:
+        if entries := [
+            _TrackedJob(job, job.tracking, queue, proceed) for job in jobs if job.tracking
+        ]:
             self._queues.setdefault(queue, _QueueState()).waiting += entries
             self._has_waiting = True
             self._admitter.wake()
@@ -116,7 +125,7 @@ class ResultGate:
             proceed(jobs)
 
     def on_call_ended(self) -> None:
-        """A slot is free. Call from any thread."""
+        """Admit another job, now that there is room for one. Any thread may call this."""
         if self._has_waiting:
             self._admitter.wake_threadsafe()
 
@@ -134,7 +143,7 @@ class ResultGate:
                     self._claimer.add(entry)
         self._has_waiting = any(state.waiting for state in self._queues.values())
 
-    async def _claim(self, entries: list[_Entry]) -> None:
+    async def _claim(self, entries: list[_TrackedJob]) -> None:
         store = self._store
         updated = await store.update(map(_claim_change, entries))
         self._follow_up(updated)
@@ -142,12 +151,13 @@ class ResultGate:
         await self._find_duplicates(entries, records)
         await self._read_steps(entries, records)
         admitted: dict[Proceed, list[Job]] = {}
-        now, unwanted = store.now(), []
+        now, to_release = store.now(), []
         for entry, record in zip(entries, records, strict=True):
             job, tracking = entry.job, entry.tracking
             verdict = transitions.verdict(tracking.send, tracking.owner, record, now)
-            if job.outcome is not None:  # It went back to the broker while we were asking.
-                unwanted += [tracking] if verdict is Verdict.RUN and not tracking.record else []
+            if job.outcome is not None:  # The job went back to the broker during the request.
+                if verdict is Verdict.RUN and not tracking.record:
+                    to_release.append(tracking)
             elif verdict is Verdict.WAIT:
                 state = self._queues[entry.queue]
                 state.admitted.remove(entry)
@@ -158,7 +168,7 @@ class ResultGate:
                 job.finish(outcome_of_ended(job, verdict, record))
             elif tracking.record is None:
                 tracking.record, tracking.claimed_at = record, time.monotonic()
-                if record and record.workflow and record.workflow.has_begun:
+                if record and record.has_begun:  # `expires` limits only the start of a workflow.
                     job.expires_at = math.inf
                 if job.is_duplicate:
                     job.finish(Ack(job.delivery))
@@ -168,11 +178,13 @@ class ResultGate:
             proceed(jobs)
         release = (
             (each.send.name, partial(transitions.fail, each.owner, None, 0, None))
-            for each in unwanted
+            for each in to_release
         )
         self._follow_up(await store.update(release))
 
-    async def _find_duplicates(self, entries: list[_Entry], records: list[Result | None]) -> None:
+    async def _find_duplicates(
+        self, entries: list[_TrackedJob], records: list[Result | None]
+    ) -> None:
         """Point the `once` record of each claimed job at that job, unless it is a duplicate."""
         taking = [
             (entry, once_record_name(record.once), record)
@@ -185,11 +197,11 @@ class ResultGate:
         )
         self._follow_up(firsts)
         for entry, name, record in taking:
-            first, has_begun = firsts[name], record.workflow and record.workflow.has_begun
-            if first and (first.has_ended or first.send != record.send) and not has_begun:
+            first = firsts[name]
+            if first and (first.has_ended or first.send != record.send) and not record.has_begun:
                 entry.tracking.is_duplicate = True
 
-    async def _read_steps(self, entries: list[_Entry], records: list[Result | None]) -> None:
+    async def _read_steps(self, entries: list[_TrackedJob], records: list[Result | None]) -> None:
         """Read the steps of all the small workflows at once. A large one reads its own later."""
         names = [
             (tracking, step_names(tracking.send.name, record.send, record.workflow.steps))
@@ -215,7 +227,7 @@ class ResultGate:
         self._is_ticking = any(s.waiting or s.admitted or s.blocked for s in self._queues.values())
         return _TICK if self._is_ticking else None
 
-    async def _renew(self, entries: list[_Entry]) -> None:
+    async def _renew(self, entries: list[_TrackedJob]) -> None:
         """Store each job's progress, extend its claim, and tell it what its record now says."""
         records = await self._store.update(
             (
@@ -249,7 +261,7 @@ def outcome_of_ended(job: Job, verdict: Verdict, record: Result | None) -> Ack |
     return Dead(job.delivery, record.error or "", "", record.attempt)
 
 
-def _claim_change(entry: _Entry) -> Change:
+def _claim_change(entry: _TrackedJob) -> Change:
     send, delivery = entry.tracking.send, entry.job.delivery
     return send.name, partial(
         transitions.claim,
@@ -262,6 +274,7 @@ def _claim_change(entry: _Entry) -> Change:
 
 
 def _capacity(queue: LocalQueue) -> int:
+    """How many of the queue's jobs may have a claim at once. See `_CLAIM_AHEAD`."""
     concurrency, handler_time = queue.options.concurrency, queue.handler_time
     if handler_time is None:
         return concurrency
@@ -282,7 +295,7 @@ def _release_surplus(queue: LocalQueue, state: _QueueState, now: float) -> None:
         state.waiting.pop().job.release()
 
 
-def _retry_later(entry: _Entry, error: BaseException) -> None:
+def _retry_later(entry: _TrackedJob, error: BaseException) -> None:
     if entry.tracking.record is None:
         retry_after_error(entry.job, error)
 

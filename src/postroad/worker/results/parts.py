@@ -1,4 +1,4 @@
-"""One worker's gate and finalizer for results, and the follow-ups that both leave behind."""
+"""One worker's gate and finalizer for results, and the follow-ups that their changes require."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +16,10 @@ from postroad.worker.results.gate import ResultGate
 
 
 class WorkerResults:
-    """No job waits for a follow-up, because its record falls due if the follow-up is not made."""
+    """Builds the gate and the finalizer, and does their follow-ups in the background.
+
+    No job waits for a follow-up. If one is lost, its record becomes due and a worker repeats it.
+    """
 
     def __init__(
         self,
@@ -46,7 +49,8 @@ class WorkerResults:
             self._follow_ups.add(updated.to_follow_up)
 
     async def _follow_up(self, batches: list[dict[str, Result]]) -> None:
-        await self._tracker.follow_up({name: each for b in batches for name, each in b.items()})
+        records = {name: record for batch in batches for name, record in batch.items()}
+        await self._tracker.follow_up(records)
 
 
 def _log_failure(_: object, error: BaseException) -> None:

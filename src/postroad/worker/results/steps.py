@@ -24,17 +24,23 @@ async def send_steps(
     queues: Mapping[str, LocalQueue],
     follow_up: Callable[[Updated], None],
 ) -> None:
-    """A job whose steps the broker does not take loses its run, and gets another outcome."""
+    """Store each job's run and its new steps, and then send the steps.
+
+    If sending fails, the job's run is dropped, and the job is retried or dead-lettered.
+    """
     if not jobs:
         return
     store = producer.results.store
     runs = [(job, each, each.run) for job in jobs if (each := job.tracking) and each.run]
     recorded = await store.update(
-        [(t.send.name, partial(workflows.record_run, t.owner, run)) for _, t, run in runs],
+        [
+            (tracking.send.name, partial(workflows.record_run, tracking.owner, run))
+            for _, tracking, run in runs
+        ],
         guesses={tracking.send.name: tracking.record for _, tracking, _ in runs},
     )
     follow_up(recorded)
-    runs = [each for each in runs if _keep_if_ours(each[1], recorded)]
+    runs = [(job, tracking, run) for job, tracking, run in runs if _refresh(tracking, recorded)]
 
     changes = [change for _, _, run in runs for change in _step_changes(run)]
     steps = await store.update(changes, guesses={name: None for name, _ in changes})
@@ -53,7 +59,8 @@ async def send_steps(
                 job.outcome = after_failure(job.delivery, queues[job.delivery.queue].options, error)
 
 
-def _keep_if_ours(tracking: Tracking, recorded: Updated) -> bool:
+def _refresh(tracking: Tracking, recorded: Updated) -> bool:
+    """Give `tracking` its updated record. Return False instead if the job has lost its claim."""
     record = recorded[tracking.send.name]
     if record is None or not record.is_owned_by(tracking.owner):
         return False
