@@ -68,6 +68,8 @@ async def visit(
 
 
 class Redriven(NamedTuple):
+    """How many letters a redrive has moved, and why it has refused any others."""
+
     moved: int
     refusals: list[str]
     """A sentence for each selected letter that must stay where it is."""
@@ -81,7 +83,7 @@ async def redrive(
 
     async def move(_: QueueSpec, letters: list[DeadLetter]) -> int:
         letters = await records.redrive(letters)
-        # A letter that has been moved may die again at once, and that letter is not obsolete.
+        # A redriven message may fail again at once, and its new dead letter must not be deleted.
         if obsolete := records.obsolete.get(queue.name):
             obsolete -= {identity_of(queue.name, letter) for letter in letters}
         return await connection.broker.inspector.redrive(queue, letters) if letters else 0

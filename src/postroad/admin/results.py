@@ -1,4 +1,4 @@
-"""Keeps the records of results and workflows in step with what an operator does to a queue.
+"""Updates the records of results and workflows when an operator changes a queue.
 
 A record is changed before its message is moved or deleted. If the command dies in between, the
 message is still there, and the command can be repeated.
@@ -45,10 +45,10 @@ class QueueRecords:
         self.refusals: list[str] = []
         """A sentence for each letter that must not be redriven."""
         self.obsolete: dict[str, set[LetterIdentity]] = defaultdict(set)
-        """By queue, the letters of the steps that the redriven workflows will run again."""
+        """The dead letters of the steps that the redriven workflows will run again, by queue."""
 
     async def check_letters(self, ids: Container[str] | None = None) -> None:
-        """Raise if there is no store, and a letter with one of these ids, or any, has a record."""
+        """Raise if no store was given but a letter has a record. `ids` limits which are checked."""
         if self._connections.store is not None or self._queue.events:
             return
         inspector = self._connections.connection.broker.inspector
@@ -85,8 +85,9 @@ class QueueRecords:
     async def resend(self, envelopes: Sequence[Envelope]) -> None:
         """Prepare messages that were rebuilt from exported letters, and so have lost their headers.
 
-        Each takes the place of its letter, so that deleting the letter does not cancel it. One
-        whose letter is gone is a new send. If any is refused, no record is changed.
+        Each message takes over the record of its letter, so that deleting the letter later does not
+        cancel it. A message whose letter is gone counts as a new send. If any message is refused,
+        no record is changed.
         """
         await self.check_letters({envelope.id for envelope in envelopes})
         if not self._may_exist:
@@ -185,7 +186,7 @@ class QueueRecords:
     async def _note_obsolete_steps(self, name: str, record: Result) -> None:
         """Call this before the workflow can run, so that its steps are still as they failed."""
         assert record.workflow is not None
-        # A nested workflow is still dead here. Its own workflow will redrive it.
+        # A nested workflow is still dead here, so its failed steps are still in `uncaught`.
         positions = record.workflow.steps_to_rerun | record.workflow.uncaught
         if not positions:
             return
@@ -215,7 +216,7 @@ def _redrive_edited(send: Send, record: Result | None, now: float) -> Result | N
 
 
 def _refusal(send: Send, record: Result | None) -> str | None:
-    """Why a letter must stay, given its record after the attempt to redrive it."""
+    """Why a letter cannot be redriven, given its record after the attempt. None if it can."""
     if record is None:
         return (
             "the store has no record of this workflow. Check that --store is the apps' own. If it"
@@ -239,7 +240,7 @@ def _cannot_edit(queue: str, message_id: str) -> InvalidPayload:
 
 
 def _has_begun(record: Result, token: str) -> bool:
-    return record.send == token and record.workflow is not None and record.workflow.has_begun
+    return record.send == token and record.has_begun
 
 
 def _has_header(envelope: Envelope) -> bool:

@@ -15,6 +15,7 @@ from postroad.core.results.record import is_step_id
 _MAX_ALIKE = 5
 """How many of a workflow's steps with the same name and state are shown."""
 _MAX_RUNS = 5
+"""How many of a workflow's latest runs are shown."""
 
 
 @dataclass
@@ -38,7 +39,7 @@ class Line:
         return "workflow" if self.workflow else "step" if is_step_id(self.message.id) else "task"
 
     def name_of(self, run: TracedAttempt) -> str:
-        """Each run of a workflow counts its attempts from 1."""
+        """The label of an attempt. Each run of a workflow counts its attempts from 1."""
         if self.workflow is None:
             return f"attempt {run.attempt}"
         return "run" if run.attempt == 1 else f"run, attempt {run.attempt}"
@@ -74,7 +75,10 @@ def lines_of(trace: Trace) -> list[Line]:
 def _states_below(
     outline: list[tuple[TracedMessage, TracedDelivery | None, int]],
 ) -> Iterator[frozenset[str]]:
-    """For each line, the states of all that it led to. A step that led to a dead letter differs."""
+    """For each line, the states of all the messages that it led to.
+
+    Steps count as alike only if these match, so one that led to a dead letter stays visible.
+    """
     found: list[frozenset[str]] = []
     by_depth: dict[int, set[str]] = {}
     for _, delivery, depth in reversed(outline):

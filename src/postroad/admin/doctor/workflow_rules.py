@@ -21,7 +21,7 @@ _OVERDUE_AFTER = 5.0
 async def check_workflows(
     connections: Connections, now: Snapshot, findings: Sequence[Finding]
 ) -> list[Finding]:
-    """`findings` are those of the other rules, which say which queues have no worker."""
+    """Report blocked workflows. The other rules' `findings` say which queues have no worker."""
     if connections.store is None or now.store_error:
         return []
     store, found = ResultStore(connections.store.records), []
@@ -62,7 +62,10 @@ async def _waiting_for(store: ResultStore, queue: str) -> AsyncIterator[Finding]
 
 
 async def _unfinished_steps(store: ResultStore, queue: str) -> list[Result]:
-    """The first page of them. A step that has ended stays listed while its workflow is open."""
+    """The queue's unfinished steps, from the first page of records that has any.
+
+    A page may have none, because a step that has ended stays listed while its workflow is open.
+    """
     after = "step-"
     for _ in range(_MAX_PAGES):
         names = await store.records.names(queue, after, _PAGE)
@@ -75,7 +78,10 @@ async def _unfinished_steps(store: ResultStore, queue: str) -> list[Result]:
 
 
 async def _overdue(store: ResultStore, app: str) -> AsyncIterator[Finding]:
-    """Only an app's workers fire its timers. Without one, no message appears to show the delay."""
+    """Report an overdue workflow of an app that has no worker.
+
+    Only the app's workers wake its workflows, so no waiting message would show the delay.
+    """
     due = await store.records.due(app, 10)
     for record in await store.read(due.names):
         late = due.now - ((record and record.due_at()) or due.now)

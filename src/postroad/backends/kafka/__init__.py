@@ -14,7 +14,7 @@ from postroad.core.urls import BrokerURL
 from postroad.ports.broker import Broker
 
 _OLDEST_CLIENT = (2, 13)
-"""It is the first to export its key hash. Before 2.10, a commit could also undo a rebalance."""
+"""The first confluent-kafka that exports `murmur2`, the hash that gives a key its partition."""
 
 
 def create(url: BrokerURL) -> Broker:

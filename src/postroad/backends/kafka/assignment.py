@@ -113,7 +113,10 @@ class Assignment:
                 self._shares[numbers[partition_id]][1].append(partition)
 
     def has_grown(self, counts: Mapping[str, int]) -> bool:
-        """Whether the shares lack partitions that were added. Only the lead topic's rebalance."""
+        """Whether a topic other than the lead topic has gained partitions.
+
+        Kafka rebalances the group only when the lead topic gains some.
+        """
         others = self.partition_counts.keys() - {self.topics.lead}
         return any(counts[topic] > self.partition_counts[topic] for topic in others)
 

@@ -1,6 +1,6 @@
 """Copies of the groups' commits, in a compacted topic.
 
-Kafka forgets the commits of a group that has had no members for a week. Its records can last
+Kafka forgets the commits of a group that has had no members for a week. A queue's records can last
 longer, since a segment expires only with its newest record. Without a copy of the commits, the next
 worker would run all of those records again. A copy is used only where a commit is missing.
 """
@@ -19,7 +19,7 @@ from postroad.core.errors import ConfigError
 
 
 class CommitCopy(msgspec.Struct):
-    """A record's value. It is stored as JSON, so fields may only be added."""
+    """The copy of one partition's commit. It is stored as JSON, so fields may only be added."""
 
     topic_id: str
     """A copy must not hide the records of a later topic that has the same name."""

@@ -40,7 +40,7 @@ class CatalogEntry(Struct, omit_defaults=True):
     recreated: str | None = None
     """A topic that was deleted and created again, so that its offsets restart at 0."""
     key_partitions: dict[str, int] = {}
-    """Over how many partitions of a topic keys are spread, whatever an operator adds later."""
+    """How many of each topic's partitions hold keys. Adding partitions does not change this."""
 
 
 class OffsetRanges:

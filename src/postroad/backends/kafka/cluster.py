@@ -98,7 +98,7 @@ class Cluster:
         tolerated = NOT_CREATED | {KafkaError.TOPIC_ALREADY_EXISTS}
         answer = await self._admin_request(topic.name, AdminClient.create_topics, [new], tolerated)
         if isinstance(answer, KafkaError) and answer.code() in NOT_CREATED:
-            # A user who may create it can have done so meanwhile.
+            # Another user, who has the permission, may have created the topic in the meantime.
             if await self.replicas(topic.name):
                 return
             raise explain_not_created(self.settings, answer, topic)
@@ -110,7 +110,7 @@ class Cluster:
             await asyncio.sleep(0.02)
 
     async def topic_id(self, topic: str) -> str | None:
-        """What tells a topic from an earlier one of the same name, if the cluster has such ids."""
+        """The id that tells a topic from an earlier one of its name. None if Kafka gives none."""
         request = TopicCollection([topic])
         answer = await self._admin_request(
             topic, AdminClient.describe_topics, request, NOT_ALLOWED | MISSING

@@ -41,7 +41,7 @@ _CONSTANT = {
 }
 _NOT_CARRIED = {*_CONSTANT, _ID, _TYPE, _TID, _PARENT_ID, "ce_time", _PUBLISHED_AT}
 _RESENT = {_ATTEMPT, _DUE, _WAKE}
-"""Only a retry or a delayed message has any of these."""
+"""The headers that only a retry or a delayed message has."""
 _NAMELESS = "postroad:unnamed"
 """The `ce_type` of a message without a name, because CloudEvents requires a type."""
 _MAX_NUMBER = 2**37

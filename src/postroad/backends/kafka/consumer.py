@@ -21,7 +21,10 @@ from postroad.runtime.loops import SupervisedLoop, spawn
 
 _WATCH_INTERVAL = 1.0
 _BACKUP_INTERVAL = 300.0
-"""This much work can run again, if a queue's last worker is killed and its commits then expire."""
+"""How often commits are copied to the backup.
+
+This much work can run again if a queue's last worker is killed and its commits then expire.
+"""
 _LAST_COMMIT_TIMEOUT = 0.25
 """How long a stop waits for its last commit.
 

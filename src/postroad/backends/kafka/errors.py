@@ -66,7 +66,7 @@ def explain(settings: KafkaSettings, error: KafkaError, subject: str = "") -> Po
 def explain_not_created(
     settings: KafkaSettings, error: KafkaError, topic: TopicSpec
 ) -> ConfigError:
-    """The error for a topic that the cluster refuses to create. Only its own text says why."""
+    """The error for a topic that the cluster refuses to create. It quotes the cluster's reason."""
     if error.code() in (KafkaError.POLICY_VIOLATION, KafkaError.INVALID_PARTITIONS):
         remedy = "Meet that rule with `partitions=` or the URL's topic options, or have"
     elif _REMEDIES.get(error.code()) == _PERMISSION:

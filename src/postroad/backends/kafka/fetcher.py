@@ -96,6 +96,9 @@ def is_end(message: Message) -> bool:
 
 
 def _is_group_refusal(message: Message) -> bool:
-    """librdkafka always looks for its group's coordinator, but fetching works without one."""
+    """Whether the user may not use the reader's group, which does no harm.
+
+    librdkafka always looks for its group's coordinator, but fetching works without one.
+    """
     error = message.error()
     return error is not None and error.code() == KafkaError.GROUP_AUTHORIZATION_FAILED

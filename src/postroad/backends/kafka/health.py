@@ -105,6 +105,7 @@ async def _expected_topics(cluster: Cluster, catalog: KafkaCatalog) -> list[Topi
 
 
 def _partition_faults(topic: TopicSpec, existing: int, with_keys: int) -> Iterator[tuple[str, str]]:
+    """`existing` counts the topic's partitions, and `with_keys` those that Postroad's keys use."""
     has = f"has {counted(existing, 'partition')}"
     # A delay topic only needs enough tiers, and a topic that needs one partition ignores the rest.
     is_delay = topic.name.endswith("..delay")

@@ -14,7 +14,10 @@ QUEUE_RETENTION = 7 * 86_400.0
 DEAD_RETENTION = 30 * 86_400.0
 DELAY_TIERS = 8
 FEW_DELAY_TIERS = 4
-"""For a queue with no more partitions than this, since managed clusters charge for each one."""
+"""A queue with at most this many partitions gets only this many delay partitions.
+
+Managed clusters charge for each partition.
+"""
 
 _MAX_STEM_LENGTH = 180
 _ILLEGAL = re.compile(r"[^A-Za-z0-9._-]")

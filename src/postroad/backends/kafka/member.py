@@ -115,7 +115,10 @@ class GroupMember:
 
 
 async def check_sessions(cluster: Cluster, specs: Sequence[ConsumerSpec]) -> None:
-    """Warn of a session that outlasts the lease, as the brokers' own can with the new protocol."""
+    """Warn if a group's session timeout is longer than its queue's lease.
+
+    That can happen with `group.protocol=consumer`, where the brokers choose the timeout.
+    """
     if cluster.settings.url.query.get("group.protocol") != "consumer":
         return
     for each in specs:

@@ -79,8 +79,8 @@ class KafkaProducer:
     def _next_batch(self, records: Mapping[int, ProducerRecord]) -> dict[int, ProducerRecord]:
         """All of the records, except that a partition's first one from this client goes alone.
 
-        Kafka notices a gap only in the records of a producer that it knows. If it refused the first
-        request, it would still store the second.
+        A partition checks sequence numbers only once it has stored a record from the producer. If
+        it refused the first request, it would still store the second, which would break the order.
         """
         known_since = time.monotonic() - _KNOWN_FOR
         batch, new = {}, set()
@@ -140,7 +140,7 @@ def _produce(
             _drop_everything(client)
             raise KafkaException(KafkaError(KafkaError._MSG_TIMED_OUT))
 
-    # Left to itself, the client would look a new topic up only at its next timer, in a second.
+    # Look new topics up now. The client would wait for its next timer, which takes up to a second.
     for topic in new_topics:
         with suppress(KafkaException):
             client.list_topics(topic, min(timeout / len(new_topics), 1))

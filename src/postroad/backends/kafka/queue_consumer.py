@@ -92,7 +92,7 @@ class KafkaQueueConsumer:
         self._report_losses()
 
     def reopen(self) -> None:
-        """Reopen the partitions, because they begin elsewhere after a purge, or there are more."""
+        """Reopen the partitions, after a purge has moved their start or partitions were added."""
         self._assignment.close()
         # A new dict makes an update that is under way see that its lookups are out of date.
         self._tokens = dict(self._tokens)
@@ -131,7 +131,7 @@ class KafkaQueueConsumer:
             await self._leaving_member.wait_until_left()
 
     async def check_topics(self) -> None:
-        """Look for deleted topics and added partitions, of which the group tells late or never."""
+        """Look for deleted topics and added partitions. The group reports those late or never."""
         counts = {
             topic: len(await self._cluster.replicas(topic, fresh=True))
             for topic in self._assignment.topics.consumed

@@ -40,7 +40,7 @@ _FETCHING_DEFAULTS: Config = {
     "queued.max.messages.kbytes": 16 * 1_024,
     "queued.min.messages": 10_000,
     "fetch.queue.backoff.ms": 20,
-    # A larger share would overfill a partition's buffer, and the rest would be fetched again.
+    # A larger fetch would overfill a partition's buffer, and the rest would be fetched again.
     "max.partition.fetch.bytes": 128 * 1_024,
 }
 _CONSUMING: Config = {

@@ -1,4 +1,4 @@
-"""Following a topic of one partition, whose records add up to some state in memory."""
+"""Reading a topic of one partition in order, to build up some state in memory."""
 
 import asyncio
 from collections.abc import Callable

@@ -38,7 +38,7 @@ class KafkaTopology:
             if entries or not by_sender:
                 for queue in queues:
                     for destination in queue.events or [queue]:
-                        entries += await self._fix_key_partitions(destination)
+                        entries += await self._pin_key_partitions(destination)
             await self._catalog.record(entries)
 
     async def prepare(self, destination: Destination) -> None:
@@ -53,12 +53,12 @@ class KafkaTopology:
                 queue = self._catalog.state(destination.name).spec or destination
                 entries = await self._ensure_queue(queue)
             if entries or self._layout.lead(destination) in self._catalog.key_partitions:
-                entries += await self._fix_key_partitions(destination)
+                entries += await self._pin_key_partitions(destination)
             await self._catalog.record(entries)
             self._prepared.add(destination)
 
     async def key_partitions(self, destination: Destination) -> int:
-        """Over how many partitions to spread the keys of a destination that has been prepared."""
+        """How many partitions the destination's keys use. Call `prepare` first."""
         lead = self._layout.lead(destination)
         topic = lead if isinstance(destination, EventSpec) else self._layout.topics(destination).own
         if not (existing := len(await self._cluster.replicas(topic))):
@@ -130,7 +130,7 @@ class KafkaTopology:
             await self._check_partitions(queue.name, own, known.partitions)
         return [] if merged(known, queue) == known else [CatalogEntry(VERSION, declared=queue)]
 
-    async def _fix_key_partitions(self, destination: Destination) -> list[CatalogEntry]:
+    async def _pin_key_partitions(self, destination: Destination) -> list[CatalogEntry]:
         """Record how many partitions a topic's keys use, so that adding more moves none of them.
 
         The number rises only when `partitions=` is changed to what the topic has by then.

@@ -54,7 +54,7 @@ class FollowUp:
             changes += _signals_to_pass(records)
             changes += await self._changes_to_followers(records, failed)
             updated = await self._store.update(changes)
-            late = await self._store.update(await self._end_late_once_records(records, updated))
+            late = await self._store.update(await self._end_once_records(records, updated))
             await self._wake(records, failed)
             finished |= {name: each for name, each in records.items() if name not in failed}
             errors += failed.values()
@@ -98,7 +98,7 @@ class FollowUp:
                 failed[name] = error
         return changes
 
-    async def _end_late_once_records(
+    async def _end_once_records(
         self, records: Mapping[str, Result], firsts: Updated
     ) -> list[Change]:
         """End each `once` record that was taken too late to be told of its send's end."""
