@@ -27,7 +27,7 @@ class StoredSchedule(Generic[P]):
         timing: Callable[[], Timing],
         expires: float | None,
     ) -> None:
-        """`timing` is called only to save, since a schedule needs none to be deleted."""
+        """Only `save` calls `timing`, so a schedule can be deleted without giving its times."""
         self._registry = registry
         self._handler = handler
         self._name = name

@@ -103,7 +103,7 @@ class BatchSends:
 def add_to_open_batch(main: SendBuffer, buffer: SendBuffer, message: Outgoing) -> BatchSends | None:
     """Send the message through `buffer` in the innermost open batch of its app, if there is one.
 
-    The app is known by its `main` buffer.
+    `main` is the app's ordinary send buffer, which identifies the app's batches.
     """
     for batch in open_batches.get():
         if batch.buffer is main and batch.add(message, buffer):

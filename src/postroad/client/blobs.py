@@ -4,8 +4,8 @@ Each blob has a folder, `postroad-1/<queue or event>/<name>/<stored at>-<keep un
 are the file `body`, and an empty file `<handled at>-<queue>` for each queue that has handled it.
 An empty file `released-<at>-<queue>` says that an operator deleted the message from that queue.
 
-A result, a signal or a workflow's arguments may be a blob too. Its folder is below `record/<app>/`,
-and holds `body` and a file `record` with the name of the record that owns it. No queue marks it.
+A result, a signal or a workflow's arguments may be a blob too. Its folder is below `record/<app>/`.
+That folder holds only `body`, and a file `record` with the name of the record that owns the blob.
 """
 
 import hashlib
@@ -127,9 +127,9 @@ class Blobs:
                     files.rm_file(path)
 
     def owners(self, app: str, stored_before: float) -> dict[str, str | None]:
-        """By address, the name of the record that owns each of an app's older blobs.
+        """Map the address of each of an app's older blobs to the name of the record that owns it.
 
-        It is None for the remains of a blob whose deletion was interrupted.
+        The name is None for the remains of a blob whose deletion was interrupted.
         """
         files, root = self._root
         files.invalidate_cache()

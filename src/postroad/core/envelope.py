@@ -66,7 +66,7 @@ EXPIRES_AT = "expiresat"
 
 
 def expires_at(envelope: Envelope, default: float | None) -> float:
-    """That time, or infinity. `default` is the handler's `expires`, for a message that has none."""
+    """When the message expires, or infinity. Without the header, it lasts `default` seconds."""
     if envelope.headers and re.fullmatch("[0-9]{1,15}", at := envelope.headers.get(EXPIRES_AT, "")):
         return int(at) / 1_000
     return math.inf if default is None else ready_at(envelope) + default

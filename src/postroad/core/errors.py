@@ -24,7 +24,7 @@ class InvalidMessage(PostroadError, ValueError):
 
 
 class InvalidResult(PostroadError, TypeError, ValueError):
-    """A handler returned a value that cannot be kept."""
+    """A handler returned a value that cannot be stored as its result."""
 
 
 class WorkerKilled(PostroadError):

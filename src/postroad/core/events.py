@@ -40,7 +40,7 @@ class EventType:
     """The name in Python of the field that gets the TID."""
 
     def with_tid(self, event: Any, tid: str) -> Any:
-        """The event as it is sent. The caller's own object may be frozen or shared, so it stays."""
+        """The event with its TID field set. It is a copy, as the caller's object may be shared."""
         if self.tid_attribute is None:
             return event
         if is_pydantic(self.cls):

@@ -20,7 +20,7 @@ class RetryLater(Struct, tag=True, gc=False):
     delivery: Delivery
     delay: float
     is_snooze: bool = False
-    """Whether the message is only waiting for its turn, which costs no attempt."""
+    """Whether the message was put off without a failure, which uses up no attempt."""
 
     @property
     def next_attempt(self) -> int:

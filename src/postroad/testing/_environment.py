@@ -53,7 +53,7 @@ class KitEnvironment:
         return self.producers.setdefault(registry, producer)
 
     def activity(self) -> tuple[int, int]:
-        """Changes whenever a message is delivered or a record is written."""
+        """A value that changes whenever a message is delivered or a record is written."""
         return self.broker.deliveries, self.store.records.writes
 
     async def skip(self, seconds: float) -> None:
@@ -61,7 +61,7 @@ class KitEnvironment:
         await self.broker.skip(seconds)
         self.store.records.skipped += seconds
         for producer in list(self.producers.values()):
-            await producer.results.store.read([""])  # Each takes the time from its latest read.
+            await producer.results.store.read([""])  # Any read updates the store's clock.
 
     async def open(self) -> None:
         await self.broker.open()

@@ -19,11 +19,14 @@ from postroad.runtime import io_thread
 from postroad.runtime.callers import Caller
 
 _WORKER_CHECK_INTERVAL = 0.1
-"""This is also the time that a drain in another thread or asyncio task gets to begin."""
+"""How often a wait checks for a worker. A drain in another thread must start by then."""
 
 
 class KitRecords(Records):
-    """Their clock is ahead by the time that drains have skipped, but they expire in real time."""
+    """Records whose clock is ahead by the time that drains have skipped.
+
+    They still expire in real time.
+    """
 
     def __init__(self, records: Records) -> None:
         self._records = records
@@ -78,7 +81,10 @@ class PendingWrite(RecordWrite, kw_only=True):
 
 
 class KitTracker(ResultTracker):
-    """The kit's records are not in the test's database, so a transaction's changes are relayed."""
+    """Applies a transaction's changes to records after its commit, and refuses waits that hang.
+
+    The changes cannot be part of the transaction, as the kit's records are in another database.
+    """
 
     def __init__(
         self,

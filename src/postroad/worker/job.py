@@ -30,17 +30,19 @@ class Tracking(Struct, gc=False):
     owner: str
     """Identifies this job in the record's claim."""
     record: Result | None = None
-    """As this job last wrote it. None until the job has claimed it."""
+    """The record as this job last wrote it. None until the job has claimed it."""
     claimed_at: float = math.inf
     steps: list[Result | None] | None = None
     """The records of a workflow's steps, if the gate has read them."""
     is_duplicate: bool = False
     value: StoredValue | None = None
+    """The handler's return value."""
     run: Run | None = None
+    """What the call did, if the handler is a workflow."""
     is_settled: bool = False
     """Whether the record has decided the job's outcome."""
     state: State | None = None
-    """The state of this send then. None if the record describes another."""
+    """The record's state when it decided the outcome. None if it described another send."""
 
     def settle_as(self, record: Result | None) -> None:
         self.is_settled = True
@@ -133,7 +135,7 @@ class Job:
 
     @property
     def is_work_done(self) -> bool:
-        """Whether it is acked for having been handled, and not merely cancelled or skipped."""
+        """Whether the job is acked because it was handled, and not just cancelled or skipped."""
         return (
             isinstance(self.outcome, Ack)
             and not self.dropped_as

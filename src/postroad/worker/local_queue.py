@@ -134,7 +134,7 @@ class LocalQueue:
         return True
 
     def note_slow_calls(self, seconds: float) -> None:
-        """Every running call has taken this long, so do not count on quicker ones."""
+        """Raise `handler_time` to `seconds`, because every running call has taken that long."""
         self.handler_time = max(seconds, self.handler_time or 0)
 
     def take_surplus(self, handler_time: float) -> Iterator[Job]:

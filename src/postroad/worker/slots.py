@@ -128,7 +128,7 @@ class TaskSlots:
             self._sweep_timer = process.loop.call_later(_SWEEP_INTERVAL, self._sweep)
 
     def free(self, job: Job) -> None:
-        """`run` must call this as its last step. A wrapper for that would slow every message."""
+        """Free the job's slot. `run` must call this last, as a wrapper would slow every message."""
         self._tasks.pop(job, None)
         self._queue.running -= 1
         self._start_tasks()

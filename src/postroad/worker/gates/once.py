@@ -52,7 +52,8 @@ class OnceGate:
         self._finished: deque[tuple[_Entry, Callable[[Job], None]]] = deque()
 
     def applies_to(self, queue: LocalQueue, has_headers: bool) -> bool:
-        if queue.handler.is_workflow or queue.spec.ack_first:  # A workflow's record does this.
+        # A workflow's duplicates are found through its record, in `ResultGate`.
+        if queue.handler.is_workflow or queue.spec.ack_first:
             return False
         return has_headers or bool(queue.options.once or queue.options.schedule)
 

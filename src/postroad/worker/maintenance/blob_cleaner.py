@@ -50,7 +50,7 @@ class BlobCleaner(MaintenanceTask):
     async def sweep(self, now: float, count_lag: float = 0) -> None:
         await self._sweep_messages(now, count_lag)
         if store := self._connections.store:
-            # Only our own apps, because another's records may be in another store.
+            # Only this worker's apps are swept, because other apps may use another store.
             for app in self._apps:
                 await self._sweep_records(ResultStore(store.records), app, now)
 

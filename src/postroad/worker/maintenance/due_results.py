@@ -1,4 +1,4 @@
-"""Acting on records that have fallen due: timers, lost messages, and unfinished follow-ups."""
+"""Acting on records that are due: timers, lost messages, and unfinished follow-ups."""
 
 from postroad.client.records import PAGE
 from postroad.client.results.tracker import ResultTracker
@@ -10,7 +10,10 @@ _MIN_INTERVAL = 0.01
 
 
 class DueResults(MaintenanceTask):
-    """Every worker of an app does this. Of those that find a record, only one gets to change it."""
+    """Polls the store for an app's due records, and acts on them.
+
+    Every worker of the app does this. If several find the same record, only one changes it.
+    """
 
     def __init__(
         self,
