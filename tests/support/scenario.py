@@ -20,7 +20,7 @@ from datetime import datetime
 from itertools import count
 from pathlib import Path
 
-from postroad import App, Breaker, Reject, Retry, current, event
+from postroad import App, Breaker, Reject, Retry, Snooze, current, event
 from tests.support import ledger, short_waits
 
 
@@ -212,6 +212,10 @@ class Scenario:
                     return
                 case "retry" if current().attempt == 1:
                     raise Retry(float(argument))
+                case "snooze" if not any(run["id"] == current().id for run in self._read("end")):
+                    raise Snooze(float(argument))  # Only the first call that ends does this.
+                case "snooze_until" if not gate.exists():
+                    raise Snooze(0.05)
                 case "reject":
                     raise Reject(argument)
                 case "raise":
@@ -238,11 +242,14 @@ class Scenario:
     def _check_programs(self):
         import psutil
 
-        for record in map(json.loads, (self.folder / "runs.jsonl").read_text().splitlines()):
-            if record["what"] == "program":
-                for pid in (record["pid"], record["program"]):
-                    with suppress(psutil.NoSuchProcess):
-                        assert psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        for record in self._read("program"):
+            for pid in (record["pid"], record["program"]):
+                with suppress(psutil.NoSuchProcess):
+                    assert psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+
+    def _read(self, what):
+        lines = (self.folder / "runs.jsonl").read_text().split("\n")[:-1]
+        return [record for record in map(json.loads, lines) if record["what"] == what]
 
     @contextmanager
     def _recorded(self, n):

@@ -213,6 +213,7 @@ class Site:
                 step = f"key {key} went from {before} to {after}"
                 assert after.at >= (before.ended or before.at), step
                 resumed = after.n <= before.n and (after.redelivered or after.attempt > 1)
+                resumed |= after.n == before.n and before.error == "Snooze"
                 assert resumed or (before.ok and after.n == successor.get(before.n)), step
 
     def assert_none_finished_early(self, keys):

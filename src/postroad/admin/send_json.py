@@ -25,7 +25,7 @@ from postroad.core.envelope import (
     to_key,
 )
 from postroad.core.errors import ConfigError, InvalidPayload, did_you_mean
-from postroad.core.fields import key_of
+from postroad.core.fields import key_of, split_fields
 from postroad.core.names import check_name
 from postroad.core.specs import Catalog, EventSpec, QueueSpec
 from postroad.core.text import brief
@@ -72,8 +72,9 @@ class MessageBuilder:
         if key and not queue.ordered:
             if partitioned:
                 raise ConfigError(
-                    f"--key {key} cannot order {name}, which was created without a key. Leave it"
-                    " out, or give the task a key= and a new name."
+                    f"--key {' --key '.join(split_fields(key))} cannot order {name}, which was"
+                    " created without a key. Leave it out,"
+                    " or give the task a key= and a new name."
                 )
             queue = replace(queue, ordered=True)
         return cls(queue, {name.partition(".")[2]: key or queue.key}, warning)

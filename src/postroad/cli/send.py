@@ -20,6 +20,7 @@ from postroad.cli.output import print_json, print_stderr, print_stdout, progress
 from postroad.client.connections import Connections
 from postroad.core.envelope import Outgoing
 from postroad.core.errors import ConfigError, InvalidPayload
+from postroad.core.fields import join_fields
 from postroad.core.text import counted, to_json
 from postroad.runtime import io_thread
 
@@ -32,7 +33,13 @@ class SendOptions:
     file: str | None = option(
         "--file F", "Payloads as JSON Lines or a JSON array; - is standard input."
     )
-    key: str | None = option("--key FIELD", "The field to order by. Defaults to the declared one.")
+    key: list[str] | None = option(
+        "--key FIELD", "The field to order by, repeated for several. Defaults to the declared key."
+    )
+
+    @property
+    def fields(self) -> str | None:
+        return join_fields("--key", self.key) if self.key else None
 
 
 Input = Annotated[SendOptions, OptionGroup(SendOptions)]
@@ -44,7 +51,7 @@ def enqueue(queue: Queue, given: Input, urls: URLs, as_json: AsJson = False) -> 
     connections = Connections(urls)
     broker = connections.connection.broker
     catalog = io_thread.run(broker.inspector.catalog())
-    builder = MessageBuilder.for_queue(catalog, queue, given.key, broker.features.partitioned)
+    builder = MessageBuilder.for_queue(catalog, queue, given.fields, broker.features.partitioned)
     messages = _compose(builder, source, data, connections.body_limit)
     _send(connections, builder, messages, queue, as_json)
 
@@ -60,7 +67,7 @@ def publish(
     source, data = _read(given.payload, given.file)
     connections = Connections(urls)
     catalog = io_thread.run(connections.connection.broker.inspector.catalog())
-    builder = MessageBuilder.for_event(catalog, event, given.key)
+    builder = MessageBuilder.for_event(catalog, event, given.fields)
     messages = _compose(builder, source, data, connections.body_limit)
     _send(connections, builder, messages, event, as_json)
 

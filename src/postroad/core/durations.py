@@ -40,7 +40,10 @@ def to_timestamp(what: str, value: object) -> float:
 def to_delay(what: str, value: object) -> float:
     """Convert a `Duration`, or the time from now until a datetime. A past moment gives 0."""
     if isinstance(value, datetime):
-        value = max(to_timestamp(what, value) - time.time(), 0)
+        seconds = max(to_timestamp(what, value) - time.time(), 0)
+        if seconds > _LONGEST:
+            raise ConfigError(f"{what}={value!r} is out of range. Give a moment within 100 years.")
+        return seconds
     return to_seconds(what, value)
 
 

@@ -19,7 +19,8 @@ _SEPARATOR = "\t"
 
 def join_fields(option: str, fields: object) -> str:
     names: Any = fields if isinstance(fields, tuple | list) else [fields]
-    if not names or not all(isinstance(name, str) for name in names) or len({*names}) < len(names):
+    are_names = all(isinstance(name, str) and _SEPARATOR not in name for name in names)
+    if not names or not are_names or len({*names}) < len(names):
         raise ConfigError(
             f"{option}={fields!r} is not allowed. Give the name of a field, or a tuple of"
             " different names."

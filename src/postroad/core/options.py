@@ -244,7 +244,9 @@ def _to_start(name: str, value: object) -> float | None:
 
 def _to_once(name: str, value: object) -> bool | str:
     if not isinstance(value, bool | str | tuple | list):
-        raise ConfigError(f"{name}={value!r} is not allowed. Give True, or the name of a field.")
+        raise ConfigError(
+            f"{name}={value!r} is not allowed. Give True, the name of a field, or a tuple of names."
+        )
     return value if isinstance(value, bool) else join_fields(name, value)
 
 

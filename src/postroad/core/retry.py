@@ -1,4 +1,4 @@
-"""Deciding what follows a failed attempt: a retry after a backoff, or a dead letter."""
+"""Deciding what follows a call that raised: a snooze, a retry after a backoff, or a dead letter."""
 
 import time
 from datetime import datetime
@@ -24,6 +24,8 @@ from postroad.core.text import format_traceback, leaves_of, summarise
 _PERMANENT = Reject, InvalidMessage, InvalidResult, TaskFailed, WorkerKilled
 """Errors for which another attempt cannot help, so the message is dead-lettered at once."""
 _MIN_WAIT_FOR_ROOM, _MAX_WAIT_FOR_ROOM = 1.0, 30.0
+_PAST_EXPIRY = 0.01
+"""Brokers round delays, and a message that came back just before it expired would start."""
 
 
 class Retry(Exception):
@@ -64,7 +66,7 @@ class Snooze(Exception):
         return f"the handler asked to run in {self._retry_after:g} s instead"
 
 
-_ALWAYS_RETRIED = Retry, TimeoutError, ChildDied, NotDeterministic, Unavailable
+_ALWAYS_RETRIED = Retry, Snooze, TimeoutError, ChildDied, NotDeterministic, Unavailable
 """`retry_on` is about the handler's own errors. These come from time limits or from the worker."""
 
 
@@ -86,6 +88,16 @@ def unwrap_group(error: BaseException) -> BaseException:
 
 def snooze(delivery: Delivery, options: Options, delay: float) -> RetryLater:
     return RetryLater(delivery, _until_expiry(delay, delivery, options), is_snooze=True)
+
+
+def refuse_snooze(error: Snooze) -> Reject:
+    """The error that takes the place of a `Snooze` for a message that cannot go back."""
+    refusal = Reject(
+        f'{error}, but with ack="before" the message has already left its queue. Remove ack, or'
+        " enqueue the task again with using(delay=...)."
+    )
+    refusal.__cause__ = error
+    return refusal
 
 
 def after_failure(delivery: Delivery, options: Options, error: BaseException) -> RetryLater | Dead:
@@ -112,10 +124,15 @@ def _is_worth_retrying(error: BaseException, options: Options) -> bool:
 
 def _until_expiry(delay: float, delivery: Delivery, options: Options) -> float:
     """A message that will have expired comes back at that moment, so as not to block its key."""
-    if options.is_workflow:  # Only its start can expire.
+    now = time.time()
+    if not has_expired_by(now + delay, delivery, options):
         return delay
-    left = expires_at(delivery.envelope, options.expires) - time.time()
-    return min(delay, max(left, 0) + 0.01)
+    return max(expires_at(delivery.envelope, options.expires) - now, 0) + _PAST_EXPIRY
+
+
+def has_expired_by(moment: float, delivery: Delivery, options: Options) -> bool:
+    """It is never certain for a workflow, of which only the start can expire."""
+    return not options.is_workflow and moment > expires_at(delivery.envelope, options.expires)
 
 
 def is_broker_full(error: BaseException) -> bool:

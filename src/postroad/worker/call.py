@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 from contextvars import copy_context
 from functools import partial
 from inspect import isawaitable, iscoroutinefunction
-from time import monotonic
+from time import monotonic, time
 from traceback import walk_tb
 from typing import Protocol
 
@@ -22,8 +22,10 @@ from postroad.core.retry import (
     Retry,
     Snooze,
     after_failure,
+    has_expired_by,
     is_broker_full,
     is_healthy,
+    refuse_snooze,
     snooze,
     unwrap_group,
     wait_for_room,
@@ -238,9 +240,10 @@ def decide_outcome(job: Job, options: Options, now: float) -> Outcome:
             verb = "Ran" if job.tracking and job.tracking.run else "Handled"
             log_message(logging.DEBUG, delivery, f"{verb} in {job.duration:.3f} s")
         return Ack(delivery)
-    if isinstance(job.error, Snooze) and job.can_be_released:
-        log_message(logging.DEBUG, delivery, f"Snoozed: {job.error}")
-        return snooze(delivery, options, job.error._retry_after)
+    if isinstance(job.error, Snooze):
+        if job.can_be_released:
+            return snooze(delivery, options, job.error._retry_after)
+        job.error = refuse_snooze(job.error)
     if _may_be_due_to_a_stop_signal(job):
         return Release(delivery)
     job.is_healthy, job.error_summary = is_healthy(job.error), summarise(job.error)
@@ -248,6 +251,8 @@ def decide_outcome(job: Job, options: Options, now: float) -> Outcome:
     outcome = wait_for_room(delivery) if waits else after_failure(delivery, options, job.error)
     if isinstance(outcome, Dead):
         level, text = logging.ERROR, f"Dead-lettered after {counted(outcome.attempts, 'attempt')}"
+    elif has_expired_by(time() + outcome.delay, delivery, options):
+        level, text = logging.WARNING, "Failed, and expires before its next attempt"
     else:
         level, text = logging.WARNING, f"Failed, to be tried again in {outcome.delay:.3g} s"
     explains_itself = isinstance(job.error, Retry | Reject | PostroadError | TaskFailed)

@@ -7,6 +7,7 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 from time import monotonic
@@ -250,7 +251,9 @@ class Executor:
         delivery, options = job.delivery, self._queue.options
         try:
             job.error_summary = summarise(error)
-            return job.dead_letter or after_failure(delivery, options, error)
+            # `retry_on` is about the handler's errors, and this one is the worker's.
+            any_error = replace(options, retry_on=None)
+            return job.dead_letter or after_failure(delivery, any_error, error)
         except BaseException:
             if job.can_be_released and delivery.attempt < (options.attempts or math.inf):
                 return RetryLater(delivery, 1)

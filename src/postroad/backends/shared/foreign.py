@@ -21,9 +21,9 @@ def key_in(body: bytes, queue: QueueSpec, name: str) -> str | None:
     fields = {event.key for event in queue.events if name in ("", event.name)} or {queue.key}
     if len(fields) == 1 and (field := fields.pop()):
         # A malformed body gets no key here. The worker rejects it when it decodes the payload.
-        with suppress(KeyError, ValueError, RecursionError):
+        with suppress(ValueError, RecursionError):
             values = decode_fields(body)
-            return key_of(field, lambda name: msgspec.json.decode(values[name]))
+            return key_of(field, lambda name: msgspec.json.decode(values.get(name, b"null")))
     return None
 
 

@@ -224,7 +224,9 @@ def drop(
     claimed = claim(record, now)
     if claimed is None or not claimed.is_owned_by(owner):
         return claimed
-    if record and record.send == claimed.send:
+    # A claim sets `started_at`, although its job may be dropped before the first call.
+    is_first_claim = claimed.claim is not None and claimed.claim.since == claimed.started_at
+    if record and not is_first_claim:
         return end(claimed, now, state, attempt=record.attempt, started_at=record.started_at)
     return end(claimed, now, state, attempt=0, started_at=None)
 

@@ -18,10 +18,12 @@ class ExpiryGate:
         self, queue: LocalQueue, jobs: list[Job], proceed: Callable[[list[Job]], None]
     ) -> None:
         now, epoch, fresh = time.monotonic(), time.time() - time.monotonic(), []
+        # An old message must not count as expired if its work is done, or if it is a workflow that
+        # has begun. Only later gates can tell that, so the last check is left to drop such a job.
+        may_drop = not (queue.options.once or queue.handler.is_workflow)
         for job in jobs:
             job.expires_at = expires_at(job.delivery.envelope, queue.options.expires) - epoch
-            # Only a workflow's start can expire, and it takes its record to tell that.
-            if job.expires_at < now and not queue.handler.is_workflow:
+            if may_drop and job.expires_at < now:
                 job.drop("expired")
             else:
                 fresh.append(job)

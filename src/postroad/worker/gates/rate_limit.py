@@ -38,6 +38,10 @@ class RateLimitGate:
         self.loop.wake()
 
     async def _step(self) -> float | None:
+        now = time.monotonic()
+        for job in self._jobs:  # An expired job must not use up a start.
+            if job.expires_at < now and not job.is_duplicate:
+                job.drop("expired")
         self._jobs = deque(filter(_is_waiting, self._jobs))
         if not self._jobs:
             return None

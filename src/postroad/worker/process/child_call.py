@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from postroad.core.envelope import new_id
 from postroad.core.errors import ChildDied, WorkerKilled
 from postroad.core.log import log
-from postroad.core.outcomes import Outcome, Release
+from postroad.core.outcomes import Ack, Outcome, Release
 from postroad.runtime import io_thread
 from postroad.runtime.threads import run_blocking
 from postroad.telemetry.logs import log_message
@@ -77,6 +77,9 @@ class ChildCall:
         for deaths in range(1, _MAX_CHILD_DEATHS + 1):
             if not self._acquire() or job.interruption or self._must_go_back():
                 return self._outcome_without_call(job)
+            if time.monotonic() > job.expires_at:  # A child can take seconds to start.
+                job.dropped_as = "expired"
+                return Ack(job.delivery)
             reply = self._ask(self._attempt_request(job))
             if reply is not None:
                 return self._outcome_of(job, reply)

@@ -20,6 +20,7 @@ from postroad.worker.results.gate import may_have_records, outcome_of_ended
 from postroad.worker.results.steps import send_steps
 
 _RETRY_DELAY = 5.0
+_DROP_DELAY = 1.0
 
 
 class _Entry(NamedTuple):
@@ -135,6 +136,8 @@ def _outcome(job: Job, tracking: Tracking, record: Result | None, now: float) ->
         return outcome_of_ended(job, verdict, record)
     if isinstance(outcome, RetryLater | Release):
         return outcome
+    if job.dropped_as:  # It cannot end while another job runs under its id.
+        return RetryLater(job.delivery, _DROP_DELAY, is_snooze=True)
     if job.is_duplicate and record.queued_at is None:
         return Ack(job.delivery)
     # Another job has taken the record over, or a workflow's run was discarded.
