@@ -42,7 +42,7 @@ groups:
       - alert: PostroadFailing
         expr: >
           sum by (queue) (rate(postroad_messages_total{outcome=~"retried|dead"}[5m]))
-          / sum by (queue) (rate(postroad_messages_total{outcome=~"ok|suspended|retried|dead"}[5m])) > 0.1
+          / sum by (queue) (rate(postroad_messages_total{outcome=~"ok|suspended|snoozed|retried|dead"}[5m])) > 0.1
         for: 10m
         labels: {severity: warning}
         annotations:

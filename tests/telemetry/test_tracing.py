@@ -19,7 +19,7 @@ provider.add_span_processor(export.SimpleSpanProcessor(exporter))
 trace.set_tracer_provider(provider)
 if __name__ == "__main__":
     with trace.get_tracer("web").start_as_current_span("request"):
-        scenario.work.enqueue(1, script=["fail:1", "publish"])
+        scenario.work.enqueue(1, script=["snooze:0", "fail:1", "publish"])
 """
 
 
@@ -35,6 +35,7 @@ def test_spans_join_across_processes(site, tmp_path):
     assert len({span["context"]["trace_id"] for span in spans}) == 1
     assert sorted((s["name"], s["kind"], names.get(s["parent_id"], "")) for s in spans) == [
         ("process shop.audit", "SpanKind.CONSUMER", "send thing.changed"),
+        ("process shop.work", "SpanKind.CONSUMER", "send shop.work"),
         ("process shop.work", "SpanKind.CONSUMER", "send shop.work"),
         ("process shop.work", "SpanKind.CONSUMER", "send shop.work"),
         ("request", "SpanKind.INTERNAL", ""),

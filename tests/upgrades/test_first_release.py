@@ -117,6 +117,7 @@ def test_the_releases_tools_read_the_history_and_heartbeats_of_workflows(site, r
     with use_tid("flow"):
         shop.charge.enqueue(1).cancel()
         receipt = shop.pay.enqueue([2])
+        shop.charge.using(expires=0.001).enqueue(4)
     shop.finish(receipt)
 
     def has_read_both():
@@ -127,7 +128,7 @@ def test_the_releases_tools_read_the_history_and_heartbeats_of_workflows(site, r
             return False
         queues = site.cli("queues", env={"PYTHONPATH": str(release)})
         assert queues.returncode == 0, queues.stderr
-        return trace.stdout.count("  returned  ") == 3
+        return trace.stdout.count("  returned  ") == 4
 
     with use_tid("flow"):
         shop.pay.enqueue([3])

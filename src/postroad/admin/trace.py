@@ -24,12 +24,14 @@ MAX_FLOWS = 10
 _MAX_PAGES = 300
 _MAX_RECORDS = 5_000
 
-State = Literal[RecordState, "retrying", "delayed", "suspended", "skipped", "unknown"]
+State = Literal[RecordState, "retrying", "snoozed", "delayed", "suspended", "skipped", "unknown"]
 _FINAL_STATES: dict[Ending, State] = {
     "ok": "done",
     "duplicate": "done",
     "dead": "dead",
     "cancelled": "cancelled",
+    "expired": "expired",
+    "replaced": "replaced",
     "skipped": "skipped",
     "suspended": "suspended",
 }
@@ -217,6 +219,8 @@ def _trace_delivery(
     if last and last.retry_in is not None:
         due = last.started_at + last.duration + last.retry_in
     if due is not None and due > time.time():
+        if last and last.ending == "snoozed":
+            return TracedDelivery(queue, "snoozed", to_datetime(due), runs)
         return TracedDelivery(queue, "retrying" if last else "delayed", to_datetime(due), runs)
     return TracedDelivery(queue, "waiting", None, runs)
 

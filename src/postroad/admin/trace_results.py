@@ -91,7 +91,7 @@ class _RecordReader:
             if record is None or not _is_record_of(message, record):
                 continue
             delivery.state = self._state(delivery, record)
-            if delivery.state not in ("delayed", "retrying"):
+            if delivery.state not in ("delayed", "retrying", "snoozed"):
                 delivery.due = None
             if record.workflow:
                 summary = workflows[message.id] = await self._summary(name, record, record.workflow)
@@ -105,7 +105,7 @@ class _RecordReader:
             return "suspended"
         state = status_of(record, self._store.now()).state
         # History also knows whether a waiting message is delayed, or seems to have been lost.
-        if state == "waiting" and delivery.state in ("delayed", "retrying", "unknown"):
+        if state == "waiting" and delivery.state in ("delayed", "retrying", "snoozed", "unknown"):
             return delivery.state
         return state
 

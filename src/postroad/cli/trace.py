@@ -24,8 +24,9 @@ from postroad.runtime import io_thread
 _MAX_INDENT = 8
 """Deeper messages are not indented further, or a long chain would leave no room for text."""
 
-_STYLES = {"done": "green", "ok": "green", "dead": "red", "suspended": "blue"}
-_STYLES |= dict.fromkeys(("duplicate", "skipped", "cancelled", "unknown"), "dim")
+_STYLES = {"done": "green", "ok": "green", "dead": "red", "suspended": "blue", "snoozed": "blue"}
+_STYLES |= dict.fromkeys(("duplicate", "skipped", "cancelled", "expired", "replaced"), "dim")
+_STYLES["unknown"] = "dim"
 
 
 def trace(

@@ -20,8 +20,8 @@ BOUNDS = (
 )
 """The upper ends of a histogram's buckets, in seconds. One more bucket takes the rest."""
 
-ACKED = "ok", "duplicate", "cancelled", "skipped", "suspended"
-OUTCOMES = *ACKED, "retried", "dead", "redelivered"
+ACKED = "ok", "duplicate", "cancelled", "skipped", "suspended", "expired", "replaced"
+OUTCOMES = *ACKED, "snoozed", "retried", "dead", "redelivered"
 
 _bucket_of = partial(bisect_left, BOUNDS)
 

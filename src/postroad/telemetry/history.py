@@ -35,7 +35,7 @@ _PUBLISHER_TTL = 30 * 86_400.0
 
 FirstEnding = Literal["ok", "duplicate", "retried", "dead", "returned"]
 """The endings that the first release knows. Its tools cannot read a page that has another."""
-Ending = Literal[FirstEnding, "cancelled", "skipped", "suspended"]
+Ending = Literal[FirstEnding, "cancelled", "skipped", "suspended", "snoozed", "expired", "replaced"]
 """How an attempt ended. "returned" means that the message went back to its queue unfinished, and
 "skipped" that it was a copy which its record had no use for."""
 
@@ -43,6 +43,9 @@ _CLOSEST: dict[Ending, FirstEnding] = {
     "cancelled": "returned",
     "skipped": "duplicate",
     "suspended": "returned",
+    "snoozed": "returned",
+    "expired": "returned",
+    "replaced": "duplicate",
 }
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from postroad.core.envelope import Envelope, Outgoing
 from postroad.core.message import Message
+from postroad.core.retry import Snooze, unwrap_group
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
@@ -51,6 +52,7 @@ def processing(backend: str, message: Message) -> Iterator[None]:
     # Attaching the sender's context lets its baggage reach the handler and what the handler sends.
     token = context.attach(propagate.extract(envelope.headers or {}, context.Context()))
     sender = trace.get_current_span().get_span_context()
+    snooze = None
     try:
         with (
             trace.get_tracer("postroad").start_as_current_span(
@@ -61,9 +63,17 @@ def processing(backend: str, message: Message) -> Iterator[None]:
             ) as span,
             _recording_error_type(span),
         ):
-            yield
+            try:
+                yield
+            except Exception as error:
+                if not isinstance(unwrap_group(error), Snooze):
+                    raise
+                span.set_attribute("postroad.snoozed", True)
+                snooze = error
     finally:
         context.detach(token)
+    if snooze is not None:  # It is raised only now, so that the span does not count as failed.
+        raise snooze
 
 
 def _attributes(

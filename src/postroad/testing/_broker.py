@@ -1,5 +1,6 @@
 """The kit's broker: SQLite, extended to record messages, deliver them twice, and skip time."""
 
+import math
 import time
 from collections.abc import Sequence
 
@@ -7,7 +8,7 @@ from msgspec.structs import replace
 
 from postroad.backends.sqlite.broker import SQLiteBroker
 from postroad.backends.sqlite.consumer import SQLiteConsumer
-from postroad.core.envelope import Delivery, Outgoing
+from postroad.core.envelope import EXPIRES_AT, Delivery, Outgoing, expires_at
 from postroad.core.outcomes import Ack, Dead, Outcome, Release
 from postroad.core.results.record import RUN_HEADER
 from postroad.core.specs import QueueSpec
@@ -30,7 +31,11 @@ class KitBroker(SQLiteBroker):
         self.deliveries = 0
         self.consumers: set[SQLiteConsumer] = set()
         self.twice = False
+        self.expires: dict[str, float | None] = {}
+        """The option of that name, for each queue that has been drained."""
         self._repeated: set[int] = set()
+        self._skips: list[tuple[float, float]] = []
+        """When each skip was made, and its length."""
 
     async def open(self) -> None:
         await self._database.read("PRAGMA synchronous = OFF")
@@ -62,8 +67,17 @@ class KitBroker(SQLiteBroker):
 
     async def skip(self, seconds: float) -> None:
         """Make all messages and records due earlier by the same amount, which keeps their order."""
+        self._skips.append((time.time(), seconds))
         await self._database.change(_BRING_FORWARD, (seconds,))
         await self._database.change(_BRING_RECORDS_FORWARD, (seconds,))
+
+    def bring_expiry_forward(self, delivery: Delivery) -> None:
+        """Make a delivered message expire earlier, by the time that was skipped since its send."""
+        envelope = delivery.envelope
+        expiry = expires_at(envelope, self.expires.get(delivery.queue))
+        if expiry < math.inf:
+            skipped = sum(seconds for at, seconds in self._skips if at > envelope.published_at)
+            envelope.add_headers({EXPIRES_AT: f"{max(expiry - skipped, 0) * 1_000:.0f}"})
 
     def settled_as(self, outcome: Outcome) -> Outcome:
         """The outcome to store. With `twice`, a message's first ack is turned into a release."""
@@ -101,5 +115,7 @@ class _Consumer(SQLiteConsumer):
         deliveries = await super().settle_and_fetch(
             list(map(self._broker.settled_as, outcomes)), credits
         )
+        for delivery in deliveries:
+            self._broker.bring_expiry_forward(delivery)
         self._broker.deliveries += len(deliveries)
         return deliveries

@@ -37,6 +37,9 @@ class _KitWorkerGroup(WorkerGroup):
         self._environment = environment
         self._registries = registries
         self._queues = [queue for registry in registries for queue in registry.handlers]
+        for registry in registries:
+            for queue, handler in registry.handlers.items():
+                environment.broker.expires[queue] = handler.options.expires
 
     def _start_maintenance(self, registry: Registry, handlers: list[Handler]) -> None:
         """Start none, because a cron tick would make a test depend on the time of day."""

@@ -23,8 +23,11 @@ _LOG_LINES: dict[Ending | None, tuple[int, str]] = {
     "cancelled": (logging.INFO, "Cancelled"),
     "skipped": (logging.DEBUG, "Skipped, since its result no longer depends on this copy"),
     "suspended": (logging.DEBUG, "Suspended until its wait is over"),
+    "snoozed": (logging.DEBUG, "Snoozed"),
+    "expired": (logging.INFO, "Dropped, since it has expired"),
+    "replaced": (logging.DEBUG, "Dropped, since a later message has replaced it"),
 }
-"""For the endings that a record decides. The others are logged when their call ends."""
+"""The other endings are logged when their call ends."""
 
 
 class MetricsRecorder:
@@ -62,16 +65,21 @@ class MetricsRecorder:
             totals.outcomes[outcome] = totals.count(outcome) + count
         _observe_times(totals, jobs, now, epoch)
         if counts["retried"] or counts["dead"]:
-            failed = next(
-                job for job in reversed(jobs) if isinstance(job.outcome, RetryLater | Dead)
-            )
+            latest_first = zip(reversed(jobs), reversed(endings), strict=True)
+            failed = next(job for job, how in latest_first if how in ("retried", "dead"))
             tid = failed.delivery.envelope.tid
             self._failures[queue] = LastFailure(tid, _error(failed) or "", now + epoch)
         if not counts.keys().isdisjoint(_LOG_LINES):
             _log_endings(jobs, endings)
         if self._history is not None:
-            ended = zip(jobs, endings, strict=True)
-            self._history.add([_attempt(job, how, now, epoch) for job, how in ended if how])
+            self._history.add(
+                [
+                    _attempt(job, how, now, epoch)
+                    for job, how in zip(jobs, endings, strict=True)
+                    # A gate may put one message off many times, without any call.
+                    if how and (how != "snoozed" or job.duration is not None)
+                ]
+            )
 
     def heartbeat(self, queue: LocalQueue) -> QueueHeartbeat:
         self.catch_up()
@@ -119,11 +127,13 @@ def _ending(job: Job) -> Ending | None:
     """How the job ended, or None if it went back to the broker without having started."""
     kind = type(job.outcome)
     if kind is Ack:
+        if job.dropped_as and (job.tracking is None or job.tracking.state == job.dropped_as):
+            return job.dropped_as
         if job.is_duplicate:
             return "duplicate"
         return "ok" if job.tracking is None else _tracked_ending(job, job.tracking)
-    if kind is RetryLater:
-        return "retried"
+    if isinstance(job.outcome, RetryLater):
+        return "snoozed" if job.outcome.is_snooze else "retried"
     if kind is Dead:
         return "dead"
     return "returned" if job.started_at <= time.monotonic() else None

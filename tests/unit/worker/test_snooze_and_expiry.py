@@ -11,11 +11,18 @@ import pytest
 
 from postroad import Breaker, Reject, Retry, Snooze, TaskFailed, current, event, sleep
 from postroad.core.retry import unwrap_group
+from postroad.testing import Kit
 from postroad.worker.gates.suspects import SuspectGate
 from tests.support.inline import dead_letters
 from tests.support.waiting import until
 
 AT_ONCE = {"min_backoff": 0.001}
+
+
+@pytest.fixture
+def kit(tmp_path):
+    with Kit(store=f"sqlite:///{tmp_path}/own.db") as kit:
+        yield kit
 
 
 def wait_past(seconds):
@@ -183,17 +190,18 @@ def test_retry_on_does_not_give_a_message_up_for_a_fault_of_the_worker(
     assert calls == [2]
 
 
-def test_expiry_counts_from_when_the_message_is_due(app, declare, settle_all):
+def test_expiry_counts_from_when_the_message_is_due(app, declare, kit):
     def work(n: int) -> int:
         return n
 
-    task = declare(work, expires=0.001, keep_result=True)
-    stale = task.enqueue(1)
-    extended = task.using(expires="1h").enqueue(2)
-    delayed = task.using(expires=0.4).using(delay=0.5).enqueue(3)
+    task = declare(work, expires="1m", keep_result=True)
+    stale = task.using(expires=0.001).enqueue(1)
+    delayed = task.using(delay="1h").enqueue(2)
     wait_past(0.002)
-    settle_all()
-    assert (extended.result(0), delayed.result(0), dead_letters(app)) == (2, 3, [])
+    kit.drain()
+    later = task.enqueue(3)  # The hour that was skipped before its send does not count.
+    kit.drain()
+    assert (delayed.result(0), later.result(0), kit.dead()) == (2, 3, [])
     with pytest.raises(TaskFailed) as failure:
         stale.result(0)
     status = failure.value.status
@@ -217,18 +225,22 @@ def test_a_message_expires_while_it_waits_for_a_slot(app, settle_all, options):
     assert (status.state, status.attempt, status.started_at) == ("expired", 0, None)
 
 
-def test_a_subscription_drops_old_events(app, settle_all):
+def test_a_subscription_drops_old_events(app, kit):
     @event("price.changed")
     @dataclass
     class Changed:
         n: int
 
     seen = []
-    app.on(Changed, expires=0.2)(lambda changed: seen.append(changed.n))
+
+    @app.on(Changed, expires="1h")
+    def react(changed):
+        seen.append(changed.n)
+        raise Snooze("25m")
+
     app.publish(Changed(1))
-    wait_past(0.2)
-    settle_all(meanwhile=lambda: app.publish(Changed(2)))
-    assert seen == [2]
+    kit.drain(timeout=10)
+    assert (seen, kit.dead()) == ([1, 1, 1], [])
 
 
 def test_expired_messages_use_up_no_rate(app, settle_all):
@@ -241,16 +253,16 @@ def test_expired_messages_use_up_no_rate(app, settle_all):
     assert calls == [2]
 
 
-def test_work_that_was_committed_is_done_even_if_its_retry_is_too_late(app, settle_all, tmp_path):
-    @app.task(once=True, keep_result=True, expires=0.3)
+def test_work_that_was_committed_is_done_even_if_its_retry_is_too_late(app, kit, tmp_path):
+    @app.task(once=True, keep_result=True, expires="1m")
     def work() -> None:
-        with closing(sqlite3.connect(tmp_path / "app.db")) as db, db, app.transaction(db):
+        with closing(sqlite3.connect(tmp_path / "own.db")) as db, db, app.transaction(db):
             pass
         raise Retry("1h")
 
-    receipts = []
-    settle_all(meanwhile=lambda: receipts.append(work.enqueue()))
-    assert receipts[0].status().state == "done"
+    receipt = work.enqueue()
+    kit.drain()
+    assert receipt.status().state == "done"
 
 
 def test_an_expired_message_waits_quietly_for_another_send_with_its_id(app, settle_all, groups):
@@ -264,8 +276,8 @@ def test_an_expired_message_waits_quietly_for_another_send_with_its_id(app, sett
     assert groups[0].heartbeats()[0].queues["shop.work"].totals.count("redelivered") == 0
 
 
-def test_a_step_snoozes_or_expires_and_only_a_workflows_start_expires(app, settle_all):
-    snoozes = {"step": [Snooze(0)], "workflow": [Snooze(0)]}
+def test_a_step_snoozes_or_expires_and_only_a_workflows_start_expires(app, kit):
+    snoozes = {"step": [Snooze(0)], "workflow": [Snooze("1h")]}
 
     @app.task(attempts=1)
     def step() -> int:
@@ -273,14 +285,14 @@ def test_a_step_snoozes_or_expires_and_only_a_workflows_start_expires(app, settl
             raise snoozes["step"].pop()
         return 7
 
-    @app.task(expires=0.05)
+    @app.task(expires="1m")
     def never_ready():
         raise Snooze("1h")
 
-    @app.workflow("flow", attempts=1, expires=0.3)
+    @app.workflow("flow", attempts=1, expires="1m")
     def flow() -> tuple[int, str]:
         value = step.enqueue().result()
-        sleep(0.3)
+        sleep("1h")
         if snoozes["workflow"]:
             raise snoozes["workflow"].pop()
         try:
@@ -288,9 +300,9 @@ def test_a_step_snoozes_or_expires_and_only_a_workflows_start_expires(app, settl
         except TaskFailed as failure:
             return value, failure.status.state
 
-    stale, fresh = flow.using(expires=0.001).enqueue(), []
+    stale, fresh = flow.using(expires=0.001).enqueue(), flow.enqueue()
     wait_past(0.002)
-    settle_all(lambda: fresh[0].status().finished_at, lambda: fresh.append(flow.enqueue()))
-    assert fresh[0].result(0) == (7, "expired")
+    kit.drain()
+    assert fresh.result(0) == (7, "expired")
     status = stale.status()
     assert (status.state, status.attempt, status.started_at) == ("expired", 0, None)

@@ -266,7 +266,7 @@ def _lifetime_totals(queue: QueueActivity) -> Totals:
 
 def _failing_share(totals: Totals) -> float:
     failed = totals.count("retried", "dead")
-    return failed / max(failed + totals.count("ok", "suspended"), 1)
+    return failed / max(failed + totals.count("ok", "suspended", "snoozed"), 1)
 
 
 def _describe_last_failure(queue: QueueActivity) -> str:
