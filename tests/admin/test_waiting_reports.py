@@ -15,11 +15,11 @@ pytestmark = pytest.mark.on("sqlite")
 def test_snoozed_expired_and_replaced_show_as_what_they_are(site, caplog, keep_result):
     shop = Shop(site)
 
-    @shop.app.task(keep_result=keep_result)
+    @shop.app.task("hook.call", keep_result=keep_result)
     def wait() -> None:
         raise Snooze("1h")
 
-    @shop.app.task(debounce="1h", keep_result=keep_result)
+    @shop.app.task("page.index", debounce="1h", keep_result=keep_result)
     def index() -> None:
         pass
 

@@ -20,7 +20,8 @@ from datetime import datetime
 from itertools import count
 from pathlib import Path
 
-from postroad import App, Breaker, Reject, Retry, Snooze, current, event
+import postroad  # The first release runs this module too, so it cannot import newer names.
+from postroad import App, Breaker, Reject, Retry, current, event
 from tests.support import ledger, short_waits
 
 
@@ -213,9 +214,9 @@ class Scenario:
                 case "retry" if current().attempt == 1:
                     raise Retry(float(argument))
                 case "snooze" if not any(run["id"] == current().id for run in self._read("end")):
-                    raise Snooze(float(argument))  # Only the first call that ends does this.
+                    raise postroad.Snooze(float(argument))
                 case "snooze_until" if not gate.exists():
-                    raise Snooze(0.05)
+                    raise postroad.Snooze(0.05)
                 case "reject":
                     raise Reject(argument)
                 case "raise":
