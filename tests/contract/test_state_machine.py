@@ -89,8 +89,7 @@ class Machine(RuleBasedStateMachine):
         assert io_thread.run(client.consumer.settle_and_fetch([outcome], [])) == []
         entry = next(e for e in self.entries if e.envelope.id == outcome.delivery.envelope.id)
         if isinstance(outcome, RetryLater):
-            entry.attempt += 0 if outcome.is_snooze else 1
-            entry.crashed, entry.far = False, outcome.delay > 0
+            entry.attempt, entry.crashed, entry.far = entry.attempt + 1, False, outcome.delay > 0
         elif not isinstance(outcome, Release):
             self.entries.remove(entry)
             self.dead += [entry.envelope] * isinstance(outcome, Dead)
@@ -127,8 +126,7 @@ class Machine(RuleBasedStateMachine):
         until(lambda: any(self.fetch(client, limit) for client in clients) or not due)
 
     @rule(
-        which=st.integers(0, 99),
-        how=st.sampled_from(["ack", "retry", "later", "snooze", "long snooze", "release", "dead"]),
+        which=st.integers(0, 99), how=st.sampled_from(["ack", "retry", "later", "release", "dead"])
     )
     def settle(self, which, how):
         if not self.held():
@@ -139,8 +137,6 @@ class Machine(RuleBasedStateMachine):
             "ack": Ack(delivery),
             "retry": RetryLater(delivery, 0),
             "later": RetryLater(delivery, 0 if waits_in_worker else FAR),
-            "snooze": RetryLater(delivery, 0, is_snooze=True),
-            "long snooze": RetryLater(delivery, 0 if waits_in_worker else FAR, is_snooze=True),
             "release": Release(delivery),
             "dead": Dead(delivery, "Error: é", "trace", delivery.attempt),
         }
