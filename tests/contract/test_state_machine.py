@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
 from postroad.admin import dead_letters as dead
-from postroad.client.connections import BrokerConnection
+from postroad.client.connections import Connections
 from postroad.core.envelope import Envelope, Outgoing
 from postroad.core.outcomes import Ack, Dead, Release, RetryLater
 from postroad.core.specs import QueueSpec
-from postroad.core.urls import BrokerURL
+from postroad.core.urls import ConnectionURLs
 from postroad.ports.broker import ConsumerSpec, Credit
 from postroad.runtime import io_thread
 from tests.support.waiting import until
@@ -50,9 +50,10 @@ class Client:
 class Machine(RuleBasedStateMachine):
     """No rule has a precondition: what is drawn must not depend on when a broker pushes."""
 
-    def __init__(self, connection, queue):
+    def __init__(self, connections, queue):
         super().__init__()
-        self.connection, self.broker, self.queue = connection, connection.broker, queue
+        self.connections, self.connection = connections, connections.connection
+        self.broker, self.queue = self.connection.broker, queue
         io_thread.run(self.broker.declare([queue]))
         self.clients = [Client(self.broker, queue, lease=FAR) for _ in range(2)]
         self.entries, self.dead = [], []
@@ -89,7 +90,8 @@ class Machine(RuleBasedStateMachine):
         assert io_thread.run(client.consumer.settle_and_fetch([outcome], [])) == []
         entry = next(e for e in self.entries if e.envelope.id == outcome.delivery.envelope.id)
         if isinstance(outcome, RetryLater):
-            entry.attempt, entry.crashed, entry.far = entry.attempt + 1, False, outcome.delay > 0
+            entry.attempt += 0 if outcome.is_snooze else 1
+            entry.crashed, entry.far = False, outcome.delay > 0
         elif not isinstance(outcome, Release):
             self.entries.remove(entry)
             self.dead += [entry.envelope] * isinstance(outcome, Dead)
@@ -126,7 +128,8 @@ class Machine(RuleBasedStateMachine):
         until(lambda: any(self.fetch(client, limit) for client in clients) or not due)
 
     @rule(
-        which=st.integers(0, 99), how=st.sampled_from(["ack", "retry", "later", "release", "dead"])
+        which=st.integers(0, 99),
+        how=st.sampled_from(["ack", "retry", "later", "snooze", "long snooze", "release", "dead"]),
     )
     def settle(self, which, how):
         if not self.held():
@@ -137,6 +140,8 @@ class Machine(RuleBasedStateMachine):
             "ack": Ack(delivery),
             "retry": RetryLater(delivery, 0),
             "later": RetryLater(delivery, 0 if waits_in_worker else FAR),
+            "snooze": RetryLater(delivery, 0, is_snooze=True),
+            "long snooze": RetryLater(delivery, 0 if waits_in_worker else FAR, is_snooze=True),
             "release": Release(delivery),
             "dead": Dead(delivery, "Error: é", "trace", delivery.attempt),
         }
@@ -158,7 +163,7 @@ class Machine(RuleBasedStateMachine):
         until(lambda: len(self.letters()) == len(self.dead))
         envelope = self.dead.pop(which % len(self.dead))
         selection = dead.Selection([envelope.id])
-        assert io_thread.run(dead.redrive(self.connection, self.queue, selection, int)) == 1
+        assert io_thread.run(dead.redrive(self.connections, self.queue, selection, int)).moved == 1
         self.entries.append(Entry(envelope))
 
     def teardown(self):
@@ -179,10 +184,10 @@ class Machine(RuleBasedStateMachine):
 @pytest.mark.parametrize("ordered", [False, True], ids=["plain", "ordered"])
 @pytest.mark.smoke
 def test_the_backend_behaves_like_the_model(rig, ordered):
-    connection, numbers = BrokerConnection.to(BrokerURL(rig.url)), count()
+    connections, numbers = Connections(ConnectionURLs(rig.url, None, None)), count()
     run_state_machine_as_test(
         lambda: Machine(
-            connection, QueueSpec(f"a.q{next(numbers)}", ordered=ordered, partitions=2)
+            connections, QueueSpec(f"a.q{next(numbers)}", ordered=ordered, partitions=2)
         ),
         settings=settings(
             max_examples=12, stateful_step_count=50, suppress_health_check=list(HealthCheck)
