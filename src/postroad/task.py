@@ -13,7 +13,7 @@ from postroad.client.registry import Registry
 from postroad.client.results.task_results import TaskResults
 from postroad.client.results.workflow_run import WorkflowRun
 from postroad.client.schedules import Timing
-from postroad.core.debounce import SENT_AT
+from postroad.core.debounce import SendClock
 from postroad.core.durations import Duration, to_seconds, to_timestamp
 from postroad.core.envelope import EXPIRES_AT, NOT_BEFORE, Outgoing, check_label, new_id, ready_at
 from postroad.core.errors import ConfigError
@@ -47,6 +47,7 @@ class Task(Generic[P, R]):
         self._at: float | None = None
         self._id: str | None = None
         self._expires = handler.options.expires
+        self._send_clock = SendClock()
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         refuse_in_workflow(f"Calling {self._handler.spec.name} directly")
@@ -172,7 +173,9 @@ class Task(Generic[P, R]):
                 f"The schedule {name!r} gives each tick its time and id. Remove using(...)."
             )
         name = check_label("a schedule's name", name)
-        return StoredSchedule(self._registry, self._handler, name, timing, self._expires)
+        # The task's own `expires` is not saved, so that a deploy can change it.
+        expires = None if self._expires == self._handler.options.expires else self._expires
+        return StoredSchedule(self._registry, self._handler, name, timing, expires)
 
     def __repr__(self) -> str:
         return f"<Task {self._handler.spec.name}>"
@@ -200,7 +203,7 @@ class Task(Generic[P, R]):
         if due is not None:
             envelope.add_headers({NOT_BEFORE: f"{due * 1_000:.0f}"})
         if handler.options.debounce is not None:
-            envelope.add_headers({SENT_AT: f"{envelope.published_at * 1e6:.0f}"})
+            envelope.add_headers(self._send_clock.header(envelope.published_at))
         if self._expires is not None:
             envelope.add_headers(
                 {EXPIRES_AT: f"{(ready_at(envelope) + self._expires) * 1_000:.0f}"}

@@ -7,6 +7,7 @@ Every run is appended to a file, so a test can see what happened even in a kille
 """
 
 import asyncio
+import builtins
 import ctypes
 import json
 import os
@@ -81,19 +82,15 @@ class Scenario:
         self.folder = Path(folder)
         self.app = App("shop", broker=url, store=store, blobs=blobs, send_timeout=send_timeout)
         self._database = store or url
-        if "breaker" in options:
-            options["breaker"] = Breaker(*options["breaker"])
-        if options.pop("recover", False):
-            options["recover"] = lambda message, error: self._write("recover", error=repr(error))
         defaults = {"min_backoff": 0.05, "max_backoff": 0.2, "partitions": 4}
         handlers = {"sync": self._sync_handlers, "async": self._async_handlers}
         work, react = handlers[kind]()
-        self.work = self.app.task("work", **defaults | options)(work)
+        self.work = self.app.task("work", **self._from_json(defaults | options))(work)
         self.tasks = {}
         for name, given in (tasks or {}).items():
             own = defaults | given
             function, _ = handlers[own.pop("kind", kind)]()
-            self.tasks[name] = self.app.task(name, **own)(function)
+            self.tasks[name] = self.app.task(name, **self._from_json(own))(function)
         self.flow = None
         if flow is not None:
             self.flow = self.app.workflow("flow", min_backoff=0.05, **flow)(self._flow)
@@ -102,6 +99,16 @@ class Scenario:
             if own.get("start", "now") not in ("now", "earliest"):
                 own["start"] = datetime.fromisoformat(own["start"])
             self.app.on(Changed, Removed, group=group, **own)(react)
+
+    def _from_json(self, options):
+        """Build the values of the options that JSON cannot carry."""
+        if "breaker" in options:
+            options["breaker"] = Breaker(*options["breaker"])
+        if options.pop("recover", False):
+            options["recover"] = lambda message, error: self._write("recover", error=repr(error))
+        if "retry_on" in options:
+            options["retry_on"] = tuple(getattr(builtins, name) for name in options["retry_on"])
+        return options
 
     def _sync_handlers(self):
         def work(n: int = 0, key: str | None = None, script: tuple[str, ...] = (), pad: str = ""):

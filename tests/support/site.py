@@ -87,12 +87,12 @@ class Site:
             assert worker.consumers, worker.log
         return worker
 
-    def extended_worker(self, code, *flags):
+    def extended_worker(self, code, *flags, **config):
         """Start a worker for the module `extended`, which is the scenario module and `code`."""
         source = "from tests.support.scenario import *\n" + dedent(code)
         (self.folder / "extended.py").write_text(source)
         command = [*POSTROAD, "worker", "extended:app", *flags]
-        return self.spawn(command, env={"PYTHONPATH": str(self.folder)})
+        return self.spawn(command, env={"PYTHONPATH": str(self.folder)}, **config)
 
     def script(self, code, env=None, **config):
         """Start a Python process that runs `code` with the scenario module's names imported."""

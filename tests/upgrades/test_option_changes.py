@@ -8,6 +8,7 @@ import pytest
 from postroad import App, event
 from postroad.client import connections
 from postroad.core.errors import ConfigError
+from tests.support.inline import work_until
 from tests.support.rigs import BACKENDS
 from tests.support.waiting import auntil
 
@@ -165,3 +166,19 @@ def test_a_keyed_task_changes_its_partitions_or_the_change_is_refused(rig, backe
             worker.work(rig.url, meanwhile=sender.send)
         worker = sender = old
     assert worker.work(rig.url, COUNT, meanwhile=sender.send) == IN_ORDER
+
+
+def test_a_keyed_task_gains_debounce_where_it_can_lose_order(rig, backend, tmp_path, monkeypatch):
+    monkeypatch.setenv("POSTROAD_STORE", f"sqlite:///{tmp_path}/store.db")
+    debounced = Version(task={"key": "key", "debounce": 0.05})
+    KEYED_TASK.send(rig.url)
+    if backend in ORDER_IS_FIXED:
+        with pytest.raises(ConfigError):
+            debounced.work(rig.url)
+        return
+    app, _, done = debounced._start(rig.url)
+    work_until(app, lambda: COUNT - 1 in done)
+    assert done == sorted(done)
+
+    debounced.send(rig.url, range(10, 20))
+    assert debounced.work(rig.url, 1) == [19]

@@ -6,6 +6,7 @@ from msgspec.structs import astuple
 
 from postroad.admin.blobs import release_blobs, unhandled_blobs
 from postroad.admin.results import QueueRecords
+from postroad.client import schedules
 from postroad.client.connections import BrokerConnection, Connections
 from postroad.core.errors import ConfigError, did_you_mean
 from postroad.core.specs import QueueSpec
@@ -58,9 +59,11 @@ async def set_paused(connections: Connections, queue: QueueSpec, paused: bool) -
 
 
 async def remove_queue(connections: Connections, queue: QueueSpec, progress: Progress) -> None:
-    """Delete a queue from the broker, end its records, and delete its pause and cron marks."""
+    """Delete a queue from the broker, end its records, and delete its schedules and marks."""
     inspector, records = connections.connection.broker.inspector, QueueRecords(connections, queue)
     await records.check_letters()
+    if connections.store is not None:  # These go first, since a tick would bring the queue back.
+        await schedules.delete_all(connections.store.records, queue.name)
     await records.remove()
     async for count in inspector.purge(queue):
         progress(count)

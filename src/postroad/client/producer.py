@@ -18,6 +18,7 @@ from postroad.client.results.tracker import ResultTracker
 from postroad.client.schedules import SavedSchedule, schedule_store
 from postroad.client.send_buffer import SendBuffer
 from postroad.client.transaction import Origin, open_transaction
+from postroad.core.debounce import IN_TRANSACTION
 from postroad.core.envelope import Envelope, Outgoing, new_id
 from postroad.core.errors import ConfigError
 from postroad.core.message import chosen_tid, handled_message, running_workflow
@@ -78,6 +79,8 @@ class Producer:
                 await caller.run_blocking(connections.blobs.offload, message)
 
             if transaction is not None:
+                if options and options.debounce is not None:
+                    message.envelope.add_headers({IN_TRANSACTION: "1"})
                 if send := message.send:
                     announce = send.name, partial(transitions.announce, send)
                     await self.results.change(caller, transaction, announce)

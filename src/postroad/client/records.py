@@ -79,11 +79,15 @@ class RecordStore(Generic[R]):
         self,
         changes: Iterable[Change[R]],
         guesses: Mapping[str, R | None] | None = None,
+        *,
+        skip_locked: bool = False,
     ) -> Updated[R]:
         """Apply each change to the current record, however often another process gets in between.
 
         A guess at a record saves reading it. It is checked only if the change then writes, so give
         one only where an outdated guess cannot make the change do nothing.
+
+        With `skip_locked`, a record that someone has locked is left as it is, not waited for.
         """
         transitions = defaultdict(list)
         for name, transition in changes:
@@ -96,7 +100,7 @@ class RecordStore(Generic[R]):
         updated = Updated[R]()
         for names in pages(list(transitions)):
             current = {name: known[name] for name in names}
-            await self._apply(transitions, current, self.records.write, updated)
+            await self._apply(transitions, current, self.records.write, updated, skip_locked)
         return updated
 
     async def update_in_transaction(self, change: Change[R], write: Write) -> R | None:
@@ -127,6 +131,7 @@ class RecordStore(Generic[R]):
         current: dict[str, R | None],
         write: Write,
         updated: Updated[R],
+        skip_locked: bool = False,
     ) -> None:
         while current:
             now, writes = self.now(), []
@@ -142,6 +147,9 @@ class RecordStore(Generic[R]):
                 updated.to_follow_up.pop(name, None)
             stale, current = current, {n: self._from_record(r) for n, r in conflicts.items()}
             if current and all(current[name] == stale[name] for name in current):
+                if skip_locked:
+                    updated.update(current)
+                    return
                 await asyncio.sleep(_LOCKED_RETRY_DELAY)  # A user's transaction has locked them.
 
     def _to_write(self, name: str, before: Any, now: float, updated: Updated[R]) -> RecordWrite:

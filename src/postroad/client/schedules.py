@@ -3,12 +3,11 @@
 import hashlib
 from datetime import UTC, tzinfo
 from typing import Any
-from zoneinfo import ZoneInfo
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from postroad.client.records import Placement, RecordStore
+from postroad.client.records import PAGE, Placement, RecordStore
 from postroad.core.durations import to_seconds
 from postroad.core.envelope import EXPIRES_AT, SCHEDULE, Envelope, Outgoing, new_id
 from postroad.core.errors import ConfigError
@@ -32,19 +31,17 @@ class Timing(Struct, frozen=True, omit_defaults=True):
         if to_schedule(cron, every, timezone) is None:
             raise ConfigError('A schedule needs a time. Give cron="0 9 * * *" or every="90m".')
         if isinstance(timezone, tzinfo):
-            name = (
-                "UTC"
-                if timezone is UTC
-                else timezone.key
-                if isinstance(timezone, ZoneInfo)
-                else None
-            )
+            name = "UTC" if timezone is UTC else getattr(timezone, "key", None)
             if name is None:
                 raise ConfigError(
                     f'timezone={timezone!r} cannot be stored. Give a name, such as "Europe/Paris".'
                 )
             timezone = name
         return cls(cron, timezone, None if every is None else to_seconds("every", every))
+
+    def check(self) -> None:
+        """Raise if this process cannot follow it, as when it lacks the time zone."""
+        to_schedule(self.cron, self.every, self.timezone)
 
     def next_tick(self, previous: float, now: float) -> float:
         """The first tick after now. An interval keeps in step with the `previous` one."""
@@ -113,6 +110,13 @@ def save(new: SavedSchedule, old: SavedSchedule | None, now: float) -> SavedSche
 
 def delete(old: SavedSchedule | None, now: float) -> None:
     return None
+
+
+async def delete_all(records: Records, queue: str) -> None:
+    store, after = schedule_store(records), ""
+    while names := await records.names(listing_of(queue), after, PAGE):
+        await store.update((name, delete) for name in names)
+        after = names[-1]
 
 
 def take_tick(sender: str, schedule: SavedSchedule | None, now: float) -> SavedSchedule | None:

@@ -6,19 +6,24 @@ rules in `results.transitions`.
 """
 
 import re
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from postroad.core.envelope import Envelope
+from postroad.core.envelope import NOT_BEFORE, Envelope
 from postroad.core.results.record import Claim
+from postroad.core.schedule import tick_of
 
 SENT_AT = "sentat"
 """The header with the time of the send in microseconds. Some brokers keep only milliseconds."""
+IN_TRANSACTION = "intransaction"
+"""The header of a debounced message that was sent in a transaction."""
 
 _MAX_WAITS = 10
 """A key that is never quiet runs after this many times its `debounce`."""
-_MAX_REPLACED = 100
+_MAX_REPLACED = 50
 _MIN_POLL, _MAX_POLL = 0.2, 5.0
 
 Stamp = tuple[int, str]
@@ -40,42 +45,87 @@ class KeyState(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
     has_caught_up: bool = False
     """Whether `first` has come back from its snooze. Until then, later messages may be queued."""
     replaced: tuple[Stamp, ...] = ()
-    """Messages that were replaced while they were in the broker, and may yet come back."""
+    """The latest messages that were replaced, in order. A snooze or a crash may bring them back."""
     started: Stamp | None = None
+    overtaken: tuple[Stamp, ...] = ()
+    """Messages that are later than `started`, but ran before it because it arrived late."""
     claim: Claim | None = None
 
 
-def stamp_of(envelope: Envelope) -> Stamp:
-    sent_at = (envelope.headers or {}).get(SENT_AT, "")
-    is_given = re.fullmatch("[0-9]{1,18}", sent_at)
-    return int(sent_at) if is_given else round(envelope.published_at * 1e6), envelope.id
+class Arrival(NamedTuple):
+    """A message that a worker has received."""
+
+    stamp: Stamp
+    may_be_late: bool
+    """Whether it can reach the broker long after its stamp, as at the commit of a transaction."""
+    claim: Claim
+    """What the record gets if the message may run. Its times count from zero."""
 
 
-def arrive(stamp: Stamp, claim: Claim, state: KeyState, now: float) -> KeyState:
-    """A worker has the message. If it may run, the record gets `claim`, counted from now."""
-    if state.claim and state.claim.owner == claim.owner:
+class SendClock:
+    """Gives each send of a process a later time than the last, even if the clock stands still."""
+
+    def __init__(self) -> None:
+        self._latest = 0
+
+    def header(self, now: float) -> dict[str, str]:
+        self._latest = sent_at = max(round(now * 1e6), self._latest + 1)
+        return {SENT_AT: str(sent_at)}
+
+
+def arrival_of(envelope: Envelope, claim: Claim) -> Arrival:
+    headers = envelope.headers or {}
+    if re.fullmatch("[0-9]{1,18}", sent_at := headers.get(SENT_AT, "")):
+        may_be_late = IN_TRANSACTION in headers or NOT_BEFORE in headers
+        return Arrival((int(sent_at), envelope.id), may_be_late, claim)
+    # A tick that is sent twice has one stamp, since its second copy would be skipped as a
+    # duplicate, and so must not replace anything.
+    moment = tick_of(envelope.id) or envelope.published_at
+    return Arrival((round(moment * 1e6), envelope.id), True, claim)
+
+
+def arrive(arrivals: Sequence[Arrival], state: KeyState, now: float) -> KeyState:
+    """A worker has these messages of the key. If one may run, the record gets its claim."""
+    if state.claim and any(each.claim.owner == state.claim.owner for each in arrivals):
         return state
-    if is_replaced(stamp, state):
-        return replace(state, has_caught_up=True) if stamp == state.first else state
-    is_retry = stamp == state.started and state.pending is None
-    if stamp != state.pending and not is_retry:
+    if any(each.stamp == state.first for each in arrivals) and not state.has_caught_up:
+        state = replace(state, has_caught_up=True)
+    live = [each for each in arrivals if not is_replaced(each, state)]
+    if not live:
+        return _note_replaced([each.stamp for each in arrivals], state)
+    stamp, _, claim = max(live, key=lambda each: each.stamp)
+    # A message that has started may still be waiting for a retry.
+    started = [*state.overtaken, state.started]
+    others = [*started, state.pending, *(each.stamp for each in arrivals)]
+    is_new = stamp != (state.pending or state.started)
+    state = _note_replaced([each for each in others if each and each < stamp], state)
+    if is_new:
         state = _make_pending(stamp, state, now)
-        if not (state.has_caught_up and now >= state.deadline):
+        # A snooze puts it behind the backlog, which may hold later ones. If it was sent after the
+        # deadline, the backlog is behind us even if `first` was purged and never comes back.
+        if not (state.has_caught_up or stamp[0] > state.deadline * 1e6):
             return state
     # A higher crash count is the broker's word that the claim's owner has lost this message.
     has_lost_it = state.claim and stamp == state.started and claim.crashes > state.claim.crashes
     if now < state.due or (_is_running(state, now) and not has_lost_it):
         return state
-    claim = replace(claim, since=now, until=now + claim.until - claim.since)
-    return replace(
-        state, pending=None, due=0, first=None, has_caught_up=False, started=stamp, claim=claim
-    )
+    claim = replace(claim, since=now, until=now + claim.until)
+    overtaken = tuple(each for each in started if each and each > stamp)[:_MAX_REPLACED]
+    return replace(_without_pending(state), started=stamp, overtaken=overtaken, claim=claim)
 
 
-def is_replaced(stamp: Stamp, state: KeyState) -> bool:
-    # An older message that arrives after the latest has started is not replaced. Its transaction
-    # may have committed late, so that run may not have seen its data.
-    return stamp in state.replaced or (state.pending is not None and stamp < state.pending)
+def is_replaced(arrival: Arrival, state: KeyState) -> bool:
+    stamp, replaced = arrival.stamp, state.replaced
+    if (state.pending is not None and stamp < state.pending) or stamp in replaced:
+        return True
+    # An older message that first arrives after the latest has started is not replaced, because that
+    # run may not have seen its data. One that is older than all we remember may have come before.
+    return len(replaced) >= _MAX_REPLACED and stamp < replaced[0] and not arrival.may_be_late
+
+
+def expire(stamp: Stamp, state: KeyState, now: float) -> KeyState:
+    """The message is leaving the broker without a run, so it must replace no more."""
+    return _without_pending(state) if stamp == state.pending else state
 
 
 def wait_of(state: KeyState, now: float) -> float:
@@ -95,14 +145,19 @@ def release(owner: str, state: KeyState, now: float) -> KeyState:
     return replace(state, claim=None) if state.claim and state.claim.owner == owner else state
 
 
+def _note_replaced(stamps: Sequence[Stamp], state: KeyState) -> KeyState:
+    replaced = tuple(sorted({*state.replaced, *stamps})[-_MAX_REPLACED:])
+    return state if replaced == state.replaced else replace(state, replaced=replaced)
+
+
 def _make_pending(stamp: Stamp, state: KeyState, now: float) -> KeyState:
-    # The message that started last may still be waiting for a retry.
-    older = [each for each in (state.started, state.pending) if each and each < stamp]
-    replaced = tuple(dict.fromkeys([*state.replaced, *older]))[-_MAX_REPLACED:]
     if state.pending is None:
         state = replace(state, first=stamp, deadline=now + state.debounce * _MAX_WAITS)
-    due = now + state.debounce
-    return replace(state, pending=stamp, due=min(due, state.deadline), replaced=replaced)
+    return replace(state, pending=stamp, due=min(now + state.debounce, state.deadline))
+
+
+def _without_pending(state: KeyState) -> KeyState:
+    return replace(state, pending=None, due=0, first=None, has_caught_up=False)
 
 
 def _is_running(state: KeyState, now: float) -> bool:

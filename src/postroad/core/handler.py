@@ -56,12 +56,6 @@ class Handler(ABC):
                 f"The handler of {spec.name} is a generator, so calling it would run nothing."
                 " Remove its yield."
             )
-        if options.ack == "before" and spec.ordered:
-            remedy = "Pass ordered=False" if spec.events else "Remove key"
-            raise ConfigError(
-                f'{spec.name} has a key and ack="before", but order needs the ack after the'
-                f" handler. {remedy}, or remove ack."
-            )
         self.function = function
         self.spec = spec
         self.options = options
@@ -249,6 +243,11 @@ class EventHandler(Handler):
             partitions=options.partitions,
             start=options.start,
         )
+        if options.ack == "before" and spec.ordered:
+            raise ConfigError(
+                f'{spec.name} has a key and ack="before", but order needs the ack after the'
+                " handler. Pass ordered=False, or remove ack."
+            )
         super().__init__(function, spec, options)
         signature = signatures.signature_of(function)
         if not signatures.takes_one_argument(function):

@@ -150,12 +150,15 @@ CONFLICTS = {
     ("attempts", "ack"): _AT_MOST_ONCE,
     ("retry_on", "ack"): _AT_MOST_ONCE,
     ("once", "ack"): _AT_MOST_ONCE,
+    ("key", "ack"): "since order needs the ack after the handler",
     ("keep_result", "ack"): "with which a crash would leave a result waiting for ever",
     ("debounce", "ack"): "with which a message cannot go back to wait for its turn",
+    ("cron", "every"): "which also says when to run",
     ("once", "debounce"): "whose last send would be lost if it were skipped as a duplicate",
 }
 """The pairs of options that are refused together, with the reason. All other pairs combine, except
-that `Handler` refuses ack="before" on an ordered queue. "ack" here means ack="before"."""
+that a subscription's key comes from its events, so `EventHandler` checks that one. "ack" here means
+ack="before"."""
 
 
 def _is_in_use(name: str, value: object) -> bool:

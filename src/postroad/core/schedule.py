@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from contextlib import suppress
 from datetime import UTC, datetime, tzinfo
 from typing import Protocol
 from zoneinfo import ZoneInfo
@@ -95,6 +96,14 @@ class CronSchedule:
 
 def tick_id(queue: str, tick: float) -> str:
     return f"{TICK_ID_PREFIX}{queue}:{datetime.fromtimestamp(tick, UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def tick_of(message_id: str) -> float | None:
+    """The time in an id from `tick_id`. None for any other id."""
+    if message_id.startswith(TICK_ID_PREFIX):
+        with suppress(ValueError):
+            return datetime.strptime(message_id[-20:], "%Y-%m-%dT%H:%M:%S%z").timestamp()
+    return None
 
 
 def _normalise(expression: str) -> str:

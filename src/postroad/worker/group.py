@@ -201,7 +201,7 @@ class WorkerGroup:
             connections.store_connection.start_pruning()
             if tasks := [handler for handler in handlers if isinstance(handler, TaskHandler)]:
                 self._run(CronScheduler(registry.producer(), store, tasks))
-                self._run(StoredSchedules(registry.name, registry.producer()))
+                self._run(StoredSchedules(registry.name, registry.producer(), registry.handlers))
             if any(handler.options.keep_result for handler in registry.handlers.values()):
                 self._run(DueResults(registry.name, registry.producer().results, BURST_HORIZON))
         if connections.urls not in self._maintained:  # Apps with the same URLs share these.

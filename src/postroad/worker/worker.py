@@ -91,7 +91,7 @@ class Worker:
         if store:
             once = OnceGate(store, fetcher.lost)
             rate_limits = [RateLimitGate(store, queue) for queue in queues if queue.options.rate]
-            debounce = DebounceGate(store.records, fetcher.lost)
+            debounce = DebounceGate(store.records, self.queues, fetcher.lost)
             gates += [debounce, once, *rate_limits]
             finalizers += [once, debounce]
             self._loops += [*debounce.loops, once.loop, *(gate.loop for gate in rate_limits)]

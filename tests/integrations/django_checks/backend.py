@@ -99,6 +99,8 @@ class Backend(TransactionTestCase):
         for change, remedy in (
             ({"QUEUES": []}, "List them"),
             ({"OPTIONS": {"key": "task"}}, "@app.task"),
+            ({"QUEUES": ["new"], "OPTIONS": {"debounce": 0}}, "unrelated tasks share"),
+            ({"QUEUES": ["new"], "OPTIONS": {"every": "1h"}}, "unrelated tasks share"),
             ({"QUEUES": ["new"], "OPTIONS": {"atempts": 1}}, "Did you mean 'attempts'"),
         ):
             with (

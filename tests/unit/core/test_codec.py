@@ -156,6 +156,8 @@ bare.enqueue(1).id.upper()
 bare.enqueue("1")
 named.using(delay=1).enqueue(m=1)
 app.task(atempts=3)
+bare.schedule("a", every=5).save(1)
+bare.schedule("a", every=5).save("1")
 """)
     command = [sys.executable, "-m", "mypy", "--strict", "shop.py"]
     output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
@@ -163,6 +165,7 @@ app.task(atempts=3)
         "8",
         "9",
         "10",
+        "12",
     }
 
 

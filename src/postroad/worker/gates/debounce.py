@@ -1,7 +1,8 @@
 """`debounce`: running only the latest message of a key, once the key has been quiet."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 
 from postroad.client.records import Placement, RecordStore
 from postroad.core import debounce
-from postroad.core.debounce import KeyState, Stamp
+from postroad.core.debounce import Arrival, KeyState
 from postroad.core.envelope import Delivery, new_id
 from postroad.core.results.record import Claim
 from postroad.core.retry import snooze
@@ -29,16 +30,37 @@ _KeyChange = Callable[[KeyState, float], KeyState]
 class _Entry(NamedTuple):
     job: Job
     queue: LocalQueue
-    proceed: Callable[[list[Job]], None]
     name: str
-    stamp: Stamp
-    owner: str
+    """The name of its key's record."""
+    arrival: Arrival
+
+    @classmethod
+    def of(cls, job: Job, queue: LocalQueue) -> "_Entry":
+        envelope = job.delivery.envelope
+        claim = Claim(new_id(), 0, queue.options.lease, job.delivery.crashes)
+        key = envelope.key if queue.options.key else None
+        name = f"debounce {queue.name} {key or ''}"
+        return cls(job, queue, name, debounce.arrival_of(envelope, claim))
+
+    @property
+    def owner(self) -> str:
+        return self.arrival.claim.owner
+
+
+_Arriving = tuple[_Entry, Callable[[list[Job]], None]]
+_Leaving = tuple[_Entry, Callable[[Job], None]]
 
 
 class DebounceGate:
     """A gate that snoozes or drops a job, or claims its key, and a finalizer that frees the key."""
 
-    def __init__(self, records: Records, on_lost: Callable[[Sequence[Delivery]], None]) -> None:
+    def __init__(
+        self,
+        records: Records,
+        queues: dict[str, LocalQueue],
+        on_lost: Callable[[Sequence[Delivery]], None],
+    ) -> None:
+        self._queues = queues
         self._store = RecordStore(records, KeyState, _place)
         self._on_lost = on_lost
         self._claimed: dict[Job, tuple[_Entry, float]] = {}
@@ -55,45 +77,57 @@ class DebounceGate:
         self, queue: LocalQueue, jobs: list[Job], proceed: Callable[[list[Job]], None]
     ) -> None:
         for job in jobs:
-            envelope = job.delivery.envelope
-            if envelope.key is None and queue.options.key:  # A null key is shared with no other.
-                proceed([job])
+            if _is_debounced(job, queue):
+                self._arrivals.add((_Entry.of(job, queue), proceed))
             else:
-                name, stamp = (
-                    f"debounce {queue.name} {envelope.key or ''}",
-                    debounce.stamp_of(envelope),
-                )
-                self._arrivals.add(_Entry(job, queue, proceed, name, stamp, new_id()))
+                proceed([job])
 
     def finalize(self, job: Job, proceed: Callable[[Job], None]) -> None:
+        queue = self._queues[job.delivery.queue]
         if claimed := self._claimed.get(job):
             self._releases.add((claimed[0], proceed))
+        elif job.dropped_as == "expired" and _is_debounced(job, queue):
+            self._releases.add((_Entry.of(job, queue), proceed))
         else:
             proceed(job)
 
-    async def _decide(self, entries: list[_Entry]) -> None:
-        # With the latest first, the others of its key are replaced without a change to the record.
-        entries = sorted(entries, key=lambda entry: entry.stamp, reverse=True)
-        states = await self._update(entries, _arrival)
+    async def _decide(self, arriving: list[_Arriving]) -> None:
+        by_key = defaultdict(list)
+        for entry, _ in arriving:
+            by_key[entry.name].append(entry)
+        asked_at = time.monotonic()
+        states = await self._update(
+            (own[0], partial(debounce.arrive, [entry.arrival for entry in own]))
+            for own in by_key.values()
+        )
         now = self._store.now()
-        for entry in entries:
+        for entry, proceed in arriving:
             job, state = entry.job, states[entry.name]
             if _is_ours(entry, state):
-                self._claimed[job] = entry, time.monotonic()
+                self._hold(entry, asked_at)
                 self._renewer.wake()
                 if job.outcome is None:
-                    entry.proceed([job])
+                    proceed([job])
                 else:  # It went back to the broker while we were asking.
                     self._releases.add((entry, lambda _: None))
-            elif debounce.is_replaced(entry.stamp, state):
+            elif debounce.is_replaced(entry.arrival, state):
                 job.drop("replaced")
             else:
                 job.finish(snooze(job.delivery, entry.queue.options, debounce.wait_of(state, now)))
 
-    async def _release(self, finished: list[tuple[_Entry, Callable[[Job], None]]]) -> None:
-        entries = [entry for entry, _ in finished]
-        await self._update(entries, lambda entry: partial(debounce.release, entry.owner))
-        for entry, proceed in finished:
+    def _hold(self, entry: _Entry, since: float) -> None:
+        self._claimed[entry.job] = entry, since
+        # If the store is out of reach until then, the watchdog interrupts the call.
+        entry.job.lock_ends = since + entry.queue.options.lease
+
+    async def _release(self, leaving: list[_Leaving]) -> None:
+        changes: list[tuple[_Entry, _KeyChange]] = []
+        for entry, _ in leaving:
+            changes.append((entry, partial(debounce.release, entry.owner)))
+            if entry.job.dropped_as == "expired":
+                changes.append((entry, partial(debounce.expire, entry.arrival.stamp)))
+        await self._update(changes)
+        for entry, proceed in leaving:
             self._claimed.pop(entry.job, None)
             proceed(entry.job)
 
@@ -103,27 +137,27 @@ class DebounceGate:
         self._claimed = {job: each for job, each in self._claimed.items() if not job.is_finalized}
         due = [e for e, at in self._claimed.values() if now - at > e.queue.options.lease / 3]
         states = await self._update(
-            due, lambda entry: partial(debounce.renew, entry.owner, entry.queue.options.lease)
+            (entry, partial(debounce.renew, entry.owner, entry.queue.options.lease))
+            for entry in due
         )
         for entry in due:
             if not _is_ours(entry, states[entry.name]):
-                self._on_lost([entry.job.delivery])
+                if entry.job.outcome is None:
+                    self._on_lost([entry.job.delivery])
             elif entry.job in self._claimed:
-                self._claimed[entry.job] = entry, now
+                self._hold(entry, now)
         return _TICK if self._claimed else None
 
-    async def _update(
-        self, entries: list[_Entry], change_of: Callable[[_Entry], _KeyChange]
-    ) -> dict[str, KeyState]:
+    async def _update(self, changes: Iterable[tuple[_Entry, _KeyChange]]) -> dict[str, KeyState]:
         states = await self._store.update(
-            (entry.name, partial(_apply, entry.queue, change_of(entry))) for entry in entries
+            (entry.name, partial(_apply, entry.queue, change)) for entry, change in changes
         )
         return {name: state for name, state in states.items() if state}
 
 
-def _arrival(entry: _Entry) -> _KeyChange:
-    claim = Claim(entry.owner, 0, entry.queue.options.lease, entry.job.delivery.crashes)
-    return partial(debounce.arrive, entry.stamp, claim)
+def _is_debounced(job: Job, queue: LocalQueue) -> bool:
+    """A null key is shared with no other message."""
+    return job.delivery.envelope.key is not None or not queue.options.key
 
 
 def _apply(queue: LocalQueue, change: _KeyChange, state: KeyState | None, now: float) -> KeyState:
@@ -141,12 +175,13 @@ def _place(before: KeyState | None, state: KeyState, now: float) -> Placement:
     return Placement(state.queue.partition(".")[0], state.queue, keep=until - now + _KEEP)
 
 
-def _retry_later(entry: _Entry, error: BaseException) -> None:
+def _retry_later(arriving: _Arriving, error: BaseException) -> None:
+    entry, _ = arriving
     if entry.job in entry.queue.gated:
         retry_after_error(entry.job, error)
 
 
-def _proceed_anyway(finished: tuple[_Entry, Callable[[Job], None]], error: BaseException) -> None:
+def _proceed_anyway(leaving: _Leaving, error: BaseException) -> None:
     """The claim then lapses by itself."""
-    entry, proceed = finished
+    entry, proceed = leaving
     proceed(entry.job)

@@ -2,34 +2,40 @@
 
 import asyncio
 import time
+from collections.abc import Mapping
 from functools import partial
 
 from postroad.client import schedules
 from postroad.client.producer import Producer
 from postroad.client.records import PAGE
+from postroad.client.schedules import SavedSchedule
 from postroad.core.envelope import new_id
+from postroad.core.handler import Handler, TaskHandler
+from postroad.core.log import log
+from postroad.core.text import counted, summarise
 from postroad.runtime.callers import ASYNC
 from postroad.worker.maintenance.task import MaintenanceTask
 
 _POLL_INTERVAL = 2.0
 _MIN_INTERVAL = 0.01
+_LOCKED_INTERVAL = 0.1
 
 
 class StoredSchedules(MaintenanceTask):
     """Every worker of the app does this. Of those that find a tick due, one gets to send it."""
 
-    def __init__(self, app: str, producer: Producer) -> None:
+    def __init__(self, app: str, producer: Producer, handlers: Mapping[str, Handler]) -> None:
         super().__init__("Sending the ticks of stored schedules")
         self._listing = schedules.listing_of(app)
         self._producer = producer
+        self._handlers = handlers
         self._store = producer.schedules
         self._has_caught_up = False
 
     async def step(self) -> float:
         due = await self._store.records.due(self._listing, PAGE)
         if due.names:
-            await self._send(due.names)
-            return _MIN_INTERVAL
+            return _MIN_INTERVAL if await self._send_ticks(due.names) else _LOCKED_INTERVAL
         self._has_caught_up = True
         if due.next_at is None:
             return _POLL_INTERVAL
@@ -38,21 +44,34 @@ class StoredSchedules(MaintenanceTask):
     async def is_done(self) -> bool:
         return self._has_caught_up
 
-    async def _send(self, names: list[str]) -> None:
+    async def _send_ticks(self, names: list[str]) -> bool:
+        """Returns whether it took any. A schedule that is locked, or fails, holds up no other."""
         sender = new_id()
-        found = await self._store.update((n, partial(schedules.take_tick, sender)) for n in names)
+        take = partial(schedules.take_tick, sender)
+        found = await self._store.update(((name, take) for name in names), skip_locked=True)
         taken = {name: each for name, each in found.items() if each and each.sender == sender}
         # After a crash right here the ticks are sent again, and workers skip them by their ids.
-        sends = (self._producer.send(ASYNC, each.message(time.time())) for each in taken.values())
-        ends = dict(zip(taken, await asyncio.gather(*sends, return_exceptions=True), strict=True))
-        errors = {name: end for name, end in ends.items() if isinstance(end, BaseException)}
-        await self._store.update(
-            [
-                (name, partial(schedules.advance, each.next_tick))
-                for name, each in taken.items()
-                if name not in errors
-            ],
-            guesses=taken,
-        )
-        for error in errors.values():
-            raise error
+        ends = await asyncio.gather(*map(self._send, taken.values()), return_exceptions=True)
+        errors = {name: end for name, end in zip(taken, ends, strict=True) if end is not None}
+        advances = [
+            (name, partial(schedules.advance, each.next_tick))
+            for name, each in taken.items()
+            if name not in errors
+        ]
+        await self._store.update(advances, guesses=taken, skip_locked=True)
+        if errors:
+            name, error = next(iter(errors.items()))
+            text = "Could not send %s, and will try again. The first is of the %s: %s"
+            log.warning(text, counted(len(errors), "tick"), name, summarise(error))
+        return bool(taken)
+
+    async def _send(self, schedule: SavedSchedule) -> None:
+        schedule.timing.check()
+        message = schedule.message(time.time())
+        # The task's options may have changed since the schedule was saved.
+        if isinstance(handler := self._handlers.get(schedule.queue.name), TaskHandler):
+            message.destination = handler.spec
+            if handler.options.keep_result:
+                expiry = self._producer.connections.features.expiry
+                message.send = handler.send_of(message.envelope, expiry)
+        await self._producer.send(ASYNC, message)
