@@ -160,7 +160,7 @@ class Task(Generic[P, R]):
         This does no I/O. To delete a schedule, its name is enough.
 
         Args:
-            name: Tells it from the task's other schedules, as a customer's id would.
+            name: Identifies the schedule among those of this task, such as a customer's id.
             cron: When it ticks, such as "30 9 * * MON-FRI".
             every: The interval between its ticks, counted from when it is saved.
             timezone: The time zone of `cron`, such as "Europe/Paris". The default is UTC.

@@ -36,7 +36,7 @@ _FINAL_STATES: dict[Ending, State] = {
     "suspended": "suspended",
 }
 """The endings after which the queue no longer holds the message."""
-_Entry = tuple[str, Sent | Attempt]
+_HistoryEntry = tuple[str, Sent | Attempt]
 """The name of a process, and a history record that it wrote."""
 
 _decode_page = msgspec.json.Decoder(Page).decode
@@ -134,7 +134,7 @@ async def find_flows(connections: Connections, label: str) -> list[Flow]:
 
 async def _read_flow(store: Store, tid: str, now: Snapshot) -> Flow:
     texts = await store.find_history(tid, _MAX_PAGES)
-    by_id: dict[str, list[_Entry]] = defaultdict(list)
+    by_id: dict[str, list[_HistoryEntry]] = defaultdict(list)
     seen = 0
     for page in map(_decode_page, dict.fromkeys(texts)):  # A write may have been repeated.
         for record in page.records:
@@ -153,7 +153,7 @@ def _is_dead_step(record: Sent | Attempt) -> bool:
     return isinstance(record, Attempt) and record.outcome == "dead" and is_step_id(record.id)
 
 
-def _trace_message(entries: Sequence[_Entry], now: Snapshot) -> TracedMessage:
+def _trace_message(entries: Sequence[_HistoryEntry], now: Snapshot) -> TracedMessage:
     sent = next((record for _, record in entries if isinstance(record, Sent)), None)
     first = sent or entries[0][1]
     attempts: dict[str, list[tuple[str, Attempt]]] = defaultdict(list)

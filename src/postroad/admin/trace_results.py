@@ -1,7 +1,7 @@
 """Completes flows from the records of results and workflows.
 
-History says what has happened, and only for a day. A record says how things stand now: that a
-waiting message was cancelled, or what a workflow has been waiting for since last month.
+History lists past attempts, and by default lasts only a day. A record has the present state, such
+as that a waiting message was cancelled, or what a month-old workflow is waiting for.
 """
 
 from collections import Counter
@@ -30,6 +30,7 @@ _MAX_STEPS_READ = 500
 _MAX_STEPS_NUMBERED = 3
 _MAX_MISSING_WORKFLOWS = 10
 _SAME_TIME = 0.01
+"""A record and a traced message whose times of sending are this close are of the same send."""
 
 
 @dataclass
@@ -61,6 +62,8 @@ async def find_traces(connections: Connections, label: str) -> list[Trace]:
 
 
 class _RecordReader:
+    """Reads the records of a flow's messages, and adds what they say to the flow."""
+
     def __init__(self, connections: Connections) -> None:
         self._inspector = connections.connection.broker.inspector
         self._store = ResultStore(connections.require_store("Tracing").records)
@@ -132,9 +135,9 @@ class _RecordReader:
             return " and ".join(
                 f"step {step.position + 1}, {step.destination} ({state})" for step, state in steps
             )
-        groups = Counter((step.destination, state) for step, state in steps)
-        parts = [f"{count:,} of {to} ({state})" for (to, state), count in groups.most_common(5)]
-        if rest := total - sum(count for _, count in groups.most_common(5)):
+        groups = Counter((step.destination, state) for step, state in steps).most_common(5)
+        parts = [f"{count:,} of {to} ({state})" for (to, state), count in groups]
+        if rest := total - sum(count for _, count in groups):
             parts.append(f"and {rest:,} more")
         return f"{counted(total, 'step')}: {', '.join(parts)}"
 
@@ -150,7 +153,7 @@ def _progress(ended: float, steps: float | None) -> str | None:
 
 
 def _message_of(record: Result) -> TracedMessage:
-    """Stand in for a workflow's message that history no longer has."""
+    """Rebuild a workflow's message from its record, because history no longer has it."""
     start = record.workflow and record.workflow.start
     return TracedMessage(
         id=record.id,

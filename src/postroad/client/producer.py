@@ -66,7 +66,7 @@ class Producer:
     ) -> Receipt[Any]:
         """Send a message. Given its task's `options`, this also enforces `max_depth`.
 
-        `source` is what the receipt of a message with a record leads to.
+        If the message has a record, `source` carries out the methods of its receipt.
         """
         connections, transaction, batch = self.connections, open_transaction.get(), None
         buffer = self.buffer if message.send is None else self.results.buffer

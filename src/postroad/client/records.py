@@ -18,7 +18,7 @@ R = TypeVar("R", bound=Struct)
 """A kind of record. It is a frozen Struct with the field `version: int`."""
 
 Transition = Callable[[R | None, float], R | None]
-"""Given a record and the store's time, returns its successor, or the same object to keep it."""
+"""Given a record and the store's time, returns the new record, or the same object for no change."""
 Change = tuple[str, Transition[R]]
 """The name of a record, and what to do to it."""
 Write = Callable[[Sequence[RecordWrite]], Awaitable[Conflicts]]
@@ -31,7 +31,7 @@ _encode = msgspec.json.Encoder().encode
 
 
 class Placement(Struct, gc=False):
-    """What `RecordWrite` needs to know of a record that is being written."""
+    """Where a record is listed, and when it expires or is due. `RecordWrite` has the details."""
 
     app: str
     queue: str
@@ -46,7 +46,7 @@ class Updated(dict[str, R | None]):
 
     def __init__(self) -> None:
         self.to_follow_up: dict[str, R] = {}
-        """Those whose follow-up this update has made the caller's duty."""
+        """The records whose follow-up the caller must now carry out."""
 
 
 class RecordStore(Generic[R]):
@@ -63,7 +63,7 @@ class RecordStore(Generic[R]):
         self._clock_read_at = -_CLOCK_LIFETIME
 
     def now(self) -> float:
-        """The store's clock, counted on from the latest read."""
+        """The store's time, estimated from the latest read."""
         return time.monotonic() + self._clock_offset
 
     async def read(self, names: Sequence[str]) -> list[R | None]:
@@ -82,10 +82,11 @@ class RecordStore(Generic[R]):
         *,
         skip_locked: bool = False,
     ) -> Updated[R]:
-        """Apply each change to the current record, however often another process gets in between.
+        """Apply each change to the current record, and try again after each conflict.
 
-        A guess at a record saves reading it. It is checked only if the change then writes, so give
-        one only where an outdated guess cannot make the change do nothing.
+        `guesses` has records that the caller expects to be current, which saves reading them. Only
+        a write finds a guess to be outdated. So give none if an outdated record could make the
+        change do nothing.
 
         With `skip_locked`, a record that someone has locked is left as it is, not waited for.
         """
@@ -116,10 +117,10 @@ class RecordStore(Generic[R]):
         return updated[name]
 
     def _set_clock(self, store_time: float, asked_at: float) -> None:
-        """The store read its clock at some moment of the request, which may have taken long.
+        """Move the estimate of the store's clock just far enough to agree with this read.
 
-        So the estimate moves only as far as it must. Otherwise one slow read would put it ahead,
-        and claims and timers would end early.
+        The store read its clock at an unknown moment of the request. If the estimate moved further,
+        one slow read could put it ahead, and claims and timers would end early.
         """
         least, most = store_time - time.monotonic(), store_time - asked_at
         self._clock_offset = min(max(self._clock_offset, least), most)

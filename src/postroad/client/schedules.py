@@ -40,11 +40,11 @@ class Timing(Struct, frozen=True, omit_defaults=True):
         return cls(cron, timezone, None if every is None else to_seconds("every", every))
 
     def check(self) -> None:
-        """Raise if this process cannot follow it, as when it lacks the time zone."""
+        """Raise if this process cannot compute the ticks, as when it lacks the time zone."""
         to_schedule(self.cron, self.every, self.timezone)
 
     def next_tick(self, previous: float, now: float) -> float:
-        """The first tick after now. An interval keeps in step with the `previous` one."""
+        """The first tick after `now`. An interval counts from the `previous` tick."""
         if self.every is None:
             return CronSchedule(self.cron, self.timezone or UTC).next_after(max(now, previous))
         return previous + (max(now - previous, 0) // self.every + 1) * self.every
@@ -91,12 +91,12 @@ def record_name(queue: str, name: str) -> str:
 
 
 def listing_of(app_or_queue: str) -> str:
-    """What the store lists schedules under, apart from the records of messages."""
+    """The name under which the store lists schedules. It keeps them apart from messages."""
     return f"{app_or_queue} schedules"
 
 
 def save(new: SavedSchedule, old: SavedSchedule | None, now: float) -> SavedSchedule:
-    """A schedule whose timing stays the same keeps its next tick, however often it is saved."""
+    """Create or replace a schedule. If its timing stays the same, it keeps its next tick."""
     if old is None or old.timing != new.timing:
         return replace(
             new, next_tick=new.timing.next_tick(now, now), last_tick=old and old.last_tick
@@ -126,7 +126,7 @@ def take_tick(sender: str, schedule: SavedSchedule | None, now: float) -> SavedS
 
 
 def advance(tick: float, schedule: SavedSchedule | None, now: float) -> SavedSchedule | None:
-    """The broker has this tick. Those that were missed since then become part of it."""
+    """Move on, now that the broker has this tick. Ticks that were missed since it are skipped."""
     if schedule is None or schedule.next_tick != tick:
         return schedule
     next_tick = schedule.timing.next_tick(tick, now)

@@ -1,8 +1,8 @@
 """`debounce`: deciding which of a key's messages runs, and when.
 
-Senders take no part. A worker notes each message in its key's record and snoozes it, so a message
-is only ever replaced by one that the broker holds. The functions that change the record follow the
-rules in `results.transitions`.
+Senders do not touch the store. A worker notes each message in its key's record and snoozes it, so a
+message is only ever replaced by one that the broker holds. The functions that change the record
+follow the rules in `results.transitions`.
 """
 
 import re
@@ -42,11 +42,13 @@ class KeyState(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
     first: Stamp | None = None
     """The first message since the last run began."""
     deadline: float = 0
+    """The latest time to which `due` may be put off."""
     has_caught_up: bool = False
     """Whether `first` has come back from its snooze. Until then, later messages may be queued."""
     replaced: tuple[Stamp, ...] = ()
     """The latest messages that were replaced, in order. A snooze or a crash may bring them back."""
     started: Stamp | None = None
+    """The message that most recently started to run."""
     overtaken: tuple[Stamp, ...] = ()
     """Messages that are later than `started`, but ran before it because it arrived late."""
     claim: Claim | None = None
@@ -59,7 +61,7 @@ class Arrival(NamedTuple):
     may_be_late: bool
     """Whether it can reach the broker long after its stamp, as at the commit of a transaction."""
     claim: Claim
-    """What the record gets if the message may run. Its times count from zero."""
+    """The claim to store if the message may run. Its `until` is the lease, until it is stored."""
 
 
 class SendClock:
@@ -78,14 +80,14 @@ def arrival_of(envelope: Envelope, claim: Claim) -> Arrival:
     if re.fullmatch("[0-9]{1,18}", sent_at := headers.get(SENT_AT, "")):
         may_be_late = IN_TRANSACTION in headers or NOT_BEFORE in headers
         return Arrival((int(sent_at), envelope.id), may_be_late, claim)
-    # A tick that is sent twice has one stamp, since its second copy would be skipped as a
-    # duplicate, and so must not replace anything.
+    # Both copies of a tick that is sent twice get the same stamp. The second is skipped as a
+    # duplicate, so it must not replace any other message.
     moment = tick_of(envelope.id) or envelope.published_at
     return Arrival((round(moment * 1e6), envelope.id), True, claim)
 
 
 def arrive(arrivals: Sequence[Arrival], state: KeyState, now: float) -> KeyState:
-    """A worker has these messages of the key. If one may run, the record gets its claim."""
+    """Note the key's messages that a worker has received. If one may run, store its claim."""
     if state.claim and any(each.claim.owner == state.claim.owner for each in arrivals):
         return state
     if any(each.stamp == state.first for each in arrivals) and not state.has_caught_up:
@@ -101,11 +103,11 @@ def arrive(arrivals: Sequence[Arrival], state: KeyState, now: float) -> KeyState
     state = _note_replaced([each for each in others if each and each < stamp], state)
     if is_new:
         state = _make_pending(stamp, state, now)
-        # A snooze puts it behind the backlog, which may hold later ones. If it was sent after the
-        # deadline, the backlog is behind us even if `first` was purged and never comes back.
+        # The queue's backlog may hold later messages, so this one is snoozed to go behind them.
+        # One sent after the deadline need not wait for `first`, which may have been purged.
         if not (state.has_caught_up or stamp[0] > state.deadline * 1e6):
             return state
-    # A higher crash count is the broker's word that the claim's owner has lost this message.
+    # A higher crash count means that the broker has taken this message from the claim's owner.
     has_lost_it = state.claim and stamp == state.started and claim.crashes > state.claim.crashes
     if now < state.due or (_is_running(state, now) and not has_lost_it):
         return state
@@ -119,12 +121,13 @@ def is_replaced(arrival: Arrival, state: KeyState) -> bool:
     if (state.pending is not None and stamp < state.pending) or stamp in replaced:
         return True
     # An older message that first arrives after the latest has started is not replaced, because that
-    # run may not have seen its data. One that is older than all we remember may have come before.
+    # run may not have seen its data. But one that is older than all of `replaced` may be a message
+    # that was replaced and has since dropped out of that list.
     return len(replaced) >= _MAX_REPLACED and stamp < replaced[0] and not arrival.may_be_late
 
 
 def expire(stamp: Stamp, state: KeyState, now: float) -> KeyState:
-    """The message is leaving the broker without a run, so it must replace no more."""
+    """Forget a pending message that has expired, so that it replaces no further messages."""
     return _without_pending(state) if stamp == state.pending else state
 
 

@@ -25,7 +25,7 @@ _TICK_RETENTION = 86_400
 
 
 def send_in(queue: str, envelope: Envelope) -> Send:
-    """What a message says of its own send, without the options of its task."""
+    """Describe a send from its envelope alone. `TaskHandler.send_of` adds the task's options."""
     headers = envelope.headers or {}
     # Each cron tick is one send, however often it is sent. Other producers give no token.
     token = headers.get(SEND_HEADER) or (
@@ -117,7 +117,8 @@ class TaskHandler(Handler):
     def __init__(self, app: str, name: str, function: Callable[..., Any], options: Options) -> None:
         queue = f"{app}.{check_name('a task', name)}"
         key = options.key
-        # A worker must see past a key's first message to debounce it, and keeps the order itself.
+        # To debounce a key, a worker must receive its later messages while the first one waits.
+        # So the queue is unordered, and `DebounceGate` runs one message of a key at a time.
         is_ordered = key is not None and options.debounce is None
         spec = QueueSpec(queue, key=key, ordered=is_ordered, partitions=options.partitions)
         super().__init__(function, spec, options)

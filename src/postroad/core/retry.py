@@ -25,7 +25,7 @@ _PERMANENT = Reject, InvalidMessage, InvalidResult, TaskFailed, WorkerKilled
 """Errors for which another attempt cannot help, so the message is dead-lettered at once."""
 _MIN_WAIT_FOR_ROOM, _MAX_WAIT_FOR_ROOM = 1.0, 30.0
 _PAST_EXPIRY = 0.01
-"""Brokers round delays, and a message that came back just before it expired would start."""
+"""A margin for brokers that round delays. A message that came back too early would start."""
 
 
 class Retry(Exception):
@@ -50,7 +50,7 @@ class Retry(Exception):
 
 
 class Snooze(Exception):
-    """Raise in a handler to run the message later. It is no failure, and costs no attempt.
+    """Raise in a handler to run the message later. This is not a failure, and uses no attempt.
 
     Args:
         delay: How long to wait: seconds, a timedelta, text, or a datetime with a time zone.
@@ -123,7 +123,7 @@ def _is_worth_retrying(error: BaseException, options: Options) -> bool:
 
 
 def _until_expiry(delay: float, delivery: Delivery, options: Options) -> float:
-    """A message that will have expired comes back at that moment, so as not to block its key."""
+    """Shorten a delay to the message's expiry, so that it does not block its key after that."""
     now = time.time()
     if not has_expired_by(now + delay, delivery, options):
         return delay
@@ -131,7 +131,7 @@ def _until_expiry(delay: float, delivery: Delivery, options: Options) -> float:
 
 
 def has_expired_by(moment: float, delivery: Delivery, options: Options) -> bool:
-    """It is never certain for a workflow, of which only the start can expire."""
+    """Whether the message will have expired by then. False for a workflow, which may have begun."""
     return not options.is_workflow and moment > expires_at(delivery.envelope, options.expires)
 
 

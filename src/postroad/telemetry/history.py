@@ -37,7 +37,7 @@ FirstEnding = Literal["ok", "duplicate", "retried", "dead", "returned"]
 """The endings that the first release knows. Its tools cannot read a page that has another."""
 Ending = Literal[FirstEnding, "cancelled", "skipped", "suspended", "snoozed", "expired", "replaced"]
 """How an attempt ended. "returned" means that the message went back to its queue unfinished, and
-"skipped" that it was a copy which its record had no use for."""
+"skipped" that its record showed it must not run or count, as for a copy of a finished message."""
 
 _CLOSEST: dict[Ending, FirstEnding] = {
     "cancelled": "returned",

@@ -26,13 +26,13 @@ class KitBroker(SQLiteBroker):
     def __init__(self, path: str) -> None:
         super().__init__(path)
         self.sent: list[Outgoing] = []
-        """It leaves out the messages that only wake a workflow."""
+        """The messages sent so far, except those that only wake a workflow."""
         self.dead: list[Dead] = []
         self.deliveries = 0
         self.consumers: set[SQLiteConsumer] = set()
         self.twice = False
         self.expires: dict[str, float | None] = {}
-        """The option of that name, for each queue that has been drained."""
+        """The `expires` option of each queue that has been drained."""
         self._repeated: set[int] = set()
         self._skips: list[tuple[float, float]] = []
         """When each skip was made, and its length."""

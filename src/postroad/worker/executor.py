@@ -34,7 +34,10 @@ class Gate(Protocol):
     """A check that jobs must pass before they start. It runs on the I/O thread."""
 
     def applies_to(self, queue: LocalQueue, has_headers: bool) -> bool:
-        """Headers can ask for more than a queue's options do, as with `using(expires=)`."""
+        """Whether the queue's jobs must pass this gate.
+
+        A message's headers can ask for more than the queue's options do, as with `using(expires=)`.
+        """
 
     def admit(
         self, queue: LocalQueue, jobs: list[Job], proceed: Callable[[list[Job]], None]
@@ -68,7 +71,7 @@ class Executor:
     ) -> None:
         self._queue = queue
         self._children = children
-        # These are by whether messages have headers, so that plain ones skip what they cannot need.
+        # The keys say whether messages have headers. Those that have none can skip some stages.
         self._gates = {h: [g for g in gates if g.applies_to(queue, h)] for h in (False, True)}
         self._finalizers = {
             h: [f for f in finalizers if f.applies_to(queue, h)] for h in (False, True)
@@ -227,9 +230,8 @@ class Executor:
             self._report_failure(job, error)
             if job.tracking and not job.tracking.is_settled:  # Its end must be stored first.
                 job.outcome = RetryLater(job.delivery, 1)
-            elif (
-                isinstance(job.outcome, Ack) and not is_last
-            ):  # An ack must follow every finalizer.
+            elif isinstance(job.outcome, Ack) and not is_last:
+                # A job may be acked only after every finalizer has run.
                 job.outcome = self._outcome_of_failure(job, error)
             self._settle(job)
 

@@ -161,7 +161,7 @@ class Worker:
         for job in self.unfinished_jobs():
             # The finalizers are skipped, so that a `once` lock stays until the process has gone.
             job.outcome = self._outcome_of_abandoned(job)
-            if self._results:  # Only the job's record must still say how it ended.
+            if self._results:  # The other finalizers are skipped, but the record must be updated.
                 self._results.finalizer.finalize(job, self._fetcher.settle)
             else:
                 self._fetcher.settle(job)

@@ -42,7 +42,7 @@ Transition = Callable[[Result | None, float], Result | None]
 
 
 def announce(send: Send, record: Result | None, now: float) -> Result:
-    """The message is about to go to the broker."""
+    """Record a send, just before its message goes to the broker."""
     if record is None:
         return new_record(send, now)
     known = record.send, *record.other_sends, *record.cancelled_sends, *record.ended_sends
@@ -54,7 +54,7 @@ def announce(send: Send, record: Result | None, now: float) -> Result:
 
 
 def retract(send: Send, record: Result | None, now: float) -> Result | None:
-    """The broker has refused the message that was announced."""
+    """Undo `announce`, because the broker has refused the message."""
     if record is None:
         return None
     record = forget(send.token, record, now)
@@ -111,7 +111,7 @@ def claim(
     record: Result | None,
     now: float,
 ) -> Result | None:
-    """A job is about to start. `verdict` then says whether it may."""
+    """Try to claim the record for a job that is about to start. `verdict` says if that worked."""
     if record is None:
         if send.run:
             return None
@@ -123,7 +123,7 @@ def claim(
     is_ours = record.send == send.token
     if is_ours and record.has_ended:
         return record
-    # A higher crash count is the broker's word that the claim's owner has lost the message.
+    # A higher crash count means that the broker has taken the message from the claim's owner.
     has_lost_it = is_ours and record.claim is not None and crashes > record.claim.crashes
     if record.is_claimed(now) and not has_lost_it:
         return record
@@ -133,7 +133,7 @@ def claim(
     if not is_ours:
         record = restart(send, record, now)
     elif not record.attempt and not send.run:
-        # A command that redrives a letter, perhaps with a new payload, does not know its options.
+        # The command that redrives a dead letter does not know the task's options, so set them now.
         keep = record.keep if is_step_id(send.id) else send.keep
         if (record.once, record.keep) != (send.once, keep):
             record = replace(record, once=send.once, keep=keep)
@@ -188,7 +188,7 @@ def succeed(
     record: Result | None,
     now: float,
 ) -> Result | None:
-    """The call has returned. A workflow that has seen its cancellation ends as cancelled."""
+    """End the record as done, or as cancelled if it is a workflow that has seen a cancellation."""
     if record is None or not record.is_owned_by(owner):
         return record
     if record.workflow and record.workflow.cancelled_at is not None:
@@ -206,7 +206,7 @@ def fail(
     record: Result | None,
     now: float,
 ) -> Result | None:
-    """The call did not succeed. The next is due after `delay`, or never if that is None."""
+    """Record a call that did not succeed. The next is due after `delay`. None means dead."""
     if record is None or not record.is_owned_by(owner):
         return record
     record = replace(record, error=error or record.error, progress=progress or record.progress)
@@ -220,7 +220,7 @@ def fail(
 def drop(
     claim: Transition, owner: str, state: State, record: Result | None, now: float
 ) -> Result | None:
-    """The message has expired or been replaced, so it ends without another attempt."""
+    """End a message that has expired or been replaced, without another attempt."""
     claimed = claim(record, now)
     if claimed is None or not claimed.is_owned_by(owner):
         return claimed
@@ -232,7 +232,7 @@ def drop(
 
 
 def skip_if_cancelled(send: Send, record: Result | None, now: float) -> Result | None:
-    """The job is about to be settled. If it was cancelled after it lost its claim, it is acked."""
+    """If the send was cancelled after its job lost the claim, note that the job will ack it."""
     if record is None or send.token not in record.cancelled_sends:
         return record
     return forget(send.token, record, now)

@@ -27,7 +27,9 @@ _TICK = 0.1
 _KeyChange = Callable[[KeyState, float], KeyState]
 
 
-class _Entry(NamedTuple):
+class _DebouncedJob(NamedTuple):
+    """A job in this gate, and how it appears in its key's record."""
+
     job: Job
     queue: LocalQueue
     name: str
@@ -35,7 +37,7 @@ class _Entry(NamedTuple):
     arrival: Arrival
 
     @classmethod
-    def of(cls, job: Job, queue: LocalQueue) -> "_Entry":
+    def of(cls, job: Job, queue: LocalQueue) -> "_DebouncedJob":
         envelope = job.delivery.envelope
         claim = Claim(new_id(), 0, queue.options.lease, job.delivery.crashes)
         key = envelope.key if queue.options.key else None
@@ -47,8 +49,8 @@ class _Entry(NamedTuple):
         return self.arrival.claim.owner
 
 
-_Arriving = tuple[_Entry, Callable[[list[Job]], None]]
-_Leaving = tuple[_Entry, Callable[[Job], None]]
+_Arriving = tuple[_DebouncedJob, Callable[[list[Job]], None]]
+_Leaving = tuple[_DebouncedJob, Callable[[Job], None]]
 
 
 class DebounceGate:
@@ -63,7 +65,7 @@ class DebounceGate:
         self._queues = queues
         self._store = RecordStore(records, KeyState, _place)
         self._on_lost = on_lost
-        self._claimed: dict[Job, tuple[_Entry, float]] = {}
+        self._claimed: dict[Job, tuple[_DebouncedJob, float]] = {}
         """Each job that has its key, with the time of the latest renewal."""
         self._arrivals = Batcher("Debouncing", self._decide, _retry_later)
         self._releases = Batcher("Freeing debounced keys", self._release, _proceed_anyway)
@@ -78,7 +80,7 @@ class DebounceGate:
     ) -> None:
         for job in jobs:
             if _is_debounced(job, queue):
-                self._arrivals.add((_Entry.of(job, queue), proceed))
+                self._arrivals.add((_DebouncedJob.of(job, queue), proceed))
             else:
                 proceed([job])
 
@@ -87,7 +89,7 @@ class DebounceGate:
         if claimed := self._claimed.get(job):
             self._releases.add((claimed[0], proceed))
         elif job.dropped_as == "expired" and _is_debounced(job, queue):
-            self._releases.add((_Entry.of(job, queue), proceed))
+            self._releases.add((_DebouncedJob.of(job, queue), proceed))
         else:
             proceed(job)
 
@@ -115,13 +117,13 @@ class DebounceGate:
             else:
                 job.finish(snooze(job.delivery, entry.queue.options, debounce.wait_of(state, now)))
 
-    def _hold(self, entry: _Entry, since: float) -> None:
+    def _hold(self, entry: _DebouncedJob, since: float) -> None:
         self._claimed[entry.job] = entry, since
         # If the store is out of reach until then, the watchdog interrupts the call.
         entry.job.lock_ends = since + entry.queue.options.lease
 
     async def _release(self, leaving: list[_Leaving]) -> None:
-        changes: list[tuple[_Entry, _KeyChange]] = []
+        changes: list[tuple[_DebouncedJob, _KeyChange]] = []
         for entry, _ in leaving:
             changes.append((entry, partial(debounce.release, entry.owner)))
             if entry.job.dropped_as == "expired":
@@ -148,7 +150,9 @@ class DebounceGate:
                 self._hold(entry, now)
         return _TICK if self._claimed else None
 
-    async def _update(self, changes: Iterable[tuple[_Entry, _KeyChange]]) -> dict[str, KeyState]:
+    async def _update(
+        self, changes: Iterable[tuple[_DebouncedJob, _KeyChange]]
+    ) -> dict[str, KeyState]:
         states = await self._store.update(
             (entry.name, partial(_apply, entry.queue, change)) for entry, change in changes
         )
@@ -156,7 +160,7 @@ class DebounceGate:
 
 
 def _is_debounced(job: Job, queue: LocalQueue) -> bool:
-    """A null key is shared with no other message."""
+    """False for a message whose key is None, which shares that key with no other message."""
     return job.delivery.envelope.key is not None or not queue.options.key
 
 
@@ -166,7 +170,7 @@ def _apply(queue: LocalQueue, change: _KeyChange, state: KeyState | None, now: f
     return change(state if state.debounce == seconds else replace(state, debounce=seconds), now)
 
 
-def _is_ours(entry: _Entry, state: KeyState) -> bool:
+def _is_ours(entry: _DebouncedJob, state: KeyState) -> bool:
     return state.claim is not None and state.claim.owner == entry.owner
 
 
@@ -182,6 +186,6 @@ def _retry_later(arriving: _Arriving, error: BaseException) -> None:
 
 
 def _proceed_anyway(leaving: _Leaving, error: BaseException) -> None:
-    """The claim then lapses by itself."""
+    """Pass on a job whose key could not be freed. Its claim lapses by itself."""
     entry, proceed = leaving
     proceed(entry.job)

@@ -9,7 +9,7 @@ from postroad.worker.local_queue import LocalQueue
 
 
 class ExpiryGate:
-    """It also notes when the other jobs expire, so that the executor can check as they start."""
+    """Drops expired jobs. It sets `expires_at` on the others, which is checked as they start."""
 
     def applies_to(self, queue: LocalQueue, has_headers: bool) -> bool:
         return has_headers or queue.options.expires is not None
@@ -19,7 +19,7 @@ class ExpiryGate:
     ) -> None:
         now, epoch, fresh = time.monotonic(), time.time() - time.monotonic(), []
         # An old message must not count as expired if its work is done, or if it is a workflow that
-        # has begun. Only later gates can tell that, so the last check is left to drop such a job.
+        # has begun. Only later gates can tell that, so the executor drops such a job instead.
         may_drop = not (queue.options.once or queue.handler.is_workflow)
         for job in jobs:
             job.expires_at = expires_at(job.delivery.envelope, queue.options.expires) - epoch

@@ -24,7 +24,7 @@ from postroad.worker.local_queue import LocalQueue
 _POLL_INTERVAL = 0.1
 
 
-class _Entry(NamedTuple):
+class _OnceJob(NamedTuple):
     """A job in this gate, with the function that passes it to the next gate."""
 
     job: Job
@@ -44,12 +44,12 @@ class OnceGate:
         self._on_lost = on_lost
         self._owner = new_id()
         self.loop = SupervisedLoop("Checking the store for duplicates", self._step)
-        self._arrived: list[_Entry] = []
-        self._blocked: list[_Entry] = []
+        self._arrived: list[_OnceJob] = []
+        self._blocked: list[_OnceJob] = []
         """Jobs whose lock is held by a duplicate that is running, here or in another worker."""
         self._retry_blocked_at = 0.0
-        self._locked: dict[str, _Entry] = {}
-        self._finished: deque[tuple[_Entry, Callable[[Job], None]]] = deque()
+        self._locked: dict[str, _OnceJob] = {}
+        self._finished: deque[tuple[_OnceJob, Callable[[Job], None]]] = deque()
 
     def applies_to(self, queue: LocalQueue, has_headers: bool) -> bool:
         # A workflow's duplicates are found through its record, in `ResultGate`.
@@ -63,7 +63,7 @@ class OnceGate:
         for job in jobs:
             job.message._once = queue.handler.once(job.delivery.envelope)
         self._arrived += (
-            _Entry(j, once, queue, proceed) for j in jobs if (once := j.message._once)
+            _OnceJob(j, once, queue, proceed) for j in jobs if (once := j.message._once)
         )
         if self._arrived:
             self.loop.wake()
@@ -133,7 +133,7 @@ class OnceGate:
         for queue in {entry.queue for entry in arrived}:
             queue.set_blocked(self, blocked[queue])
 
-    def _apply(self, results: list[tuple[_Entry, LockResult]], asked_at: float) -> None:
+    def _apply(self, results: list[tuple[_OnceJob, LockResult]], asked_at: float) -> None:
         admitted = defaultdict(list)
         for entry, result in results:
             job = entry.job

@@ -22,7 +22,10 @@ _LOCKED_INTERVAL = 0.1
 
 
 class StoredSchedules(MaintenanceTask):
-    """Every worker of the app does this. Of those that find a tick due, one gets to send it."""
+    """Polls the store for an app's due schedules, and sends their ticks.
+
+    Every worker of the app does this. If several find the same tick, only one sends it.
+    """
 
     def __init__(self, app: str, producer: Producer, handlers: Mapping[str, Handler]) -> None:
         super().__init__("Sending the ticks of stored schedules")
@@ -45,7 +48,7 @@ class StoredSchedules(MaintenanceTask):
         return self._has_caught_up
 
     async def _send_ticks(self, names: list[str]) -> bool:
-        """Returns whether it took any. A schedule that is locked, or fails, holds up no other."""
+        """Return whether any tick was taken. A locked or failing schedule delays no other."""
         sender = new_id()
         take = partial(schedules.take_tick, sender)
         found = await self._store.update(((name, take) for name in names), skip_locked=True)

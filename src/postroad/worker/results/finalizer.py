@@ -1,4 +1,4 @@
-"""Before a job is settled, storing how it ended. The record then decides what the broker hears."""
+"""Storing how a job ended, before it is settled. The stored record then decides its outcome."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -23,14 +23,16 @@ _RETRY_DELAY = 5.0
 _DROP_DELAY = 1.0
 
 
-class _Entry(NamedTuple):
+class _FinishedJob(NamedTuple):
+    """A job whose call is over, and the callback that passes it on to the next finalizer."""
+
     job: Job
     tracking: Tracking
     proceed: Callable[[Job], None]
 
 
 class ResultFinalizer:
-    """It serves all of a worker's queues, with one round trip to the store for many jobs."""
+    """Stores the ends of the jobs of all of a worker's queues, with one round trip for many."""
 
     def __init__(
         self,
@@ -57,11 +59,11 @@ class ResultFinalizer:
         # A job can be dropped or given up before it has claimed its record.
         is_last = job.dropped_as or isinstance(job.outcome, Dead)
         if tracking.record or (is_last and not tracking.is_settled):
-            self.loop.add(_Entry(job, tracking, proceed))
+            self.loop.add(_FinishedJob(job, tracking, proceed))
         else:
             proceed(job)
 
-    async def _store_endings(self, entries: list[_Entry]) -> None:
+    async def _store_endings(self, entries: list[_FinishedJob]) -> None:
         entries = [entry for entry in entries if not entry.tracking.is_settled]
         producer = self._producer
         store = producer.results.store
@@ -124,11 +126,10 @@ def _first_of(tracking: Tracking, firsts: Updated) -> str | None:
 
 
 def _outcome(job: Job, tracking: Tracking, record: Result | None, now: float) -> Outcome:
+    """What to tell the broker, given the record after the job's end was stored."""
     outcome = job.outcome
     if record is None:
-        return (
-            Release(job.delivery) if isinstance(outcome, Ack) else outcome or Release(job.delivery)
-        )
+        return Release(job.delivery) if outcome is None or isinstance(outcome, Ack) else outcome
     verdict = transitions.verdict(tracking.send, tracking.owner, record, now)
     if verdict is Verdict.DEAD_LETTER and isinstance(outcome, Dead):
         return outcome
@@ -144,7 +145,7 @@ def _outcome(job: Job, tracking: Tracking, record: Result | None, now: float) ->
     return Release(job.delivery)
 
 
-def _retry_later(entry: _Entry, error: BaseException) -> None:
+def _retry_later(entry: _FinishedJob, error: BaseException) -> None:
     job = entry.job
     if not entry.tracking.is_settled:
         job.outcome, job.error_summary = RetryLater(job.delivery, _RETRY_DELAY), summarise(error)
