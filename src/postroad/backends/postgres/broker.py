@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from weakref import WeakSet
 
 from msgspec import json
 
@@ -35,6 +36,7 @@ class PostgresBroker(Broker):
         self._records = PostgresRecords(url)
         self._sender = PostgresSender(self._connection)
         self._notifier = PostgresNotifier(self._connection)
+        self._consumers: WeakSet[PostgresConsumer] = WeakSet()
         self.inspector = PostgresInspector(self._slow)
         declare = partial(self.declare, by_sender=True)
         self.store = PostgresStore(
@@ -62,13 +64,19 @@ class PostgresBroker(Broker):
                 pass
 
     async def send(self, messages: Sequence[Outgoing]) -> dict[int, Exception]:
-        self._notifier.notify(await self._sender.send(messages))
+        queues = await self._sender.send(messages)
+        # Notifications are spaced out, which would slow each step of a chain of messages.
+        for consumer in self._consumers:
+            consumer.wake_for(queues)
+        self._notifier.notify(queues)
         return {}
 
     def consumer(
         self, sources: Sequence[ConsumerSpec], listener: ConsumerListener
     ) -> PostgresConsumer:
-        return PostgresConsumer(self._url, sources, listener)
+        consumer = PostgresConsumer(self._url, sources, listener)
+        self._consumers.add(consumer)
+        return consumer
 
     async def prune(self) -> None:
         # The released schema calls pruning "tidy".

@@ -135,6 +135,11 @@ class PostgresConsumer(Consumer):
             deliveries += claim.deliveries(bodies, token)
         return deliveries
 
+    def wake_for(self, queues: Sequence[str]) -> None:
+        """This process has just sent messages to these queues."""
+        if not self._sources.keys().isdisjoint(queues):
+            self._listener.wake()
+
     async def extend(self, deliveries: Sequence[Delivery]) -> None:
         claims = [
             {"lease": lease, "seqs": seqs, "seconds": self._sources[queue].lease}
