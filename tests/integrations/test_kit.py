@@ -400,3 +400,17 @@ def test_the_manuals_examples_pass(tmp_path, blocks):
         (tmp_path / f"test_{number}.py").write_text(block)
     assert "4 passed" in run_pytest(tmp_path)
     assert not (tmp_path / "postroad.db").exists()
+
+
+def test_a_skipped_backoff_wakes_the_worker():
+    """If each retry waited for the worker's next poll, this would run into the drain's timeout."""
+    app = App("skipping")
+
+    @app.task(attempts=100)
+    def fail() -> None:
+        raise KeyError
+
+    with Kit() as kit:
+        fail.enqueue()
+        kit.drain()
+        assert kit.dead()[0].attempts == 100

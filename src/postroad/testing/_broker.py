@@ -70,6 +70,7 @@ class KitBroker(SQLiteBroker):
         self._skips.append((time.time(), seconds))
         await self._database.change(_BRING_FORWARD, (seconds,))
         await self._database.change(_BRING_RECORDS_FORWARD, (seconds,))
+        self._database.notify()
 
     def bring_expiry_forward(self, delivery: Delivery) -> None:
         """Make a delivered message expire earlier, by the time that was skipped since its send."""

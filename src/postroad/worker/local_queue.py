@@ -9,6 +9,7 @@ from postroad.core.breaker import CircuitBreaker
 from postroad.core.envelope import Delivery
 from postroad.core.handler import Handler
 from postroad.core.options import Options
+from postroad.core.outcomes import RetryLater
 from postroad.core.prefetch import MAX_PREFETCH, RATE_HORIZON, prefetch_depth
 from postroad.ports.broker import ConsumerSpec, Credit
 from postroad.worker.job import Job
@@ -53,6 +54,8 @@ class LocalQueue:
         self.breaker = CircuitBreaker(self.name, breaker, on_open=fetch_in) if breaker else None
         self.fetch_in = fetch_in
         """Has the worker ask the broker for more after this many seconds."""
+        self._extra_depth = 0
+        """While gates drop or snooze the jobs, more are fetched than the handler could run."""
         self._blocked = Counter[object]()
         self.handler_time: float | None = None
         """The average duration of a call, once one has ended."""
@@ -81,13 +84,16 @@ class LocalQueue:
         if self.gated:
             self.gated.difference_update(dropped)
         self.held_bytes -= sum([len(job.delivery.envelope.body) for job in dropped])
-        average = self.handler_time
+        average, passed_over = self.handler_time, 0
         for job in dropped:
             if (duration := job.duration) is not None:
                 average = (
                     duration if average is None else average + (duration - average) * _SMOOTHING
                 )
+            elif job.dropped_as or (type(job.outcome) is RetryLater and job.outcome.is_snooze):
+                passed_over += 1
         self.handler_time = average
+        self._extra_depth = passed_over and max(2 * passed_over, self._extra_depth)
         return dropped
 
     def set_blocked(self, gate: object, count: int) -> None:
@@ -153,4 +159,4 @@ class LocalQueue:
         depth = prefetch_depth(self.options, self.handler_time)
         if rate := self.options.rate:
             depth = min(depth, len(self.held) - len(self.gated) + math.ceil(rate * RATE_HORIZON))
-        return depth + min(self._blocked.total(), MAX_PREFETCH)
+        return depth + min(self._blocked.total() + self._extra_depth, MAX_PREFETCH)

@@ -211,12 +211,12 @@ def test_a_delay_that_a_purge_has_looked_at_still_ends(site):
 
 def test_dead_letters_that_are_discarded_in_bulk_stay_gone(site, rig):
     site.work.enqueue(1)
-    connection, queue = site.app._registry.connection(), QueueSpec("shop.work")
+    connections, queue = site.app._registry.connections(), QueueSpec("shop.work")
     with rig.plain_pika() as channel:
         for _ in range(5):
             for _ in range(200):
                 channel.basic_publish("", "shop.work:dead", b"{}")
-            assert io_thread.run(dead.discard(connection, queue, dead.Selection(), int)) == 200
+            assert io_thread.run(dead.discard(connections, queue, dead.Selection(), int)) == 200
     assert site.dead() == []
 
 

@@ -3,11 +3,11 @@
 import json
 import re
 from collections import defaultdict
+from contextlib import aclosing
 
 import pytest
 from msgspec.structs import replace
 
-from postroad.admin import dead_letters as dead
 from postroad.core.errors import ConfigError
 from postroad.core.outcomes import Dead
 from postroad.core.specs import EventSpec, QueueSpec
@@ -261,7 +261,9 @@ def test_the_documented_iam_policy_has_what_each_role_uses_and_no_more(aws, rig)
 
     async def operate():
         await inspector.check_health()
-        await dead.redrive(aws, WATCHER, dead.Selection(), int)
+        async with aclosing(inspector.dead_letters(WATCHER)) as pages:
+            async for page in pages:
+                await inspector.redrive(WATCHER, page)
         assert [count async for count in inspector.purge(WATCHER)] == [1]
         await inspector.remove(WATCHER)
 

@@ -169,11 +169,11 @@ async def _until_ended(
     """The records, or None if the time is up first."""
     with suppress(TimeoutError):
         async with asyncio.timeout(timeout):
-            return await _ask_each(names, ResultTracker.until_ended)
+            return await _ask_each(names, lambda tracker, own: tracker.until_ended(own))
     # A timeout of 0, or one shorter than a read, must still return what has ended already.
     with suppress(TimeoutError, Unavailable):
         async with asyncio.timeout(_LAST_READ_TIMEOUT):
-            found = await _ask_each(names, ResultTracker.read)
+            found = await _ask_each(names, lambda tracker, own: tracker.read(own))
         records = (record for by_name in found.values() for record in by_name.values())
         if all(record is None or record.has_ended for record in records):
             return found
