@@ -43,7 +43,7 @@ PREFIXES["All topics and the groups"] = PREFIXES["All topics"] + PREFIXES["The g
 
 def documented(column, *conditions):
     """The rows of the manual's table of ACLs that say "yes" in a column, or one of `conditions`."""
-    table = (ROOT / "docs/kafka.md").read_text().partition("| Operation | On |")[2].split("\n\n")[0]
+    table = (ROOT / "docs/kafka.md").read_text().split("| Operation |")[1].split("\n\n")[0]
     rows = [[cell.strip() for cell in row.split("|")[1:-1]] for row in table.splitlines()[2:]]
     at = 2 + ["sender", "worker", "commands"].index(column)
     wanted = ("yes", *conditions)
