@@ -38,6 +38,8 @@ Replicas = list[int]
 _LATEST, _EARLIEST = -1, -2
 """In Kafka's protocol, these timestamps ask for the end and the beginning of a partition."""
 _METADATA_TTL = 10.0
+_CREATION_TIMEOUT = 60.0
+"""A busy broker lists a new topic long after the controller has confirmed it."""
 _RETRY_DELAY = 0.1
 
 
@@ -102,7 +104,7 @@ class Cluster:
             if await self.replicas(topic.name):
                 return
             raise explain_not_created(self.settings, answer, topic)
-        deadline = time.monotonic() + self._timeout / 2
+        deadline = time.monotonic() + _CREATION_TIMEOUT
         while not await self.replicas(topic.name):
             if time.monotonic() > deadline:
                 url = self.settings.url
