@@ -32,8 +32,9 @@ def _order(n: int) -> OrderCreated:
 _ORDERS = [_order(n) for n in range(1, 801)]
 _MOVES = [AddressChanged(42, fakes.SLOW_ADDRESS), AddressChanged(42, "3 Final Road")]
 _BAD_ORDER = b'{"order_id": 666, "amount": "not-a-number", "address": "13 Nowhere"}'
-_STALL_TIMEOUT = 10.0
-"""After this many seconds without progress, the missing work counts as lost."""
+_STALL_TIMEOUT = 30.0
+"""After this many seconds without progress, the missing work counts as lost. On Kafka, a killed
+worker stops the work until its group has rebalanced."""
 _STARTUP_ALLOWANCE = 20.0
 """Extra seconds for the first progress. Declaring queues is slow on a hosted broker."""
 
