@@ -1,13 +1,18 @@
 """Three Kafka nodes on loopback, which are killed and restarted under load."""
 
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from types import SimpleNamespace
 
 import pytest
 from confluent_kafka import KafkaException
 from confluent_kafka.admin import AdminClient
 
+from postroad.backends.kafka.cluster import Cluster
+from postroad.backends.kafka.settings import KafkaSettings
+from postroad.core.errors import Unavailable
+from postroad.core.urls import BrokerURL
+from postroad.runtime import io_thread
 from tests.support import kafka_node
 from tests.support.site import Site
 from tests.support.waiting import until
@@ -118,6 +123,19 @@ def test_killing_leaders_under_load_loses_nothing_and_keeps_key_order(nodes, loa
         leader.start()
         load.wait_until_in_sync()
     load.finish_and_check()
+
+
+def test_admin_requests_go_on_without_the_node_that_they_were_sent_to(nodes):
+    cluster = Cluster(KafkaSettings(BrokerURL(f"kafka://{','.join(n.address for n in nodes)}")))
+    metadata = io_thread.run(cluster._admin.call(lambda admin: admin.list_topics(timeout=5)))
+    nodes[metadata.controller_id - 1].kill()
+
+    def is_answered():
+        with suppress(Unavailable):
+            return io_thread.run(cluster.topic_id("missing")) is None
+
+    until(is_answered, timeout=70)
+    cluster.close()
 
 
 def test_a_rolling_restart_under_load_loses_nothing_and_keeps_key_order(nodes, load):

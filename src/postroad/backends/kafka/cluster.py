@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, TypeVar
 
@@ -28,7 +29,7 @@ from postroad.backends.kafka.errors import (
 from postroad.backends.kafka.group_offsets import GroupOffsets, errors_in
 from postroad.backends.kafka.layout import KafkaLayout, PartitionId, TopicSpec
 from postroad.backends.kafka.settings import KafkaSettings
-from postroad.core.errors import Unavailable
+from postroad.core.errors import PostroadError, Unavailable
 
 T = TypeVar("T")
 
@@ -40,6 +41,7 @@ _LATEST, _EARLIEST = -1, -2
 _METADATA_TTL = 10.0
 _CREATION_TIMEOUT = 60.0
 """A busy broker lists a new topic long after the controller has confirmed it."""
+_REFRESH_TIMEOUT = 1.0
 _RETRY_DELAY = 0.1
 
 
@@ -207,14 +209,22 @@ class Cluster:
                 async with asyncio.timeout(self._timeout + 1):
                     return await asyncio.wrap_future(answer)
             except TimeoutError:
+                await self._refresh_controller()
                 raise self._admin.timeout_error() from None
             except KafkaException as failure:
                 (error,) = failure.args
             if error.code() in tolerated:
                 return error
+            if error.code() == KafkaError._TIMED_OUT:
+                await self._refresh_controller()
             if not is_transient(error) or time.monotonic() > deadline:
                 raise self._admin.explain(error, subject)
             await asyncio.sleep(_RETRY_DELAY)
+
+    async def _refresh_controller(self) -> None:
+        """The admin client keeps waiting for a dead controller until it reads metadata again."""
+        with suppress(PostroadError):
+            await self._admin.call(lambda admin: admin.list_topics(timeout=_REFRESH_TIMEOUT))
 
 
 def _list_replicas(topic: str, timeout: float, consumer: Consumer) -> Replicas:
