@@ -14,7 +14,7 @@ from postroad.core.errors import ConfigError, InvalidPayload
 from postroad.core.specs import QueueSpec
 from postroad.core.text import counted
 from postroad.dashboard.context import RequestContext
-from postroad.dashboard.pages import find_letter, render_letter, select_letter
+from postroad.dashboard.dead_letter_pages import find_letter, render_letter, select_letter
 from postroad.runtime import io_thread
 
 T = TypeVar("T")

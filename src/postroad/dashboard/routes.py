@@ -13,7 +13,7 @@ from starlette.staticfiles import StaticFiles
 
 from postroad.core.errors import PostroadError
 from postroad.core.urls import ConnectionURLs
-from postroad.dashboard import actions, pages
+from postroad.dashboard import actions, dead_letter_pages, pages
 from postroad.dashboard.access import AccessPolicy, TokenAccess, check_csrf
 from postroad.dashboard.context import DashboardState, RequestContext
 from postroad.runtime import io_thread
@@ -23,9 +23,9 @@ View = Callable[[RequestContext], Awaitable[Response]]
 _PAGES: dict[str, View] = {
     "/": pages.overview,
     "/queues/{queue}": pages.queue,
-    "/dead": pages.dead_queues,
-    "/dead/{queue}": pages.dead_groups,
-    "/dead/{queue}/letter": pages.letter,
+    "/dead": dead_letter_pages.dead_queues,
+    "/dead/{queue}": dead_letter_pages.dead_groups,
+    "/dead/{queue}/letter": dead_letter_pages.letter,
     "/doctor": pages.doctor,
     "/workers": pages.workers,
     "/trace": pages.trace,
