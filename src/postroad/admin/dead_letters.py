@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from postroad.admin.blobs import release_blobs
+from postroad.admin.messages import lookup_of
 from postroad.admin.queues import Progress, no_progress
 from postroad.admin.results import LetterIdentity, QueueRecords, identity_of
 from postroad.admin.send_json import MessageBuilder, object_fields
@@ -22,7 +23,8 @@ from postroad.core.specs import Catalog, QueueSpec
 class Selection:
     """A filter for dead letters. A letter must meet every condition that is given.
 
-    `error` matches any part of a letter's error, in any case.
+    `error` matches any part of a letter's error, in any case. `ids` and `key` match exactly, and
+    are looked up in the broker's index, if it has one.
     """
 
     def __init__(
@@ -30,12 +32,15 @@ class Selection:
         ids: Collection[str] = (),
         error: str | None = None,
         *,
+        key: str | None = None,
         where: Callable[[DeadLetter], bool] = lambda _: True,
         first_only: bool = False,
     ) -> None:
         self._ids = frozenset(ids)
         self._error = (error or "").casefold()
+        self._key = key
         self._where = where
+        self.lookup = lookup_of(ids, None if ids else key)
         self.first_only = first_only
         self.unseen_ids = set(ids)
         """The requested ids that `pick` has not matched so far."""
@@ -45,6 +50,7 @@ class Selection:
             letter
             for letter in letters
             if (not self._ids or letter.envelope.id in self._ids)
+            and self._key in (None, letter.envelope.key)
             and self._error in letter.error.casefold()
             and self._where(letter)
         ]
@@ -65,6 +71,20 @@ async def visit(
         return len(letters)
 
     return await _apply(connection, queue, selection, read, no_progress)
+
+
+async def find(
+    connection: BrokerConnection, queue: QueueSpec, label: str, limit: int
+) -> list[DeadLetter]:
+    """The oldest `limit` letters whose id or key is exactly `label`."""
+    found: list[DeadLetter] = []
+    lookup = lookup_of([label], label)
+    async with aclosing(connection.broker.inspector.dead_letters(queue, lookup)) as pages:
+        async for page in pages:
+            found += (each for each in page if label in (each.envelope.id, each.envelope.key))
+            if len(found) >= limit:
+                break
+    return found[:limit]
 
 
 class Redriven(NamedTuple):
@@ -172,7 +192,7 @@ async def _apply(
 ) -> int:
     """Run `action` on the selected letters of each page, and sum the counts that it returns."""
     total = 0
-    async with aclosing(connection.broker.inspector.dead_letters(queue)) as pages:
+    async with aclosing(connection.broker.inspector.dead_letters(queue, selection.lookup)) as pages:
         async for page in pages:
             if letters := selection.pick(page):
                 total += await action(queue, letters)

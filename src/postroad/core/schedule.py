@@ -37,6 +37,9 @@ class Schedule(Protocol):
     def fingerprint(self) -> str:
         """A text that is the same for two ways of writing one schedule. It is stored."""
 
+    def as_written(self) -> tuple[str | None, str | None, float | None]:
+        """Its `cron`, the name of its `timezone`, and its `every` in seconds."""
+
 
 def to_schedule(cron: object, every: object, timezone: object) -> Schedule | None:
     """The schedule that these options describe. None stands for an option that is not given."""
@@ -63,11 +66,15 @@ class IntervalSchedule:
     def fingerprint(self) -> str:
         return f"every {self._seconds!r}"
 
+    def as_written(self) -> tuple[None, None, float]:
+        return None, None, self._seconds
+
 
 class CronSchedule:
     """A cron expression in a time zone."""
 
     def __init__(self, expression: object, timezone: object = UTC) -> None:
+        self._written = str(expression)
         self._expression = _normalise(str(expression))
         self._zone = _to_zone(timezone)
         try:
@@ -92,6 +99,9 @@ class CronSchedule:
         offsets = [datetime(2026, month, 1, tzinfo=self._zone).utcoffset() for month in (1, 7)]
         text = f"{[sorted(map(str, field)) for field in fields]} {cron.day_and} {offsets}"
         return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def as_written(self) -> tuple[str, str, None]:
+        return self._written, str(self._zone), None
 
 
 def tick_id(queue: str, tick: float) -> str:

@@ -12,6 +12,7 @@ from typing import Literal, Protocol
 from msgspec import Struct
 
 from postroad.core.envelope import MAX_BODY_BYTES, DeadLetter, Delivery, Envelope, Outgoing
+from postroad.core.errors import ConfigError
 from postroad.core.outcomes import Outcome
 from postroad.core.specs import Catalog, QueueSpec
 from postroad.ports.store import Store
@@ -30,6 +31,8 @@ class Features(Struct, frozen=True, kw_only=True):
     """Whether one `send` can refuse a message and store a later one."""
     replay: bool = True
     """Whether events stay in a log, for `start=` and `replay`."""
+    peek: bool = True
+    """Whether a queue's messages can be read without that counting as a delivery."""
     max_body_bytes: int = MAX_BODY_BYTES
     """The largest body that the broker takes with its default settings."""
     max_hold: float | None = None
@@ -74,6 +77,31 @@ class QueueStats(Struct):
     consumers: int | None
     oldest_age: float | None
     """Seconds for which the oldest ready message has been waiting."""
+
+
+MessageState = Literal["waiting", "delayed", "running"]
+"""The states that `QueueStats` counts as ready, delayed and unacked."""
+
+
+class QueuedMessage(Struct, gc=False):
+    """A message that `peek` has found in a queue."""
+
+    envelope: Envelope
+    state: MessageState
+    attempt: int
+    """The number of the attempt that is running, or that comes next."""
+    due: float | None = None
+    """When a delayed message may run."""
+
+
+class Lookup(Struct, frozen=True):
+    """Asks for the messages that have one of these ids, and also those that have this key.
+
+    It lets a broker use an index. One that has none may yield other messages too.
+    """
+
+    ids: tuple[str, ...] = ()
+    key: str | None = None
 
 
 Severity = Literal["problem", "warning", "note"]
@@ -165,7 +193,19 @@ class Inspector(Protocol):
         """What `doctor` should say of the broker's own settings and state."""
         return []
 
-    def dead_letters(self, queue: QueueSpec) -> AsyncGenerator[list[DeadLetter], None]:
+    def peek(
+        self, queue: QueueSpec, state: MessageState, lookup: Lookup | None = None
+    ) -> AsyncGenerator[list[QueuedMessage], None]:
+        """The queue's messages in one state, if `Features.peek` is set. This changes nothing.
+
+        A key's waiting messages come in their order. The pages are no snapshot, so a message that
+        moves meanwhile may be missed or come twice. A long search may yield empty pages.
+        """
+        raise ConfigError(f"This broker cannot list the messages of {queue.name}.")
+
+    def dead_letters(
+        self, queue: QueueSpec, lookup: Lookup | None = None
+    ) -> AsyncGenerator[list[DeadLetter], None]:
         """The dead letters that exist now, oldest first. Reading them changes nothing."""
 
     async def redrive(self, queue: QueueSpec, letters: Sequence[DeadLetter]) -> int:

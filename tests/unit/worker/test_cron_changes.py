@@ -1,11 +1,12 @@
 """What a schedule makes of the stored time of its last tick, from one deploy to the next."""
 
 import time
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
 
 from postroad import App, QueueFull
+from postroad.admin import schedules
 from postroad.ports.store import SCHEDULES, TICKS
 from postroad.runtime import io_thread
 from postroad.worker.maintenance.cron import CronScheduler
@@ -113,3 +114,30 @@ def test_a_refused_tick_holds_up_no_other_schedule_and_is_sent_in_the_end(app, m
     monkeypatch.setattr(broker, "send", refuse_first_for_a_while)
     work_until(app, lambda: "first" in ran)
     assert ran[:2] == ["second", "second"]
+
+
+def listed(shop, *registries):
+    page = schedules.read_page(shop.app._registry.connections(), registries, limit=10)
+    return io_thread.run(page).schedules
+
+
+def test_the_store_alone_tells_a_declared_schedule_with_its_ticks(shop):
+    tick = datetime.fromtimestamp(NOW - 4 * HOUR, UTC).replace(minute=0, second=0, microsecond=0)
+    shop.deploy(cron=daily(4))
+    (fresh,) = listed(shop)
+    assert (fresh.queue, fresh.name, fresh.when) == ("shop.report", None, f"{daily(4)} UTC")
+    assert (fresh.next_tick, fresh.last_tick) == (tick + timedelta(days=1), None)
+    shop.last_ran(hours_ago=10)
+    assert listed(shop)[0].next_tick == tick
+    assert shop.deploy(cron=daily(4)) == 1
+    assert [(s.next_tick, s.last_tick) for s in listed(shop)] == [(fresh.next_tick, tick)]
+    shop.deploy(every="90m")
+    assert [(each.when, each.last_tick) for each in listed(shop)] == [("every 90m", tick)]
+    shop.deploy()
+    assert listed(shop) == []
+
+
+def test_only_the_app_knows_the_next_tick_in_a_zone_without_a_name(shop):
+    shop.deploy(cron="0 9 * * *", timezone=timezone(timedelta(hours=2)))
+    assert [(s.when, s.next_tick) for s in listed(shop)] == [("0 9 * * * UTC+02:00", None)]
+    assert listed(shop, shop.app._registry)[0].next_tick.hour == 7

@@ -17,7 +17,12 @@ from postroad.backends.kafka.router import KafkaRouter, RoutedEnvelope
 from postroad.backends.kafka.topology import KafkaTopology, by_topic
 from postroad.core.envelope import DeadLetter, Envelope
 from postroad.core.specs import Catalog, QueueSpec
-from postroad.ports.broker import Finding, Inspector, QueueStats
+from postroad.ports.broker import (
+    Finding,
+    Inspector,
+    Lookup,
+    QueueStats,
+)
 
 
 class KafkaInspector(Inspector):
@@ -44,7 +49,9 @@ class KafkaInspector(Inspector):
         await self._catalog.refresh()
         return await check_topics(self._cluster, self._catalog)
 
-    async def dead_letters(self, queue: QueueSpec) -> AsyncGenerator[list[DeadLetter], None]:
+    async def dead_letters(
+        self, queue: QueueSpec, lookup: Lookup | None = None
+    ) -> AsyncGenerator[list[DeadLetter], None]:
         await self._catalog.refresh()
         async with aclosing(self._scan(await self._dead_offsets(queue))) as pages:
             async for page in pages:

@@ -8,7 +8,12 @@ from postroad.backends.shared.records import decode_event, decode_queue
 from postroad.backends.shared.sql import PAGE_BYTES, load_statements, to_dead_letter, to_envelope
 from postroad.core.envelope import DeadLetter, Envelope
 from postroad.core.specs import Catalog, QueueSpec
-from postroad.ports.broker import Finding, Inspector, QueueStats
+from postroad.ports.broker import (
+    Finding,
+    Inspector,
+    Lookup,
+    QueueStats,
+)
 from postroad.ports.store import Row
 
 SQL = load_statements(__package__, "inspect.sql")
@@ -39,7 +44,9 @@ class PostgresInspector(Inspector):
     async def check_health(self) -> list[Finding]:
         return await check_health(self._connection)
 
-    async def dead_letters(self, queue: QueueSpec) -> AsyncGenerator[list[DeadLetter], None]:
+    async def dead_letters(
+        self, queue: QueueSpec, lookup: Lookup | None = None
+    ) -> AsyncGenerator[list[DeadLetter], None]:
         async for rows in self._pages("dead", queue.name):
             yield list(map(to_dead_letter, rows))
 

@@ -26,7 +26,9 @@ class RabbitMQBroker(Broker):
     or disk alarm.
     """
 
-    features = Features(remote=True, partitioned=True, partial_sends=True, max_hold=24 * 86_400)
+    features = Features(
+        remote=True, partitioned=True, partial_sends=True, peek=False, max_hold=24 * 86_400
+    )
 
     def __init__(self, address: RabbitMQAddress) -> None:
         self._connector = connector = AMQPConnector(address, "topology")

@@ -23,7 +23,12 @@ from postroad.backends.rabbitmq.topology import RabbitMQTopology
 from postroad.core.envelope import DeadLetter, Envelope
 from postroad.core.errors import Unavailable
 from postroad.core.specs import Catalog, QueueSpec
-from postroad.ports.broker import Finding, Inspector, QueueStats
+from postroad.ports.broker import (
+    Finding,
+    Inspector,
+    Lookup,
+    QueueStats,
+)
 
 _PAGE_SIZE = 500
 _PAGE_BYTES = 16 * 2**20
@@ -68,7 +73,9 @@ class RabbitMQInspector(Inspector):
             findings.append(unrouted_finding(count))
         return findings
 
-    async def dead_letters(self, queue: QueueSpec) -> AsyncGenerator[list[DeadLetter], None]:
+    async def dead_letters(
+        self, queue: QueueSpec, lookup: Lookup | None = None
+    ) -> AsyncGenerator[list[DeadLetter], None]:
         async with aclosing(_browse(self._connector, layout.dead(queue.name))) as pages:
             async for page in pages:
                 yield [to_dead_letter(browsed.message, queue, receipt=browsed) for browsed in page]

@@ -9,7 +9,12 @@ from postroad.backends.redis.server import RedisServer
 from postroad.backends.shared.records import decode_event, decode_queue
 from postroad.core.envelope import DeadLetter, Envelope
 from postroad.core.specs import Catalog, QueueSpec
-from postroad.ports.broker import Finding, Inspector, QueueStats
+from postroad.ports.broker import (
+    Finding,
+    Inspector,
+    Lookup,
+    QueueStats,
+)
 
 _START = "0-0"
 
@@ -44,7 +49,9 @@ class RedisInspector(Inspector):
         await fresh.close()
         return list(self._server.findings)
 
-    async def dead_letters(self, queue: QueueSpec) -> AsyncGenerator[list[DeadLetter], None]:
+    async def dead_letters(
+        self, queue: QueueSpec, lookup: Lookup | None = None
+    ) -> AsyncGenerator[list[DeadLetter], None]:
         after, last = _START, None
         while True:
             step = ScriptCall("read_dead", queue=queue.name, after=after, last=last)

@@ -8,6 +8,7 @@ from typing import Any
 
 from postroad.backends.shared.records import decode_headers, to_json
 from postroad.core.envelope import DeadLetter, Delivery, Envelope
+from postroad.ports.broker import MessageState, QueuedMessage
 from postroad.ports.store import Row
 
 PAGE_BYTES = 16 * 2**20
@@ -51,6 +52,11 @@ def take_page(rows: Iterable[Row], max_bytes: int = PAGE_BYTES) -> list[Row]:
 def to_dead_letter(row: Row) -> DeadLetter:
     seq, error, traceback, attempts, failed_at = row[:5]
     return DeadLetter(to_envelope(row), error, traceback, attempts, failed_at, receipt=seq)
+
+
+def to_queued(row: Row, state: MessageState) -> QueuedMessage:
+    due, attempt = row[-10:-8]
+    return QueuedMessage(to_envelope(row), state, attempt, due if state == "delayed" else None)
 
 
 def seqs_by_claim(deliveries: Iterable[Delivery]) -> dict[tuple[str, int], list[int]]:

@@ -1,23 +1,37 @@
-"""Admin operations on SQLite: queue stats, dead letters, the event log, purge and remove."""
+"""Admin operations on SQLite: stats, peek, dead letters, the event log, purge and remove."""
 
+import math
 import sqlite3
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import closing
 
 from postroad.backends.shared.records import decode_event, decode_queue, to_json
-from postroad.backends.shared.sql import load_statements, take_page, to_dead_letter, to_envelope
+from postroad.backends.shared.sql import (
+    load_statements,
+    take_page,
+    to_dead_letter,
+    to_envelope,
+    to_queued,
+)
 from postroad.backends.sqlite.database import SQLiteDatabase
 from postroad.backends.sqlite.file import SQLiteFile
 from postroad.backends.sqlite.health import check_health
 from postroad.core.envelope import DeadLetter, Envelope
 from postroad.core.specs import Catalog, QueueSpec
-from postroad.ports.broker import Finding, Inspector, QueueStats
+from postroad.ports.broker import (
+    Finding,
+    Inspector,
+    Lookup,
+    MessageState,
+    QueuedMessage,
+    QueueStats,
+)
 from postroad.ports.store import Row
 
 SQL = load_statements(__package__, "inspect.sql")
 
-_READY, _PARKED = 0, 2
+_READY, _LEASED, _PARKED = 0, 1, 2
 
 
 class SQLiteInspector(Inspector):
@@ -37,8 +51,32 @@ class SQLiteInspector(Inspector):
     async def check_health(self) -> list[Finding]:
         return await self._database.run(lambda file: list(check_health(file)))
 
-    async def dead_letters(self, queue: QueueSpec) -> AsyncGenerator[list[DeadLetter], None]:
-        async for rows in self._pages("dead", queue=queue.name):
+    async def peek(
+        self, queue: QueueSpec, state: MessageState, lookup: Lookup | None = None
+    ) -> AsyncGenerator[list[QueuedMessage], None]:
+        now = time.time()
+        # Each part is a state of the rows, and the period in which they are due.
+        parts = {
+            "waiting": [(_READY, -math.inf, now), (_PARKED, -math.inf, math.inf)],
+            "delayed": [(_READY, now, math.inf)],
+            "running": [(_LEASED, -math.inf, math.inf)],
+        }[state]
+        is_one_lane = queue.ordered and lookup and not lookup.ids
+        statement = "peek_lane" if is_one_lane else "peek_by_due"
+        statement = "peek_leased" if state == "running" else statement
+        ((end,),) = await self._database.read(SQL["messages_end"])
+        for row_state, since, until in parts:
+            parameters = _lookup_parameters(lookup) | {"queue": queue.name, "state": row_state}
+            parameters |= {"since": since, "until": until, "end": end, "after": 0, "due": since}
+            while rows := await self._database.run(_read_page, statement, parameters):
+                yield [to_queued(row, state) for row in rows]
+                parameters["after"], parameters["due"] = rows[-1][:2]
+
+    async def dead_letters(
+        self, queue: QueueSpec, lookup: Lookup | None = None
+    ) -> AsyncGenerator[list[DeadLetter], None]:
+        parameters = _lookup_parameters(lookup) | {"queue": queue.name}
+        async for rows in self._pages("dead", "dead_lookup" if lookup else "dead_page", parameters):
             yield list(map(to_dead_letter, rows))
 
     async def redrive(self, queue: QueueSpec, letters: Sequence[DeadLetter]) -> int:
@@ -56,7 +94,8 @@ class SQLiteInspector(Inspector):
         self, queue: QueueSpec, since: float, until: float
     ) -> AsyncGenerator[list[Envelope], None]:
         events = to_json([event.name for event in queue.events])
-        async for rows in self._pages("log", events=events, since=since, until=until):
+        parameters = {"events": events, "since": since, "until": until, "now": time.time()}
+        async for rows in self._pages("log", "log_page", parameters):
             yield [to_envelope(row) for row in rows]
 
     async def purge(self, queue: QueueSpec) -> AsyncGenerator[int, None]:
@@ -77,21 +116,24 @@ class SQLiteInspector(Inspector):
             pass
         await self._database.write(remove_all)
 
-    async def _pages(self, table: str, **parameters: object) -> AsyncGenerator[list[Row], None]:
+    async def _pages(
+        self, table: str, statement: str, filters: Mapping[str, object]
+    ) -> AsyncGenerator[list[Row], None]:
         """Read pages up to the table's present end. No cursor stays open between pages."""
-
-        def read_page(file: SQLiteFile, after: int) -> list[Row]:
-            bounds = {"after": after, "end": end, "now": time.time()}
-            with closing(
-                file.connection().execute(SQL[f"{table}_page"], parameters | bounds)
-            ) as rows:
-                return take_page(rows)
-
         ((end,),) = await self._database.read(SQL[f"{table}_end"])
-        after = 0
-        while page := await self._database.run(read_page, after):
+        parameters = {**filters, "after": 0, "end": end}
+        while page := await self._database.run(_read_page, statement, parameters):
             yield page
-            after = page[-1][0]
+            parameters["after"] = page[-1][0]
+
+
+def _read_page(file: SQLiteFile, statement: str, parameters: Mapping[str, object]) -> list[Row]:
+    with closing(file.connection().execute(SQL[statement], parameters)) as rows:
+        return take_page(rows)
+
+
+def _lookup_parameters(lookup: Lookup | None) -> dict[str, object]:
+    return {"ids": lookup and to_json(lookup.ids), "key": lookup and lookup.key}
 
 
 def _seqs(letters: Sequence[DeadLetter]) -> str:

@@ -24,6 +24,7 @@ class SQSBroker(Broker):
         remote=True,
         partial_sends=True,
         replay=False,
+        peek=False,
         max_body_bytes=layout.MAX_BODY_BYTES,
         max_hold=layout.MAX_HOLD,
         expiry=layout.RETENTION,

@@ -16,7 +16,12 @@ from postroad.backends.sqs.topology import SQSTopology
 from postroad.core.envelope import DeadLetter, Envelope
 from postroad.core.errors import ConfigError
 from postroad.core.specs import Catalog, QueueSpec
-from postroad.ports.broker import Finding, Inspector, QueueStats
+from postroad.ports.broker import (
+    Finding,
+    Inspector,
+    Lookup,
+    QueueStats,
+)
 
 
 class SQSInspector(Inspector):
@@ -46,7 +51,9 @@ class SQSInspector(Inspector):
         checks = SQSHealthChecks(self._queues, self._names, self._topics, arns)
         return [finding for queue in queues async for finding in checks.check(queue)]
 
-    def dead_letters(self, queue: QueueSpec) -> AsyncGenerator[list[DeadLetter], None]:
+    def dead_letters(
+        self, queue: QueueSpec, lookup: Lookup | None = None
+    ) -> AsyncGenerator[list[DeadLetter], None]:
         return DeadLetterScan(self._queues, self._names.dead(queue)).pages()
 
     async def redrive(self, queue: QueueSpec, letters: Sequence[DeadLetter]) -> int:

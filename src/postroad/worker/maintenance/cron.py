@@ -4,11 +4,14 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
+import msgspec
+
 from postroad.client.producer import Producer, new_envelope
+from postroad.client.schedules import Timing
 from postroad.core.envelope import Outgoing
 from postroad.core.handler import TaskHandler
 from postroad.core.schedule import Schedule, tick_id
-from postroad.ports.store import SCHEDULES, TICKS, Marks, Store
+from postroad.ports.store import LAST_TICKS, SCHEDULES, TICKS, TIMINGS, Marks, Store
 from postroad.runtime.callers import ASYNC
 from postroad.runtime.loops import SupervisedLoop
 from postroad.worker.maintenance.task import MaintenanceTask
@@ -67,6 +70,7 @@ class CronScheduler(MaintenanceTask):
     async def step(self) -> float | None:
         if not self._has_checked_schedules:
             await self._restart_changed_schedules()
+            await self._store_timings()
             self._has_checked_schedules = True
         if not self._tasks:
             return None
@@ -104,7 +108,14 @@ class CronScheduler(MaintenanceTask):
                 await self._store.mark(SCHEDULES, task.queue, task.fingerprint)
         for queue in self._unscheduled:
             if stored.values.get(queue, _NO_SCHEDULE) != _NO_SCHEDULE:
+                await self._store.mark(TIMINGS, queue, None)
                 await self._store.mark(SCHEDULES, queue, _NO_SCHEDULE)
+
+    async def _store_timings(self) -> None:
+        """Store each schedule as it is written, for tools that list schedules without the app."""
+        for task in self._tasks:
+            timing = msgspec.json.encode(Timing(*task.schedule.as_written()))
+            await self._store.mark(TIMINGS, task.queue, timing.decode())
 
     async def _send_if_due(self, task: _CronTask) -> None:
         async with self._sending, self._leadership(self._store, f"cron of {task.queue}") as leads:
@@ -114,6 +125,7 @@ class CronScheduler(MaintenanceTask):
                 if tick is None or tick <= marks.now:
                     if tick is not None:
                         await self._send(task, tick)
+                        await self._store.mark(LAST_TICKS, task.queue, repr(tick))
                     # We store "now" instead of the tick, so that missed ticks become one message.
                     await self._store.mark(TICKS, task.queue, repr(marks.now))
                     await self._store.mark(SCHEDULES, task.queue, task.fingerprint)

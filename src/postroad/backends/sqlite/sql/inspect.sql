@@ -1,4 +1,4 @@
--- The state of a message is 0 (ready), 1 (leased) or 2 (parked): see schema.sql.
+-- The state of a message is 0 (ready), 1 (leased) or 2 (parked): see schema/.
 -- A "+" before a column keeps the planner from using that column's index.
 
 -- name: queues
@@ -23,6 +23,37 @@ SELECT q.value,
         ) WHERE due <= :now)
 FROM json_each(:queues) q;
 
+-- name: peek_by_due
+-- A page starts after the row with :due and :after. Without a lookup, :ids is NULL.
+SELECT seq, due, attempt, id, name, key, tid, parent_id, published_at, headers, body
+FROM postroad_messages
+WHERE queue = :queue AND state = :state AND due >= :due AND due <= :until AND +due > :since
+  AND (due > :due OR seq > :after) AND +seq <= :end
+  AND (:ids IS NULL OR key = :key OR id IN (SELECT value FROM json_each(:ids)))
+ORDER BY due, seq
+LIMIT 1000;
+
+-- name: peek_leased
+-- These are paged by seq, because each renewal of a lease changes its row's due.
+SELECT seq, due, attempt, id, name, key, tid, parent_id, published_at, headers, body
+FROM postroad_messages
+WHERE seq IN (
+    SELECT seq FROM postroad_messages INDEXED BY postroad_messages_due
+    WHERE queue = :queue AND state = :state AND seq > :after AND seq <= :end
+      AND (:ids IS NULL OR key = :key OR id IN (SELECT value FROM json_each(:ids)))
+    ORDER BY seq
+    LIMIT 1000
+)
+ORDER BY seq;
+
+-- name: peek_lane
+SELECT seq, due, attempt, id, name, key, tid, parent_id, published_at, headers, body
+FROM postroad_messages INDEXED BY postroad_messages_lane
+WHERE queue = :queue AND lane = :key AND seq > :after AND seq <= :end
+  AND state = :state AND due > :since AND due <= :until
+ORDER BY seq
+LIMIT 1000;
+
 -- name: dead_end
 SELECT coalesce(max(seq), 0) FROM postroad_dead;
 
@@ -33,6 +64,22 @@ FROM postroad_dead
 WHERE queue = :queue AND seq > :after AND seq <= :end
 ORDER BY seq
 LIMIT 1000;
+
+-- name: dead_lookup
+SELECT seq, error, traceback, attempts, failed_at,
+       id, name, key, tid, parent_id, published_at, headers, body
+FROM postroad_dead
+WHERE seq IN (
+    SELECT seq FROM postroad_dead INDEXED BY postroad_dead_id
+    WHERE queue = :queue AND id IN (SELECT value FROM json_each(:ids))
+      AND seq > :after AND seq <= :end
+    UNION
+    SELECT seq FROM postroad_dead INDEXED BY postroad_dead_key
+    WHERE queue = :queue AND key = :key AND seq > :after AND seq <= :end
+    ORDER BY seq
+    LIMIT 1000
+)
+ORDER BY seq;
 
 -- name: redrive
 INSERT INTO postroad_messages
