@@ -76,7 +76,7 @@ class StoredSchedule(Generic[P]):
             task=handler.name,
             key=handler.key_of(arguments),
             body=body.decode(),
-            headers=headers or None,
+            headers=headers | handler.tenant_header(arguments) or None,
             expires=self._expires,
         )
 

@@ -197,6 +197,8 @@ class Task(Generic[P, R]):
         body = codec.encode(arguments, connections.body_limit, headers)
         key = handler.spec.key and handler.key_of(arguments)
         envelope = new_envelope(handler.name, body, key, self._id)
+        if handler.options.tenant:
+            headers |= handler.tenant_header(arguments)
         if headers:
             envelope.add_headers(headers)
         due = self._at if self._delay is None else envelope.published_at + self._delay

@@ -7,7 +7,7 @@ from postroad import current, event
 from postroad.admin.asyncapi import describe
 from postroad.backends.shared.foreign import key_in
 from tests.support.cli import call_cli
-from tests.support.inline import ready, work_until
+from tests.support.inline import stats_of, work_until
 
 
 @event("stock.changed", key=("shop", "item_no"))
@@ -18,7 +18,7 @@ class Changed(msgspec.Struct, rename="camel"):
 
 
 def run_all(app):
-    work_until(app, lambda: not any(ready(app).values()))
+    work_until(app, lambda: not any(each.ready or each.unacked for each in stats_of(app).values()))
 
 
 @pytest.mark.parametrize(

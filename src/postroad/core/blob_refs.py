@@ -68,7 +68,10 @@ def digest(field: msgspec.Raw) -> str | None:
 
 def digest_of_fields(body: bytes, fields: list[str]) -> str | None:
     """One digest for one or more fields of a body. None if none of them has a value."""
-    digests = [digest_of(body, field) for field in fields]
+    return join_digests([digest_of(body, field) for field in fields])
+
+
+def join_digests(digests: list[str | None]) -> str | None:
     if len(digests) == 1 or all(each is None for each in digests):
         return digests[0]
     return digest(msgspec.Raw(msgspec.json.encode(digests)))

@@ -19,6 +19,7 @@ from postroad.core.options import DEFAULT_KEEP_RESULT, Options
 from postroad.core.results.record import RUN_HEADER, SEND_HEADER, Send, record_name
 from postroad.core.schedule import TICK_ID_PREFIX, IntervalSchedule
 from postroad.core.specs import QueueSpec
+from postroad.core.tenants import TENANT, stated_tenant, tenant_in_body, tenant_of_call
 
 _TICK_RETENTION = 86_400
 """For how many seconds a finished cron tick is remembered, so that it does not run twice."""
@@ -88,6 +89,8 @@ class Handler(ABC):
         uses = {
             "once": options.once,
             "rate": options.rate,
+            "tenant_concurrency": options.tenant_concurrency,
+            "tenant_rate": options.tenant_rate,
             "every" if isinstance(options.schedule, IntervalSchedule) else "cron": options.schedule,
             "keep_result": options.keep_result,
             "debounce": options.debounce is not None,
@@ -97,6 +100,10 @@ class Handler(ABC):
     @abstractmethod
     def name_of(self, envelope: Envelope) -> str:
         """The name of the task or event, which a producer other than Postroad may leave out."""
+
+    @abstractmethod
+    def tenant_of(self, envelope: Envelope) -> str:
+        """The name of the message's tenant, if the handler has `tenant`. This never raises."""
 
     @abstractmethod
     def check(self) -> None:
@@ -120,7 +127,9 @@ class TaskHandler(Handler):
         # To debounce a key, a worker must receive its later messages while the first one waits.
         # So the queue is unordered, and `DebounceGate` runs one message of a key at a time.
         is_ordered = key is not None and options.debounce is None
-        spec = QueueSpec(queue, key=key, ordered=is_ordered, partitions=options.partitions)
+        spec = QueueSpec(
+            queue, key=key, ordered=is_ordered, partitions=options.partitions, tenant=options.tenant
+        )
         super().__init__(function, spec, options)
         if signatures.is_unbound_method(function):
             raise ConfigError(
@@ -132,7 +141,7 @@ class TaskHandler(Handler):
         self.codec = ArgumentsCodec(queue, function)
         self.codec.check_declaration()
         names = sorted(self.codec.names)
-        for option, fields in (("key", key), ("once", options.once)):
+        for option, fields in (("key", key), ("once", options.once), ("tenant", options.tenant)):
             for field in split_fields(fields) if isinstance(fields, str) else ():
                 if field not in names:
                     raise ConfigError(
@@ -155,6 +164,16 @@ class TaskHandler(Handler):
         return fields and key_of(
             fields, lambda name: to_key_value(arguments.get(name, defaults.get(name)))
         )
+
+    def tenant_header(self, arguments: dict[str, Any]) -> dict[str, str]:
+        """The header that names the tenant of a call with these arguments, if it has one."""
+        fields = self.options.tenant
+        return {TENANT: tenant_of_call(fields, arguments, self.codec.defaults)} if fields else {}
+
+    def tenant_of(self, envelope: Envelope) -> str:
+        if (stated := stated_tenant(envelope)) is not None:
+            return stated
+        return tenant_in_body(self.options.tenant or "", envelope.body, self.codec.defaults)
 
     def send_of(
         self, envelope: Envelope, expiry: float | None, default_keep: float = DEFAULT_KEEP_RESULT
@@ -243,6 +262,7 @@ class EventHandler(Handler):
             ordered=keyed and options.ordered is not False,
             partitions=options.partitions,
             start=options.start,
+            tenant=options.tenant,
         )
         if options.ack == "before" and spec.ordered:
             raise ConfigError(
@@ -262,6 +282,15 @@ class EventHandler(Handler):
             self._once_fields = {
                 each.spec.name: names_in_json(each.cls, "once", once) for each in event_types
             }
+        self._tenant_fields = {
+            each.spec.name: names_in_json(each.cls, "tenant", options.tenant)
+            for each in event_types
+            if options.tenant
+        }
+
+    def tenant_of(self, envelope: Envelope) -> str:
+        fields = self._tenant_fields.get(self.name_of(envelope))
+        return tenant_in_body(fields, envelope.body, {}) if fields else ""
 
     def name_of(self, envelope: Envelope) -> str:
         return envelope.name or (next(iter(self._codecs)) if len(self._codecs) == 1 else "")

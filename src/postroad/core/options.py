@@ -63,6 +63,12 @@ class _HandlerOptions(_CommonOptions, total=False):
     """How many workers can share an ordered queue on RabbitMQ, or a task on Kafka."""
     rate: str | None
     """How often calls may start, over all workers together, such as "100/s"."""
+    tenant: Fields | None
+    """The field, or a tuple of fields, that says whose message it is. Tenants take turns."""
+    tenant_concurrency: int | None
+    """How many calls of one tenant run at once, over all workers together."""
+    tenant_rate: str | None
+    """How often one tenant's calls may start, over all workers together, such as "20/s"."""
     breaker: Breaker | None
     """Stops a process from taking messages for a while after several failures in a row."""
     isolate: bool
@@ -131,6 +137,9 @@ class Options:
     once_for: float = 7 * 86_400
     rate: float | None = None
     """How many calls may start in a second."""
+    tenant: str | None = None
+    tenant_concurrency: int | None = None
+    tenant_rate: float | None = None
     breaker: Breaker | None = None
     isolate: bool = False
     max_depth: int | None = None
@@ -141,18 +150,27 @@ class Options:
     is_workflow: bool = False
 
 
-_REQUIRES = {"once_for": "once", "when_full": "max_depth", "timezone": "cron"}
+_REQUIRES = {
+    "once_for": "once",
+    "when_full": "max_depth",
+    "timezone": "cron",
+    "tenant_concurrency": "tenant",
+    "tenant_rate": "tenant",
+}
 """Each of these options is allowed only together with the option that it maps to."""
 
 
 _AT_MOST_ONCE = "which runs a message at most once"
+_CANNOT_WAIT = "with which a message cannot go back to wait for its turn"
 CONFLICTS = {
     ("attempts", "ack"): _AT_MOST_ONCE,
     ("retry_on", "ack"): _AT_MOST_ONCE,
     ("once", "ack"): _AT_MOST_ONCE,
     ("key", "ack"): "since order needs the ack after the handler",
     ("keep_result", "ack"): "with which a crash would leave a result waiting for ever",
-    ("debounce", "ack"): "with which a message cannot go back to wait for its turn",
+    ("debounce", "ack"): _CANNOT_WAIT,
+    ("tenant_concurrency", "ack"): _CANNOT_WAIT,
+    ("tenant_rate", "ack"): _CANNOT_WAIT,
     ("cron", "every"): "which also says when to run",
     ("once", "debounce"): "whose last send would be lost if it were skipped as a duplicate",
 }
@@ -175,7 +193,7 @@ def read_options(
         raise _unknown(name, kind)
     values = {name: _READERS[name](name, value) for name, value in given.items()}
     for name, main in _REQUIRES.items():
-        if name in values and not values.get(main):
+        if values.get(name) is not None and not values.get(main):
             raise ConfigError(f"{name}={given[name]!r} means nothing without {main}=. Add that.")
     in_use = {name for name, value in values.items() if _is_in_use(name, value)}
     for (first, second), reason in CONFLICTS.items():
@@ -329,6 +347,9 @@ _READERS: dict[str, _Reader] = {
     "once": _to_once,
     "once_for": lambda name, value: to_seconds(name, value, least=0.001),
     "rate": _optional(_to_rate),
+    "tenant": _optional(join_fields),
+    "tenant_concurrency": _optional(to_count),
+    "tenant_rate": _optional(_to_rate),
     "breaker": _optional(_instance_of(Breaker, "a Breaker(failures=..., cooldown=...)")),
     "isolate": _one_of(True, False),
     "max_depth": _optional(to_count),

@@ -29,6 +29,8 @@ class QueueSpec(Struct, frozen=True):
     start: float | None = None
     """Where in the log a new subscription begins, as a timestamp. With None it gets only new
     events."""
+    tenant: str | None = None
+    """The `tenant` option of the queue's handler, if its tenants take turns."""
 
 
 class Catalog(Struct, frozen=True):

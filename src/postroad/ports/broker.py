@@ -33,6 +33,8 @@ class Features(Struct, frozen=True, kw_only=True):
     """Whether events stay in a log, for `start=` and `replay`."""
     peek: bool = True
     """Whether a queue's messages can be read without that counting as a delivery."""
+    tenant_turns: bool = False
+    """Whether the broker itself takes turns among a queue's tenants, and can pass over some."""
     max_body_bytes: int = MAX_BODY_BYTES
     """The largest body that the broker takes with its default settings."""
     max_hold: float | None = None
@@ -102,6 +104,14 @@ class Lookup(Struct, frozen=True):
 
     ids: tuple[str, ...] = ()
     key: str | None = None
+
+
+class TenantBacklog(Struct, frozen=True):
+    """How many messages of one tenant wait for its turn. Delayed and running ones do not count."""
+
+    name: str
+    """It is empty for the messages whose tenant field is null."""
+    ready: int
 
 
 Severity = Literal["problem", "warning", "note"]
@@ -202,6 +212,10 @@ class Inspector(Protocol):
         moves meanwhile may be missed or come twice. A long search may yield empty pages.
         """
         raise ConfigError(f"This broker cannot list the messages of {queue.name}.")
+
+    async def tenants(self, queue: QueueSpec, limit: int) -> list[TenantBacklog]:
+        """Up to `limit` tenants that wait for a turn, the deepest backlog first, then by name."""
+        return []
 
     def dead_letters(
         self, queue: QueueSpec, lookup: Lookup | None = None

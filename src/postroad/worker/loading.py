@@ -100,6 +100,13 @@ def _check(registry: Registry, handler: Handler) -> None:
             connections.require_store(f"The workflow {other.spec.name}")
     if handler.spec.start is not None:
         connections.require_log(f"{handler.spec.name} has start=, which")
+    if handler.spec.tenant and handler.spec.ordered and not connections.features.tenant_turns:
+        remedy = "Pass ordered=False" if handler.spec.events else "Remove key="
+        raise ConfigError(
+            f"{handler.spec.name} has tenant= and a key, but {connections.connection.url} keeps the"
+            f" messages of many keys in one order, so tenants cannot take turns. {remedy}, remove"
+            " tenant=, or use SQLite, PostgreSQL or Redis as the broker."
+        )
     if option := handler.needs_store_for():
         connections.require_store(f"{handler.spec.name} has {option}=, which")
     if connections.blobs:

@@ -100,6 +100,7 @@ class Backend(TransactionTestCase):
             ({"QUEUES": []}, "List them"),
             ({"OPTIONS": {"key": "task"}}, "@app.task"),
             ({"QUEUES": ["new"], "OPTIONS": {"debounce": 0}}, "unrelated tasks share"),
+            ({"QUEUES": ["new"], "OPTIONS": {"tenant": "args"}}, "unrelated tasks share"),
             ({"QUEUES": ["new"], "OPTIONS": {"every": "1h"}}, "unrelated tasks share"),
             ({"QUEUES": ["new"], "OPTIONS": {"atempts": 1}}, "Did you mean 'attempts'"),
         ):

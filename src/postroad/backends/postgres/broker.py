@@ -24,7 +24,7 @@ _BACKLOG_BATCH = 5_000
 
 
 class PostgresBroker(Broker):
-    features = Features(remote=True)
+    features = Features(remote=True, tenant_turns=True)
 
     def __init__(self, url: BrokerURL) -> None:
         self._url = url

@@ -20,7 +20,7 @@ from postroad.ports.broker import Broker, ConsumerListener, ConsumerSpec, Featur
 
 
 class RedisBroker(Broker):
-    features = Features(remote=True)
+    features = Features(remote=True, tenant_turns=True)
 
     def __init__(self, server: RedisServer) -> None:
         self._server = server

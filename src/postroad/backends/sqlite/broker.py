@@ -23,7 +23,7 @@ _ROWS_PER_INSERT = 250
 
 
 class SQLiteBroker(Broker):
-    features = Features(remote=False)
+    features = Features(remote=False, tenant_turns=True)
 
     def __init__(self, path: str) -> None:
         self._database = SQLiteDatabase(path)

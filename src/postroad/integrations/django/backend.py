@@ -63,7 +63,7 @@ class TaskBackend(BaseTaskBackend):  # type: ignore[misc]
             recover = self.options.get("recover")
             return recover and recover(message, error)
 
-        for option in ("debounce", "every"):
+        for option in ("debounce", "every", "tenant"):
             if self.options.get(option) is not None:
                 raise ConfigError(
                     f"TASKS[{self.alias!r}] has {option}= in its OPTIONS, but unrelated tasks share"

@@ -137,6 +137,7 @@ class CronScheduler(MaintenanceTask):
         # After a crash right here the tick is sent again, and the worker skips it by its id.
         handler = task.handler
         envelope = new_envelope(handler.name, b"{}", handler.key_of({}), tick_id(task.queue, tick))
+        envelope.add_headers(handler.tenant_header({}))
         message = Outgoing(handler.spec, envelope)
         if handler.options.keep_result:
             message.send = handler.send_of(envelope, self._producer.connections.features.expiry)
