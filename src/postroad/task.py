@@ -210,12 +210,13 @@ class Task(Generic[P, R]):
             envelope.add_headers(
                 {EXPIRES_AT: f"{(ready_at(envelope) + self._expires) * 1_000:.0f}"}
             )
+        once_value = handler.once_value(envelope) if handler.options.once else None
         if self._source is None:
-            return Outgoing(handler.spec, envelope, due)
+            return Outgoing(handler.spec, envelope, due, once_value=once_value)
         connections.require_store(f"{handler.spec.name} has keep_result=, which")
         envelope.add_headers({SEND_HEADER: new_id()})
         send = handler.send_of(envelope, connections.features.expiry)
-        return Outgoing(handler.spec, envelope, due, send)
+        return Outgoing(handler.spec, envelope, due, send, once_value)
 
     def _send_as_step(
         self, run: WorkflowRun, producer: Producer, message: Outgoing

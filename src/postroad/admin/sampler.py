@@ -33,7 +33,7 @@ class Sample:
     at: float
     ready: int
     unacked: int | None
-    done_rate: float
+    success_rate: float
     failure_rate: float
     wait: float | None
     handling: float | None
@@ -132,7 +132,7 @@ def _to_sample(at: float, queues: list[QueueActivity]) -> Sample:
         at,
         ready=sum(queue.depth for queue in queues),
         unacked=sum(unacked) if unacked else None,
-        done_rate=sum(queue.done_rate for queue in queues),
+        success_rate=sum(queue.success_rate for queue in queues),
         failure_rate=sum(queue.failure_rate for queue in queues),
         wait=recent.broker_wait.mean,
         handling=recent.handling.mean,

@@ -11,6 +11,7 @@ from postroad.core.specs import Catalog, QueueSpec
 from postroad.ports.store import PAUSES, OutboxBacklog
 from postroad.telemetry.heartbeats import (
     ACKED,
+    SUCCEEDED,
     Heartbeat,
     LastFailure,
     QueueHeartbeat,
@@ -47,6 +48,7 @@ class QueueActivity:
     """What the same workers had done before the earlier snapshot."""
     done_rate: float = 0
     """Messages a second that were acked or dead-lettered."""
+    success_rate: float = 0
     failure_rate: float = 0
 
     @property
@@ -135,4 +137,5 @@ def _add_worker(activity: QueueActivity, heartbeat: Heartbeat, previous: Heartbe
     # Rates use the worker's own clock, because heartbeats are not in step with snapshots.
     if (seconds := heartbeat.at - (previous.at if previous else heartbeat.started_at)) > 0:
         activity.done_rate += recent.count(*ACKED, "dead") / seconds
+        activity.success_rate += recent.count(*SUCCEEDED) / seconds
         activity.failure_rate += recent.count("retried", "dead") / seconds

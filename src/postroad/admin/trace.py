@@ -18,7 +18,7 @@ from postroad.core.envelope import is_label
 from postroad.core.results.record import State as RecordState
 from postroad.core.results.record import is_step_id
 from postroad.ports.store import Store
-from postroad.telemetry.history import Attempt, Ending, Page, Sent
+from postroad.telemetry.history import Attempt, Ending, Page, Sent, labels_of
 
 MAX_FLOWS = 10
 _MAX_PAGES = 300
@@ -117,12 +117,12 @@ class Flow(Struct):
 
 
 async def find_flows(connections: Connections, label: str) -> list[Flow]:
-    """Return the flow with this TID or message id, or the latest flows with this key."""
+    """Return the flow with this TID or id, or the latest flows with this key or `once` value."""
     store = connections.require_store("Tracing")
     tids: dict[str, None] = {}
     for text in await store.find_history(label, _MAX_PAGES) if is_label(label) else ():
         records = reversed(_decode_page(text).records)
-        tids |= {r.tid: None for r in records if label in (r.tid, r.id, r.key)}
+        tids |= {r.tid: None for r in records if label in labels_of(r)}
         if label in tids or len(tids) >= MAX_FLOWS:
             break
     if not tids:

@@ -176,6 +176,8 @@ class SendBuffer:
             # Otherwise an app would miss its own events until its first worker has started.
             await broker.declare(subscriptions, by_sender=True)
             self._declared = subscriptions
+            if self._history:
+                self._history.add_subscriptions(subscriptions, messages[0].envelope.published_at)
         refused = await broker.send(messages)
         self.connection.start_pruning()
         if history := self._history:

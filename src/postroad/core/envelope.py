@@ -81,6 +81,8 @@ class Outgoing(Struct, gc=False):
     """The earliest moment to deliver it, by this machine's clock."""
     send: Send | None = None
     """Set if the message needs a record, because its task has `keep_result`."""
+    once_value: str | None = None
+    """The value of its task's `once` field, by which history finds the message."""
 
 
 class Delivery(Struct, eq=False, gc=False):

@@ -77,11 +77,16 @@ class Handler(ABC):
             return Once(f"{queue} id {envelope.id}", _TICK_RETENTION) if is_tick else None
         name = self.name_of(envelope)
         field = self._once_fields.get(name)
-        value = field and digest_of_fields(envelope.body, split_fields(field))
+        value = self.once_value(envelope)
         # The event's name is included. Otherwise order.cancelled would count as a duplicate of
         # order.created for the same order.
         identity = f"id {envelope.id}" if not value else f"{name}.{field} {value}"
-        return Once(f"{queue} {identity}", options.once_for)
+        return Once(f"{queue} {identity}", options.once_for, value)
+
+    def once_value(self, envelope: Envelope) -> str | None:
+        """The value of the message's `once` field as text. None if there is no such field."""
+        field = self._once_fields.get(self.name_of(envelope))
+        return field and digest_of_fields(envelope.body, split_fields(field))
 
     def needs_store_for(self) -> str | None:
         """The name of an option of this handler that needs a store, if it has one."""

@@ -25,6 +25,8 @@ class Once:
     name: str
     keep: float
     """For how many seconds the store keeps that record."""
+    value: str | None = None
+    """The value of the `once` field, if the handler has one."""
     token: str = field(default_factory=new_id)
     """Lets a handler with several transactions recognise the record that its first one wrote."""
     is_duplicate: bool = False

@@ -50,7 +50,7 @@ def queue_charts(samples: Sequence[Sample]) -> list[Chart]:
     latency = ("wait", "main", lambda p: p.wait), ("handler", "second", lambda p: p.handling)
     return [
         _chart("Depth", samples, count, 10, *depth),
-        _chart("Rate", samples, rate, 1, ("handled", "good", lambda p: p.done_rate)),
+        _chart("Rate", samples, rate, 1, ("handled", "good", lambda p: p.success_rate)),
         _chart("Latency", samples, span, 0.01, *latency),
         _chart("Errors", samples, rate, 1, ("failed", "bad", lambda p: p.failure_rate)),
     ]

@@ -34,6 +34,8 @@ WORKERS = "worker"
 """Named "<app> <process>". The value is that process's latest `Heartbeat`."""
 PUBLISHERS = "publisher"
 """Named "<app> <event>". The mark says that the app has published that event."""
+SUBSCRIPTIONS = "subscription"
+"""Named by queue. The value is a JSON object with the time at which it got each of its events."""
 RELAYS = "relay"
 """Named "<app>". The value is the broker URL of the app's latest worker, as in `Origin.broker`."""
 
@@ -170,7 +172,7 @@ class Store(Protocol):
     async def add_history(self, page: str, labels: list[str], keep: float) -> None:
         """Keep a page of history for `keep` seconds.
 
-        The labels are the distinct TIDs, message ids and keys by which `find_history` finds it.
+        The labels are the distinct texts, such as TIDs and keys, by which `find_history` finds it.
         """
 
     async def find_history(self, label: str, limit: int) -> list[str]:

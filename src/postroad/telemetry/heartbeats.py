@@ -21,6 +21,7 @@ BOUNDS = (
 """The upper ends of a histogram's buckets, in seconds. One more bucket takes the rest."""
 
 ACKED = "ok", "duplicate", "cancelled", "skipped", "suspended", "expired", "replaced"
+SUCCEEDED = "ok", "duplicate", "suspended"
 OUTCOMES = *ACKED, "snoozed", "retried", "dead", "redelivered"
 
 _bucket_of = partial(bisect_left, BOUNDS)

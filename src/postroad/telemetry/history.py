@@ -19,8 +19,8 @@ from msgspec import Struct
 
 from postroad.core.envelope import Outgoing
 from postroad.core.results.record import RUN_HEADER
-from postroad.core.specs import EventSpec
-from postroad.ports.store import PUBLISHERS, Store
+from postroad.core.specs import EventSpec, QueueSpec
+from postroad.ports.store import PUBLISHERS, SUBSCRIPTIONS, Store
 from postroad.runtime import io_thread, native
 from postroad.runtime.loops import SupervisedLoop
 
@@ -63,7 +63,7 @@ class HistoryRecord(Struct, array_like=True, gc=False):
     published_at: float
 
 
-class Sent(HistoryRecord, tag="s"):
+class Sent(HistoryRecord, tag="s", omit_defaults=True):
     """A message was sent."""
 
     app: str
@@ -72,6 +72,7 @@ class Sent(HistoryRecord, tag="s"):
     due: float | None
     in_transaction: bool
     """If True, the user may have rolled the send back afterwards."""
+    once_value: str | None = None
 
 
 class Attempt(HistoryRecord, tag="a", omit_defaults=True):
@@ -87,6 +88,7 @@ class Attempt(HistoryRecord, tag="a", omit_defaults=True):
     retry_in: float | None
     exact_outcome: str | None = None
     """Set if `outcome` is only the closest that the first release knows."""
+    once_value: str | None = None
 
     @property
     def ending(self) -> Ending:
@@ -105,6 +107,17 @@ class Page(Struct):
 
     process: str
     records: list[Sent | Attempt]
+
+
+def labels_of(record: Sent | Attempt) -> tuple[str | None, ...]:
+    """The texts by which a record is found."""
+    return record.tid, record.id, record.key, record.once_value
+
+
+async def read_subscription_times(store: Store) -> dict[str, dict[str, float]]:
+    """Since when each queue has received each of its events, as far as history knows."""
+    marks = await store.marks(SUBSCRIPTIONS)
+    return {queue: msgspec.json.decode(text) for queue, text in marks.values.items()}
 
 
 def process_name() -> str:
@@ -129,6 +142,7 @@ class HistoryRecorder:
         self._writing = asyncio.Lock()
         self._published_events: set[str] = set()
         self._announced_events: set[str] = set()
+        self._subscriptions: deque[tuple[QueueSpec, float]] = deque()
         _recorders.add(self)
 
     def describe(self, message: Outgoing, *, in_transaction: bool = False) -> Sent:
@@ -138,7 +152,7 @@ class HistoryRecorder:
         if queue is None:
             self._published_events.add(to.name)
         ids = e.tid, e.id, e.parent_id, e.key, e.name, e.published_at
-        return Sent(*ids, self._app, queue, message.due, in_transaction)
+        return Sent(*ids, self._app, queue, message.due, in_transaction, message.once_value)
 
     def add_sent(self, messages: Iterable[Outgoing]) -> None:
         """Record sends. A message that wakes a workflow is not one: it continues the first."""
@@ -146,10 +160,15 @@ class HistoryRecorder:
             [self.describe(m) for m in messages if RUN_HEADER not in (m.envelope.headers or ())]
         )
 
+    def add_subscriptions(self, queues: Iterable[QueueSpec], since: float) -> None:
+        """Record that these queues exist, so that a trace does not expect older events in them."""
+        self._subscriptions.extend([(queue, since) for queue in queues if queue.events])
+        self.add(())
+
     def add(self, records: Sequence[Sent | Attempt]) -> None:
         with self._lock:
             self._unwritten.extend(records)
-            was_idle = bool(records) and not self._is_busy
+            was_idle = bool(records or self._subscriptions) and not self._is_busy
             self._is_busy |= was_idle
         if was_idle:
             self._writer.wake_threadsafe()
@@ -162,7 +181,7 @@ class HistoryRecorder:
 
     async def _write_if_any(self) -> float | None:
         with self._lock:
-            self._is_busy = bool(self._unwritten)
+            self._is_busy = bool(self._unwritten or self._subscriptions)
             if not self._is_busy:
                 return None
         await self._write()
@@ -176,12 +195,25 @@ class HistoryRecorder:
             for event in self._published_events.copy() - self._announced_events:
                 await self._store.mark(PUBLISHERS, f"{self._app} {event}", "", _PUBLISHER_TTL)
                 self._announced_events.add(event)
+            if self._subscriptions:
+                await self._write_subscriptions()
+
+    async def _write_subscriptions(self) -> None:
+        stored = await read_subscription_times(self._store)
+        while self._subscriptions:
+            queue, since = self._subscriptions[0]
+            known = stored.get(queue.name, {})
+            times = stored[queue.name] = {event.name: since for event in queue.events} | known
+            if times != known:
+                text = msgspec.json.encode(times).decode()
+                await self._store.mark(SUBSCRIPTIONS, queue.name, text)
+            self._subscriptions.popleft()
 
     async def _write_page(self) -> None:
         with self._lock:
             size = min(len(self._unwritten), _PAGE_SIZE)
             records = [self._unwritten.popleft() for _ in range(size)]
-        labels = {label for r in records for label in (r.tid, r.id, r.key) if label}
+        labels = {label for r in records for label in labels_of(r) if label}
         content = msgspec.json.encode(Page(process_name(), records)).decode()
         try:
             await self._store.add_history(content, sorted(labels), self._keep)

@@ -183,4 +183,5 @@ def _attempt(job: Job, ending: Ending, now: float, epoch: float) -> Attempt:
         None if ending == "ok" else _error(job),
         job.outcome.delay if type(job.outcome) is RetryLater else None,
         exact_outcome,
+        once.value if (once := job.message._once) else None,
     )

@@ -70,7 +70,8 @@ class Worker:
         self._children = children
         self.queues = {h.spec.name: self._new_queue(h, process, limits) for h in handlers}
         queues = self.queues.values()
-        self._metrics = MetricsRecorder(self.queues, registry.producer().history)
+        self._history = registry.producer().history
+        self._metrics = MetricsRecorder(self.queues, self._history)
         self._fetcher = fetcher = Fetcher(
             broker, self.queues, process.budget, self._accept, self._metrics.add
         )
@@ -113,7 +114,11 @@ class Worker:
         self._stopping: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
+        started_at = time.time()
         await self._fetcher.connect()
+        if self._history:
+            specs = (queue.handler.spec for queue in self.queues.values())
+            self._history.add_subscriptions(specs, started_at)
         if self._pauses:
             await self._pauses.start()
         self._fetcher.start()

@@ -19,6 +19,7 @@ def new_record(send: Send, now: float) -> Result:
         send=send.token,
         keep=send.keep,
         enqueued_at=send.enqueued_at,
+        is_workflow=send.is_workflow,
         queued_at=now + send.delay,
         expiry=send.expiry,
         once=send.once,

@@ -233,6 +233,8 @@ class Result(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
     """The token of the send that the other fields describe."""
     keep: float
     enqueued_at: float
+    is_workflow: bool = False
+    """Unlike `workflow`, this is also set before the first run and after the end."""
 
     state: State = "waiting"
     attempt: int = 0

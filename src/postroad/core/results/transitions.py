@@ -151,6 +151,7 @@ def claim(
         started_at=record.started_at or now,
         claim=Claim(owner, now, now + lease, crashes),
         followers=followers,
+        is_workflow=send.is_workflow,
         workflow=workflow,
     )
 
