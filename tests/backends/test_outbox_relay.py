@@ -3,10 +3,12 @@
 import pytest
 
 from postroad import App, QueueFull
+from postroad.worker.fetcher import Fetcher
+from postroad.worker.maintenance.outbox_relay import OutboxRelay
 from tests.support import ledger
 from tests.support.inline import ready, work_until
 from tests.support.scenario import Changed, Removed
-from tests.support.waiting import until
+from tests.support.waiting import auntil, until
 
 
 def outbox_size(store):
@@ -162,6 +164,29 @@ def test_one_broker_may_be_spelled_in_several_ways(rig, store):
         ).fetchall()
     work_until(worker, lambda: len(done) == 11)
     assert [n for n in done if n >= 0] == list(range(10))
+
+
+def test_a_new_worker_declares_its_subscription_before_it_relays(store, tmp_path, monkeypatch):
+    broker = f"sqlite:///{tmp_path}/broker.db"
+    worker, _, done = app_with_task("shop", broker, store)
+    worker.on(Changed, group="all")(lambda thing: done.append(thing.n))
+    front = App("front", broker=broker, store=store)
+    with ledger.connect(store) as db, front.transaction(db):
+        front.publish(Changed(7))
+    steps, step, connect = [], OutboxRelay.step, Fetcher.connect
+
+    async def counted_step(relay):
+        steps.append(wait := await step(relay))
+        return wait
+
+    async def late_connect(fetcher):
+        await auntil(lambda: len(steps) >= 2)
+        assert outbox_size(store) == 1
+        await connect(fetcher)
+
+    monkeypatch.setattr(OutboxRelay, "step", counted_step)
+    monkeypatch.setattr(Fetcher, "connect", late_connect)
+    work_until(worker, lambda: done == [7])
 
 
 @pytest.mark.on("postgres")

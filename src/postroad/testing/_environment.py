@@ -40,6 +40,7 @@ class KitEnvironment:
         self._relay = OutboxRelay(
             _KitConnections(self, has_blobs=False), self.store, self.store.outbox, apps=()
         )
+        self._relay.may_send = True
         self._relaying = asyncio.Lock()
         self.producers: dict[Registry, Producer] = {}
         self.drains = 0

@@ -63,6 +63,7 @@ class WorkerGroup:
         self._workers: dict[Registry, Worker] = {}
         self._maintenance: list[MaintenanceTask] = []
         self._heartbeat_writers: list[HeartbeatWriter] = []
+        self._relays: dict[ConnectionURLs, OutboxRelay] = {}
         self._maintained: set[ConnectionURLs] = set()
         self._connection_limits: dict[Registry, int | None] = {}
         self._deadline = math.inf
@@ -80,19 +81,13 @@ class WorkerGroup:
         for registry, handlers in self._handlers.items():
             connections = registry.connections()
             self._start_maintenance(registry, handlers)
-            if not handlers:
+            if handlers:
+                await self._start_worker(registry, handlers)
+            else:
                 log.info("Relaying the outbox of %s", connections.store_connection.url)
-                continue
-            worker = self._workers[registry] = Worker(
-                registry, handlers, self._process, self._watchdog, self._children, self._limits
-            )
-            if connections.store is not None:
-                heartbeat = partial(self._heartbeat, registry)
-                self._heartbeat_writers.append(HeartbeatWriter(connections.store, heartbeat))
-                spawn("Asking for the connection limit", self._find_connection_limit(registry))
-            await worker.start()
-            connections.connection.start_pruning()
-            log.info("Consuming from %s: %s", connections.connection.url, ", ".join(worker.queues))
+            relay = self._relays.get(connections.urls)
+            if relay and registry is self._apps_on(connections.urls)[-1]:
+                relay.may_send = True
         for writer in self._heartbeat_writers:
             self._run(writer)
 
@@ -194,6 +189,22 @@ class WorkerGroup:
         if registry.connection_limit is not None:
             self._connection_limits[registry] = await run_blocking(registry.connection_limit)
 
+    async def _start_worker(self, registry: Registry, handlers: list[Handler]) -> None:
+        connections = registry.connections()
+        worker = self._workers[registry] = Worker(
+            registry, handlers, self._process, self._watchdog, self._children, self._limits
+        )
+        if connections.store is not None:
+            heartbeat = partial(self._heartbeat, registry)
+            self._heartbeat_writers.append(HeartbeatWriter(connections.store, heartbeat))
+            spawn("Asking for the connection limit", self._find_connection_limit(registry))
+        await worker.start()
+        connections.connection.start_pruning()
+        log.info("Consuming from %s: %s", connections.connection.url, ", ".join(worker.queues))
+
+    def _apps_on(self, urls: ConnectionURLs) -> list[Registry]:
+        return [app for app in self._handlers if app.connections().urls == urls]
+
     def _start_maintenance(self, registry: Registry, handlers: list[Handler]) -> None:
         self._log_level = logging.INFO
         connections = registry.connections()
@@ -206,9 +217,11 @@ class WorkerGroup:
                 self._run(DueResults(registry.name, registry.producer().results, BURST_HORIZON))
         if connections.urls not in self._maintained:  # Apps with the same URLs share these.
             self._maintained.add(connections.urls)
-            apps = [app for app in self._handlers if app.connections().urls == connections.urls]
+            apps = self._apps_on(connections.urls)
             if store and connections.outbox:
-                self._run(OutboxRelay(connections, store, connections.outbox, apps))
+                relay = OutboxRelay(connections, store, connections.outbox, apps)
+                self._relays[connections.urls] = relay
+                self._run(relay)
             if connections.blobs:
                 self._run(BlobCleaner(connections, connections.blobs, [app.name for app in apps]))
 

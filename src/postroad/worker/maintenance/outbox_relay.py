@@ -98,6 +98,9 @@ class OutboxRelay(MaintenanceTask):
         super().__init__(f"Relaying the outbox to {self._url}")
         self.refusal: Exception | None = None
         """The error of the last message that the latest step could not relay."""
+        self.may_send = False
+        """Set this once the process's queues are declared. An event that was relayed earlier would
+        miss the process's own new subscriptions."""
         self._broker = connections.connection.broker
         self._backend = connections.backend
         self._store = store
@@ -112,6 +115,8 @@ class OutboxRelay(MaintenanceTask):
 
     async def step(self) -> float:
         await self._ownership.announce()
+        if not self.may_send:
+            return _POLL_INTERVAL
         self.refusal, began = None, time.monotonic()
         if not await self._has_work():
             # Reading past many skipped entries is slow, so it is done less often.
