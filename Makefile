@@ -6,8 +6,9 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # Tests mostly wait for processes, so more of them run at once than there are cores.
 PARALLEL = -n 6 --dist loadgroup
-# ARGS may select no test in one part of `test-all`, which pytest reports with exit code 5.
-SELECTION = $(ARGS) $(if $(filter test-all,$(MAKECMDGOALS)),$(if $(ARGS),|| [ $$? = 5 ]))
+SLOW = not (quick or stand_in or chaos or packaging)
+# ARGS may select no test in one part of a target, which pytest reports with exit code 5.
+SELECTION = $(ARGS) $(if $(filter test-all test-slow,$(MAKECMDGOALS)),$(if $(ARGS),|| [ $$? = 5 ]))
 
 .PHONY: demo test test-slow stand-ins elasticmq test-all test-python3.14 chaos packaging lint bench
 # Each test target keeps the cores busy by itself.
@@ -20,9 +21,11 @@ demo: .venv/plain
 test: .venv/dev lint
 	$(BIN)/pytest $(PARALLEL) -m quick $(SELECTION)
 
-# The rest of the contract on those, and all of it on Kafka.
+# The rest of the contract on those, and all of it on Kafka. The heavy tests run apart, because
+# they and their neighbours would slow each other down until deadlines passed.
 test-slow: .venv/dev
-	$(BIN)/pytest $(PARALLEL) -m 'not (quick or stand_in or chaos or packaging)' $(SELECTION)
+	$(BIN)/pytest $(PARALLEL) -m '$(SLOW) and not heavy' $(SELECTION)
+	$(BIN)/pytest -n 3 --dist loadgroup -m '$(SLOW) and heavy' $(SELECTION)
 
 stand-ins: .venv/dev
 	$(BIN)/pytest -n 5 -m 'stand_in and not (chaos or packaging)' $(SELECTION)

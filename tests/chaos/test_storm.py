@@ -26,12 +26,14 @@ def test_a_storm_on_kafka_does_no_harm(site):
 
 
 @on_real_brokers
+@pytest.mark.heavy
 def test_each_fault_once_does_no_harm(site):
     storm = Storm(site, SEED)
     assert storm.run(messages=2_000, faults=len(storm.faults)) == {}
 
 
 @pytest.mark.on("sqlite")
+@pytest.mark.heavy
 def test_acking_first_loses_and_opting_out_of_order_reorders(site):
     storm = Storm(site, SEED, ack="before", ordered=False)
     storm.faults = [storm.kill_worker]

@@ -7,6 +7,7 @@ from tests.support.processes import POSTROAD
 from tests.support.waiting import until
 
 
+@pytest.mark.heavy
 def test_the_demo_needs_no_set_up_and_leaves_no_file(cli_process, tmp_path):
     done = cli_process("demo")
     assert done.returncode == 0, done.stdout + done.stderr
@@ -14,6 +15,7 @@ def test_the_demo_needs_no_set_up_and_leaves_no_file(cli_process, tmp_path):
 
 
 @pytest.mark.on("sqlite")
+@pytest.mark.heavy
 def test_the_demo_fails_if_a_message_is_lost(site, rig):
     demo = site.spawn([*POSTROAD, "demo", "--broker", rig.url])
     until(lambda: "mail server goes down" in demo.log)

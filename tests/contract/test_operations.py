@@ -3,6 +3,8 @@
 import json
 import time
 
+import pytest
+
 from tests.support.processes import POSTROAD
 from tests.support.scenario import Changed, Removed
 from tests.support.waiting import until
@@ -106,6 +108,7 @@ def test_remove_ends_a_subscription(site):
     assert site.dead("shop.a") == []
 
 
+@pytest.mark.heavy
 def test_the_demo_loses_nothing_and_leaves_nothing(site, rig):
     demo = site.spawn([*POSTROAD, "demo", "--broker", rig.url])
     until(lambda: not demo.is_running(), timeout=360)  # On SQS it takes 10,000 requests.
