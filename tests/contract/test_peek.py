@@ -1,6 +1,7 @@
 """Listing a queue's messages, and looking up messages and dead letters by id or key."""
 
 import time
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -8,7 +9,9 @@ from postroad.admin import dead_letters, messages
 from postroad.admin.dead_letters import Selection
 from postroad.admin.messages import MessageFilter
 from postroad.admin.queues import find_queue
+from postroad.core.errors import ConfigError
 from postroad.runtime import io_thread
+from tests.support.scenario import Changed, Removed
 from tests.support.waiting import until
 
 
@@ -26,7 +29,7 @@ def ids(site, state="waiting", **options):
     return [message.envelope.id for message in page(site, state, **options).messages]
 
 
-@pytest.mark.on("sqlite")
+@pytest.mark.needs(peek=True)
 def test_each_message_is_listed_in_its_state_and_is_not_disturbed(site):
     site.deploy(concurrency=1, prefetch=1, min_backoff="1h", max_backoff="1h")
     site.work.enqueue(0)
@@ -39,7 +42,7 @@ def test_each_message_is_listed_in_its_state_and_is_not_disturbed(site):
     site.wait_started(n=3)
     waiting = [site.work.enqueue(n).id for n in (4, 5)]
     until(lambda: ids(site, "running") == [running])
-    assert sorted(ids(site)) == sorted(waiting)
+    until(lambda: sorted(ids(site)) == sorted(waiting))
     later = {each.envelope.id: each for each in page(site, "delayed").messages}
     assert (later[retried].attempt, later[delayed].attempt) == (2, 1)
     assert later[delayed].due == pytest.approx(time.time() + 3 * 3_600, abs=600)
@@ -51,14 +54,14 @@ def test_each_message_is_listed_in_its_state_and_is_not_disturbed(site):
     assert [(run.attempt, run.redelivered) for run in site.runs() if run.n > 3] == [(1, False)] * 2
 
 
-@pytest.mark.on("sqlite")
+@pytest.mark.needs(peek=True)
 def test_a_delayed_message_waits_once_it_is_due(site):
     sent = site.work.using(delay=0.2).enqueue(0).id
     until(lambda: ids(site) == [sent])
     assert ids(site, "delayed") == []
 
 
-@pytest.mark.on("sqlite")
+@pytest.mark.needs(peek=True)
 @pytest.mark.parametrize("key", ["key", None], ids=["ordered", "unordered"])
 def test_pages_hold_each_message_once_and_a_keys_messages_in_order(site, key):
     site.deploy(key=key)
@@ -78,6 +81,31 @@ def test_pages_hold_each_message_once_and_a_keys_messages_in_order(site, key):
         assert [each for each in listed if each in hot] == sent[1::2]
     site.json("purge", "shop.work", "--yes")
     assert ids(site) == []
+
+
+@pytest.mark.needs(peek=True)
+def test_delayed_messages_are_paged_even_if_many_are_due_at_one_moment(site):
+    later = site.work.using(at=datetime.now(UTC) + timedelta(hours=1))
+    with site.app.batch():
+        sent = [later.enqueue(n).id for n in range(2_100)]
+    assert sorted(ids(site, "delayed")) == sorted(sent)
+    assert ids(site) == ids(site, "running") == []
+
+
+@pytest.mark.needs(peek=True)
+def test_a_subscription_lists_only_its_own_events(site):
+    site.app.on(Changed, group="a")(lambda thing: None)
+    registry = site.app._registry
+    io_thread.run(registry.connection().broker.declare([registry.handlers["shop.a"].spec]))
+    sent = [site.app.publish(event(1, "k")).id for event in (Changed, Removed, Changed)]
+    assert ids(site, queue="shop.a") == ids(site, queue="shop.a", key="k") == sent[::2]
+
+
+@pytest.mark.needs(peek=False)
+def test_peek_is_refused_where_it_would_count_as_a_delivery(site):
+    site.work.enqueue(0)
+    with pytest.raises(ConfigError, match="counts looking at a message as delivering it"):
+        ids(site)
 
 
 def test_dead_letters_are_looked_up_by_id_or_key_and_redriven_in_order(site):

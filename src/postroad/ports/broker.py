@@ -220,7 +220,10 @@ class Inspector(Protocol):
     def dead_letters(
         self, queue: QueueSpec, lookup: Lookup | None = None
     ) -> AsyncGenerator[list[DeadLetter], None]:
-        """The dead letters that exist now, oldest first. Reading them changes nothing."""
+        """The dead letters that exist now, oldest first. Reading them changes nothing.
+
+        With a lookup, a page may be empty.
+        """
 
     async def redrive(self, queue: QueueSpec, letters: Sequence[DeadLetter]) -> int:
         """Requeue dead letters at attempt 1, and return how many were moved.

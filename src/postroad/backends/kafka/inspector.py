@@ -1,4 +1,4 @@
-"""The inspector port for Kafka: queue statistics, dead letters, replay, purge and removal."""
+"""The inspector port for Kafka: statistics, peek, dead letters, replay, purge and removal."""
 
 import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
@@ -9,9 +9,10 @@ from confluent_kafka import Message
 from postroad.backends.kafka import codec
 from postroad.backends.kafka.catalog import CatalogEntry, KafkaCatalog, OffsetRanges
 from postroad.backends.kafka.cluster import Cluster
-from postroad.backends.kafka.fetcher import RecordFetcher, offset_of
+from postroad.backends.kafka.fetcher import RecordFetcher, offset_of, partition_of
 from postroad.backends.kafka.health import check_topics
 from postroad.backends.kafka.layout import VERSION, PartitionId
+from postroad.backends.kafka.peek import PartitionView
 from postroad.backends.kafka.progress import PartitionProgress, read_progress
 from postroad.backends.kafka.router import KafkaRouter, RoutedEnvelope
 from postroad.backends.kafka.topology import KafkaTopology, by_topic
@@ -21,6 +22,8 @@ from postroad.ports.broker import (
     Finding,
     Inspector,
     Lookup,
+    MessageState,
+    QueuedMessage,
     QueueStats,
 )
 
@@ -48,6 +51,28 @@ class KafkaInspector(Inspector):
     async def check_health(self) -> list[Finding]:
         await self._catalog.refresh()
         return await check_topics(self._cluster, self._catalog)
+
+    async def peek(
+        self, queue: QueueSpec, state: MessageState, lookup: Lookup | None = None
+    ) -> AsyncGenerator[list[QueuedMessage], None]:
+        await self._catalog.refresh()
+        progress, topics = await self._read_progress(queue), self._layout.topics(queue)
+        views = {
+            at: PartitionView(each, time.time(), is_delay=at.topic == topics.delay)
+            for at, each in progress.items()
+        }
+
+        def describe(message: Message) -> QueuedMessage | None:
+            record = codec.from_record(message, queue, self._catalog.events)
+            is_logged = queue.events and message.topic() == topics.lead
+            if is_logged and not codec.is_for(queue, record.envelope):
+                return None
+            return views[partition_of(message)].describe(offset_of(message), record)
+
+        ranges = {at: view.offsets(state) for at, view in views.items()}
+        async with aclosing(self._scan(ranges)) as pages:
+            async for page in pages:
+                yield [each for each in map(describe, page) if each and each.state == state]
 
     async def dead_letters(
         self, queue: QueueSpec, lookup: Lookup | None = None

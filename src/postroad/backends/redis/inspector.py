@@ -1,9 +1,10 @@
-"""Admin operations on Redis: queue stats, dead letters, the event log, purge and remove."""
+"""Admin operations on Redis: stats, peek, dead letters, the event log, purge and remove."""
 
 from collections.abc import AsyncGenerator, Sequence
+from typing import Any
 
 from postroad.backends.redis.connection import RedisConnection
-from postroad.backends.redis.entries import decode_failure, to_envelope, to_lane
+from postroad.backends.redis.entries import decode_failure, read_counters, to_envelope, to_lane
 from postroad.backends.redis.scripts import ScriptCall
 from postroad.backends.redis.server import RedisServer
 from postroad.backends.shared.records import decode_event, decode_queue
@@ -13,10 +14,18 @@ from postroad.ports.broker import (
     Finding,
     Inspector,
     Lookup,
+    MessageState,
+    QueuedMessage,
     QueueStats,
 )
 
 _START = "0-0"
+_PARTS = {
+    "waiting": ("front", "back", "delayed", "parked"),  # A key's first message is never parked.
+    "delayed": ("delayed",),
+    "running": ("front", "back"),
+}
+"""The streams that hold the messages of each state."""
 
 
 class RedisInspector(Inspector):
@@ -49,16 +58,22 @@ class RedisInspector(Inspector):
         await fresh.close()
         return list(self._server.findings)
 
+    async def peek(
+        self, queue: QueueSpec, state: MessageState, lookup: Lookup | None = None
+    ) -> AsyncGenerator[list[QueuedMessage], None]:
+        which = {"queue": queue.name, "lookup": lookup}
+        for part in _PARTS[state]:
+            if part == "delayed":
+                pages = self._delayed_pages(is_due=state == "waiting", **which)
+            else:
+                pages = self._pages("peek", part=part, is_held=state == "running", **which)
+            async for entries in pages:
+                yield [_to_queued(state, *entry) for entry in entries]
+
     async def dead_letters(
         self, queue: QueueSpec, lookup: Lookup | None = None
     ) -> AsyncGenerator[list[DeadLetter], None]:
-        after, last = _START, None
-        while True:
-            step = ScriptCall("read_dead", queue=queue.name, after=after, last=last)
-            end, entries = await self._connection.run(step)
-            if not entries:
-                return
-            after, last = entries[-1][0].decode(), end.decode()
+        async for entries in self._pages("read_dead", queue=queue.name, lookup=lookup):
             yield [_to_letter(entry_id.decode(), *fields[1::2]) for entry_id, fields in entries]
 
     async def redrive(self, queue: QueueSpec, letters: Sequence[DeadLetter]) -> int:
@@ -76,13 +91,7 @@ class RedisInspector(Inspector):
     ) -> AsyncGenerator[list[Envelope], None]:
         events = [{"name": event.name} for event in queue.events]
         for topic in sorted({event.topic for event in queue.events}):
-            after, last = _START, None
-            while True:
-                step = ScriptCall("read_log", topic=topic, events=events, after=after, last=last)
-                end, reached, entries = await self._connection.run(step)
-                if reached is None:
-                    break
-                after, last = reached.decode(), end.decode()
+            async for entries in self._pages("read_log", topic=topic, events=events):
                 envelopes = (to_envelope(meta, body) for meta, body in entries)
                 if page := [each for each in envelopes if since <= each.published_at < until]:
                     yield page
@@ -104,6 +113,31 @@ class RedisInspector(Inspector):
         async for _ in self.purge(queue):
             pass
         await self._connection.run(ScriptCall("remove", queue=queue.name))
+
+    async def _pages(self, script: str, **arguments: Any) -> AsyncGenerator[list[Any], None]:
+        """Read a stream up to its present end, with one call of the script for each page."""
+        after, last = _START, None
+        while True:
+            step = ScriptCall(script, after=after, last=last, **arguments)
+            end, reached, entries = await self._connection.run(step)
+            if reached is None:
+                return
+            after, last = reached.decode(), end.decode()
+            yield entries
+
+    async def _delayed_pages(self, **arguments: Any) -> AsyncGenerator[list[Any], None]:
+        cursor = [0, 0]
+        while cursor:
+            step = ScriptCall("peek_delayed", start=cursor[0], skip=cursor[1], **arguments)
+            cursor, entries = await self._connection.run(step)
+            yield entries
+
+
+def _to_queued(
+    state: MessageState, meta: bytes, body: bytes, marks: bytes, due_ms: int = 0
+) -> QueuedMessage:
+    due = due_ms / 1000 if state == "delayed" else None
+    return QueuedMessage(to_envelope(meta, body), state, read_counters(marks)[0], due)
 
 
 def _to_letter(entry_id: str, meta: bytes, body: bytes, stored_failure: bytes) -> DeadLetter:

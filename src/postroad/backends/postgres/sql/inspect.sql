@@ -42,6 +42,32 @@ FROM (
 WHERE bytes_before < $3
 ORDER BY seq;
 
+-- name: dead_lookup
+-- Each id is looked up on its own, so that outdated statistics cannot lead to a scan of the queue.
+SELECT seq, error, traceback, attempts, failed_at,
+       id, name, key, tid, parent_id, published_at, headers, body
+FROM (
+    SELECT *, sum(octet_length(body)) OVER (ORDER BY seq) - octet_length(body) AS bytes_before
+    FROM postroad.dead
+    WHERE seq = ANY (ARRAY(
+        SELECT seq FROM unnest($5::text[]) AS wanted, LATERAL (
+            SELECT seq, queue FROM postroad.dead WHERE id COLLATE "C" = wanted OFFSET 0
+        ) AS by_id
+        WHERE queue = $4 AND seq > $1 AND seq <= $2
+        UNION (
+            -- As a range, the key stays in the sort order, which only its own index can give.
+            SELECT seq FROM postroad.dead
+            WHERE (key COLLATE "C", queue, seq) > ($6::text, $4, $1)
+              AND (key COLLATE "C", queue, seq) <= ($6::text, $4, $2) AND key IS NOT NULL
+              AND $6::text IS NOT NULL
+            ORDER BY key COLLATE "C", queue, seq LIMIT 1000
+        )
+        ORDER BY seq LIMIT 1000
+    ))
+) AS page
+WHERE bytes_before < $3
+ORDER BY seq;
+
 -- name: log_end
 SELECT coalesce(max(seq), 0) FROM postroad.log;
 
@@ -61,3 +87,34 @@ ORDER BY seq;
 
 -- name: messages_end
 SELECT coalesce(max(seq), 0) FROM postroad.messages;
+
+-- name: peek_by_seq
+-- The filters are the queue, the ids (NULL without a lookup), the key, the lane and the state.
+-- Claims park rows only when they reach them, so only the order of seq keeps a key's order.
+SELECT seq, due, attempt, id, name, key, tid, parent_id, published_at, headers, body
+FROM (
+    SELECT *, sum(octet_length(body)) OVER (ORDER BY seq) - octet_length(body) AS bytes_before
+    FROM postroad.messages
+    WHERE queue = $4 AND seq > $1 AND seq <= $2
+      AND ($5::text[] IS NULL OR id = ANY ($5) OR key = $6) AND ($7::text IS NULL OR lane = $7)
+      AND CASE $8::text WHEN 'running' THEN state = 'leased'
+          ELSE state = 'ready' AND due <= date_part('epoch', now())
+               OR state = 'parked' AND lane IS NOT NULL END
+    ORDER BY seq LIMIT 1000
+) AS page
+WHERE bytes_before < $3
+ORDER BY seq;
+
+-- name: peek_delayed
+-- The filters are the queue, the ids, the key, and the due time of the row to start after.
+SELECT seq, due, attempt, id, name, key, tid, parent_id, published_at, headers, body
+FROM (
+    SELECT *, sum(octet_length(body)) OVER (ORDER BY due, seq) - octet_length(body) AS bytes_before
+    FROM postroad.messages
+    WHERE queue = $4 AND state = 'ready' AND seq <= $2
+      AND (due, seq) > (greatest($7::float8, date_part('epoch', now())), $1)
+      AND ($5::text[] IS NULL OR id = ANY ($5) OR key = $6)
+    ORDER BY due, seq LIMIT 1000
+) AS page
+WHERE bytes_before < $3
+ORDER BY due, seq;

@@ -1,7 +1,13 @@
 #!lua flags=no-cluster,no-writes
--- Returns the last id of the dead letters from when the read began, and the next page of them.
---include queue page
+-- Reads the next page of dead letters. Returns their last id from when the read began, the id that
+-- this page has reached, and those of its letters that are wanted.
+--include queue page lookup
 
 local dead = open_queue(ARGS.queue).dead
 local last = ARGS.last or last_id(dead)
-return {last, read_page(dead, ARGS.after, last)}
+local reached, letters = false, {}
+for _, entry in ipairs(read_page(dead, ARGS.after, last)) do
+  reached = entry[1]
+  if is_wanted(entry[2][2]) then letters[#letters + 1] = entry end
+end
+return {last, reached, letters}
