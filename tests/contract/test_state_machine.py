@@ -1,6 +1,7 @@
 """Drives a backend's ports at random, against a model that is a plain list."""
 
 import time
+from collections import Counter
 from dataclasses import dataclass
 from itertools import count
 
@@ -14,12 +15,19 @@ from postroad.client.connections import Connections
 from postroad.core.envelope import Envelope, Outgoing
 from postroad.core.outcomes import Ack, Dead, Release, RetryLater
 from postroad.core.specs import QueueSpec
+from postroad.core.tenants import TENANT
 from postroad.core.urls import ConnectionURLs
 from postroad.ports.broker import ConsumerSpec, Credit
 from postroad.runtime import io_thread
 from tests.support.waiting import until
 
 FAR = 3_600
+TENANTS = ["", "acme", "ключ:{c}"]
+
+
+def tenant_of(envelope):
+    """A key belongs to one tenant, as the manual asks."""
+    return TENANTS[len(envelope.key or envelope.body) % 3]
 
 
 @dataclass
@@ -35,7 +43,8 @@ class Client:
 
     def __init__(self, broker, queue, lease):
         async def open_consumer():
-            return broker.consumer([ConsumerSpec(queue, lease, ack_first=False)], self)
+            source = ConsumerSpec(queue, lease, False, tenant_of if queue.tenant else None)
+            return broker.consumer([source], self)
 
         self.consumer = io_thread.run(open_consumer())
         self.held = []
@@ -72,10 +81,13 @@ class Machine(RuleBasedStateMachine):
             seen_keys |= {key} - {None}
         return found
 
-    def fetch(self, client, limit):
-        credit = Credit(self.queue.name, limit, 2**20, depth=100)
+    def fetch(self, client, limit, skip=frozenset(), per_tenant=None):
+        credit = Credit(self.queue.name, limit, 2**20, 100, skip, per_tenant)
         deliveries = io_thread.run(client.consumer.settle_and_fetch([], [credit]))
         assert len(deliveries) <= limit
+        for tenant, taken in Counter(tenant_of(each.envelope) for each in deliveries).items():
+            assert tenant not in skip
+            assert taken <= (per_tenant or limit)
         for delivery in deliveries:
             entry = self.deliverable()[delivery.envelope.id]
             assert delivery.envelope == entry.envelope
@@ -113,6 +125,8 @@ class Machine(RuleBasedStateMachine):
             Envelope(f"m{next(self.ids)}", "work", key, "tid", key, 1e9 + 0.125, body, headers)
             for key in keys
         ]
+        for envelope in envelopes[::2] if self.queue.tenant else ():  # Consumers file the others.
+            envelope.add_headers({TENANT: tenant_of(envelope)})
         due = time.time() + FAR if far else None
         assert not io_thread.run(
             self.broker.send([Outgoing(self.queue, e, due) for e in envelopes])
@@ -181,15 +195,30 @@ class Machine(RuleBasedStateMachine):
             io_thread.run(self.broker.inspector.remove(self.queue))
 
 
+class TenantMachine(Machine):
+    @rule(skip=st.frozensets(st.sampled_from(TENANTS)), per_tenant=st.integers(1, 2))
+    def receive_from_some(self, skip, per_tenant):
+        due = any(tenant_of(entry.envelope) not in skip for entry in self.deliverable().values())
+        until(lambda: self.fetch(self.clients[0], 4, skip, per_tenant) or not due)
+
+
 @pytest.mark.parametrize("ordered", [False, True], ids=["plain", "ordered"])
 @pytest.mark.smoke
 def test_the_backend_behaves_like_the_model(rig, ordered):
+    run_machine(Machine, rig, examples=12, ordered=ordered)
+
+
+@pytest.mark.parametrize("ordered", [False, True], ids=["plain", "ordered"])
+@pytest.mark.on("sqlite", "postgres", "redis")
+def test_a_queue_with_tenants_behaves_like_the_model(rig, ordered):
+    run_machine(TenantMachine, rig, examples=6, ordered=ordered, tenant="customer")
+
+
+def run_machine(machine, rig, examples, **queue):
     connections, numbers = Connections(ConnectionURLs(rig.url, None, None)), count()
     run_state_machine_as_test(
-        lambda: Machine(
-            connections, QueueSpec(f"a.q{next(numbers)}", ordered=ordered, partitions=2)
-        ),
+        lambda: machine(connections, QueueSpec(f"a.q{next(numbers)}", partitions=2, **queue)),
         settings=settings(
-            max_examples=12, stateful_step_count=50, suppress_health_check=list(HealthCheck)
+            max_examples=examples, stateful_step_count=50, suppress_health_check=list(HealthCheck)
         ),
     )

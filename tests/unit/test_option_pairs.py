@@ -42,7 +42,16 @@ EXAMPLES = {
     "when_full": "block",
 }
 # The other pairs involve only options that `tests/contract/` combines.
-CHECKED = {"keep_result", "retry_on", "expires", "debounce", "every"}
+CHECKED = {
+    "keep_result",
+    "retry_on",
+    "expires",
+    "debounce",
+    "every",
+    "tenant",
+    "tenant_concurrency",
+    "tenant_rate",
+}
 
 
 def options_of(pair):

@@ -6,7 +6,7 @@ the user changes something raises `ConfigError`. A lack of room is `QueueFull`. 
 hold a password.
 """
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Literal, Protocol
 
 from msgspec import Struct
@@ -54,6 +54,8 @@ class ConsumerSpec(Struct, frozen=True):
     lease: float
     ack_first: bool
     """If True, a message leaves the queue as it is delivered, and its delivery has no receipt."""
+    tenant_of: Callable[[Envelope], str] | None = None
+    """Set if the queue's tenants take turns. It names the tenant of any message."""
 
 
 class Credit(Struct, frozen=True):
@@ -65,6 +67,10 @@ class Credit(Struct, frozen=True):
     """Stop once this many bytes have been taken. A single message may exceed it."""
     depth: int
     """How many messages the worker would hold in all. Brokers that push use it as the prefetch."""
+    skip_tenants: frozenset[str] = frozenset()
+    """Take nothing of these tenants. Only a broker with `Features.tenant_turns` heeds this."""
+    per_tenant: int | None = None
+    """Take at most this many messages of each tenant. The same holds for this."""
 
 
 class QueueStats(Struct):

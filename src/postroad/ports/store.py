@@ -145,6 +145,9 @@ class Store(Protocol):
     outbox: Outbox | None
     records: Records
 
+    enforces_rates: bool = True
+    """False only in the test kit, where no test should wait for a rate limit."""
+
     async def lock(self, owner: str, leases: dict[str, float]) -> list[LockResult]:
         """Take or renew locks for `owner`, and return a result for each, in order.
 

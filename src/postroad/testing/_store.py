@@ -41,6 +41,8 @@ class KitStore(Store):
     the kit's temporary file, and holds the rest.
     """
 
+    enforces_rates = False
+
     def __init__(self, broker: SQLiteBroker, own: Store, shared: Store) -> None:
         self._own = own
         self._shared = shared

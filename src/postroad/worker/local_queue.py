@@ -40,7 +40,13 @@ class LocalQueue:
         self.handler = handler
         self.options = options
         self.limits = limits
-        self.spec = ConsumerSpec(handler.spec, options.lease, options.ack == "before")
+        tenant_of = handler.tenant_of if options.tenant else None
+        self.spec = ConsumerSpec(handler.spec, options.lease, options.ack == "before", tenant_of)
+        self.skipped_tenants = frozenset[str]()
+        self.per_tenant: int | None = None
+        """`TenantLimitGate` sets these two for the queue's `Credit`."""
+        self.limited_tenants: dict[str, int] = {}
+        """For each tenant that is at its limit, how many of its jobs wait here."""
         self.held: dict[Delivery, Job] = {}
         self.held_bytes = 0
         self.gated: set[Job] = set()
@@ -111,8 +117,10 @@ class LocalQueue:
             return None
         if room <= 0:
             # Even if other queues fill the process's memory, this one may hold one message.
-            return None if self.held else Credit(self.name, 1, 1, depth)
-        return Credit(self.name, count, room, depth)
+            if self.held:
+                return None
+            count = room = 1
+        return Credit(self.name, count, room, depth, self.skipped_tenants, self.per_tenant)
 
     def running_jobs(self, now: float) -> list[Job]:
         return [job for job in self.held.values() if job.started_at <= now and job.outcome is None]

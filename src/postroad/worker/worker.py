@@ -32,6 +32,7 @@ from postroad.worker.gates.once import OnceGate
 from postroad.worker.gates.pause import PausePoller
 from postroad.worker.gates.rate_limit import RateLimitGate
 from postroad.worker.gates.suspects import SuspectGate
+from postroad.worker.gates.tenant_limits import TenantLimitGate
 from postroad.worker.job import Interruption, Job
 from postroad.worker.local_queue import LocalQueue
 from postroad.worker.metrics_recorder import MetricsRecorder
@@ -89,12 +90,18 @@ class Worker:
         self._blob_finalizer = connections.blobs and BlobFinalizer(connections.blobs)
         if self._blob_finalizer:
             finalizers.append(self._blob_finalizer)
+        self._tenant_gates = tenants = [
+            TenantLimitGate(store, queue)
+            for queue in queues
+            if store and (queue.options.tenant_concurrency or queue.options.tenant_rate)
+        ]
+        self._loops += [gate.loop for gate in tenants]
         if store:
             once = OnceGate(store, fetcher.lost)
             rate_limits = [RateLimitGate(store, queue) for queue in queues if queue.options.rate]
             debounce = DebounceGate(store.records, self.queues, fetcher.lost)
-            gates += [debounce, once, *rate_limits]
-            finalizers += [once, debounce]
+            gates += [debounce, once, *tenants, *rate_limits]
+            finalizers += [once, debounce, *tenants]
             self._loops += [*debounce.loops, once.loop, *(gate.loop for gate in rate_limits)]
         suspects = SuspectGate(children, fetcher.jobs)
         gates.append(suspects)
@@ -163,6 +170,8 @@ class Worker:
 
     def abandon(self) -> None:
         """Settle the jobs that still run. The process must exit right after `close`."""
+        for gate in self._tenant_gates if self.unfinished_jobs() else ():
+            gate.abandon()
         for job in self.unfinished_jobs():
             # The finalizers are skipped, so that a `once` lock stays until the process has gone.
             job.outcome = self._outcome_of_abandoned(job)
@@ -213,7 +222,10 @@ class Worker:
 
     def _has_settled(self) -> bool:
         is_stopping = self._stopping is not None and not self._stopping.done()
-        return not is_stopping and not any(self._fetcher.jobs()) and not self._is_following_up()
+        has_slots = any(gate.has_slots_to_free for gate in self._tenant_gates)
+        return not (
+            is_stopping or any(self._fetcher.jobs()) or self._is_following_up() or has_slots
+        )
 
     def _is_following_up(self) -> bool:
         return self._results is not None and self._results.is_following_up

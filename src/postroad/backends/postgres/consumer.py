@@ -13,13 +13,15 @@ from postroad.backends.postgres.batch import pack
 from postroad.backends.postgres.connection import DEFAULT_TIMEOUT, PostgresConnection
 from postroad.backends.postgres.notify import PostgresNotifyListener
 from postroad.backends.shared.records import decode_headers, to_json
-from postroad.backends.shared.sql import PAGE_BYTES, seqs_by_claim
+from postroad.backends.shared.sql import PAGE_BYTES, load_statements, seqs_by_claim, to_envelope
 from postroad.backends.shared.timers import Presence, WakeTimer
 from postroad.core.envelope import Delivery, Envelope
 from postroad.core.errors import QueueMissing
 from postroad.core.outcomes import Ack, Dead, Outcome, Release, RetryLater
 from postroad.core.urls import BrokerURL
 from postroad.ports.broker import Consumer, ConsumerListener, ConsumerSpec, Credit
+
+SQL = load_statements(__package__, "inspect.sql")
 
 _POLL_INTERVAL = 0.25
 """Polling finds what is never announced: sends in users' transactions, and released messages."""
@@ -29,6 +31,8 @@ _RECLAIM_GRACE = 3.0
 
 _Settlement = dict[str, object]
 """An outcome as `postroad.settle` reads it."""
+_Filings = dict[int, str]
+"""The tenant to file each row under, by its seq."""
 
 
 class _ClaimColumns(Struct, array_like=True):
@@ -72,6 +76,10 @@ class _ExchangeReply(Struct):
     missing: str | None
     """The name of a queue that has been removed, if any."""
     next_due_in: float | None
+    in_turn: list[int]
+    """The seqs that were claimed from queues with tenants, in the order of their turns."""
+    unfiled: list[str]
+    """The queues that have ready messages which are not filed under a tenant yet."""
 
 
 _decode_reply = json.Decoder(_ExchangeReply).decode
@@ -96,6 +104,7 @@ class PostgresConsumer(Consumer):
         self._connection = PostgresConnection(url, timeout)
         self._lease_token = self._last_answered_token = secrets.randbits(62)
         self._presence = Presence(shortest_lease, _POLL_INTERVAL)
+        self._unfiled: list[str] = []
         self._timer = WakeTimer(listener.wake)
         self._notifications = PostgresNotifyListener(url, self._sources, listener.wake)
 
@@ -103,6 +112,7 @@ class PostgresConsumer(Consumer):
         self, outcomes: Sequence[Outcome], credits: Sequence[Credit]
     ) -> list[Delivery]:
         self._notifications.start()
+        filings = {queue: await self._read_filings(queue) for queue in self._unfiled}
         lease = self._lease_token = self._lease_token + 1
         now = time.monotonic()
         # With ack="before", a claim whose answer is lost loses its messages. So after a failed
@@ -118,7 +128,7 @@ class PostgresConsumer(Consumer):
             "lease": lease,
             "may_reclaim": self._connection.seconds_since_outage > _RECLAIM_GRACE,
             "grace": _RECLAIM_GRACE,
-            "sources": self._queue_requests(outcomes, credits),
+            "sources": self._queue_requests(outcomes, credits, filings),
         }
         text, joined = await self._connection.run("exchange", to_json(request))
         reply, bodies = _decode_reply(text), BytesIO(joined)
@@ -128,11 +138,16 @@ class PostgresConsumer(Consumer):
         if reply.missing is not None:
             raise QueueMissing(reply.missing)
         wait = _POLL_INTERVAL if reply.next_due_in is None else reply.next_due_in
-        self._timer.set(min(max(wait, _MIN_WAIT), _POLL_INTERVAL))
+        self._unfiled = reply.unfiled
+        self._timer.set(0 if reply.unfiled else min(max(wait, _MIN_WAIT), _POLL_INTERVAL))
         deliveries: list[Delivery] = []
         for claim in reply.claims:
-            token = None if self._sources[claim.queue].ack_first else lease
-            deliveries += claim.deliveries(bodies, token)
+            source = self._sources[claim.queue]
+            claimed = claim.deliveries(bodies, None if source.ack_first else lease)
+            if source.tenant_of:
+                by_seq = dict(zip(claim.seqs, claimed, strict=True))
+                claimed = (by_seq[seq] for seq in reply.in_turn if seq in by_seq)
+            deliveries += claimed
         return deliveries
 
     def wake_for(self, queues: Sequence[str]) -> None:
@@ -164,8 +179,14 @@ class PostgresConsumer(Consumer):
         finally:
             await self._connection.close()
 
+    async def _read_filings(self, queue: str) -> _Filings:
+        tenant_of = self._sources[queue].tenant_of
+        assert tenant_of is not None
+        rows = await self._connection.query(SQL["unfiled"], queue, PAGE_BYTES)
+        return {row[0]: tenant_of(to_envelope(row)) for row in rows}
+
     def _queue_requests(
-        self, outcomes: Sequence[Outcome], credits: Sequence[Credit]
+        self, outcomes: Sequence[Outcome], credits: Sequence[Credit], filings: dict[str, _Filings]
     ) -> list[dict[str, object]]:
         """For each queue, what to settle and how much to claim."""
         settlements = _settlements(outcomes)
@@ -187,9 +208,19 @@ class PostgresConsumer(Consumer):
                 "count": wanted[queue].count if queue in wanted else 0,
                 "bytes": min(wanted[queue].bytes, PAGE_BYTES) if queue in wanted else 0,
                 "outcomes": settlements[queue],
+                "turns": source.tenant_of and _turns(wanted.get(queue), filings.get(queue, {})),
             }
             for queue, source in self._sources.items()
         ]
+
+
+def _turns(credit: Credit | None, filings: _Filings) -> dict[str, object]:
+    return {
+        "seqs": list(filings),
+        "tenants": list(filings.values()),
+        "skip": credit.skip_tenants if credit else (),
+        "per_tenant": credit and credit.per_tenant,
+    }
 
 
 def _settlements(outcomes: Sequence[Outcome]) -> defaultdict[str, list[_Settlement]]:

@@ -21,6 +21,7 @@ from postroad.ports.broker import (
     MessageState,
     QueuedMessage,
     QueueStats,
+    TenantBacklog,
 )
 from postroad.ports.store import Row
 
@@ -48,6 +49,10 @@ class PostgresInspector(Inspector):
     async def stats(self, queues: Sequence[QueueSpec]) -> list[QueueStats]:
         rows = await self._connection.query(SQL["stats"], [queue.name for queue in queues])
         return [QueueStats(*row) for row in rows]
+
+    async def tenants(self, queue: QueueSpec, limit: int) -> list[TenantBacklog]:
+        rows = await self._connection.query(SQL["tenants"], queue.name, limit)
+        return [TenantBacklog(*row) for row in rows]
 
     async def check_health(self) -> list[Finding]:
         return await check_health(self._connection)

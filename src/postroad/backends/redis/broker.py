@@ -12,6 +12,7 @@ from postroad.backends.redis.scripts import ScriptCall, milliseconds
 from postroad.backends.redis.server import RedisServer
 from postroad.backends.redis.store import RedisStore
 from postroad.backends.shared.records import decode_queue, merged, to_json
+from postroad.backends.shared.turns import tenant_at_send
 from postroad.core.envelope import Outgoing
 from postroad.core.errors import QueueFull
 from postroad.core.log import log
@@ -131,10 +132,15 @@ class RedisBroker(Broker):
         now = time.time()
         for destination, group in groupby(messages, lambda message: message.destination):
             run = list(group)
-            if is_event := isinstance(destination, EventSpec):
+            is_event = isinstance(destination, EventSpec)
+            if isinstance(destination, EventSpec):
                 runs.append({"event": _describe_event(destination), "count": len(run)})
             else:
                 runs.append({"queue": _describe_queue(destination), "count": len(run)})
+                if destination.tenant:
+                    # Lua decodes JSON's null as a true value.
+                    tenants = map(tenant_at_send, run)
+                    runs[-1]["tenants"] = [name is not None and name for name in tenants]
             for message in run:
                 envelope = message.envelope
                 # Send a delay instead of a due time, so that our clock need not match the server's.

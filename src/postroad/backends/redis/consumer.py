@@ -24,7 +24,8 @@ _RECLAIM_GRACE = 3.0
 """How long after a restart expired leases are left alone, so that their holders can reconnect."""
 
 _QueueTimes = list[int | None] | None
-"""Milliseconds until a message is ready and until a lease ends. None if the queue is gone."""
+"""Milliseconds until a message is ready and until a lease ends, and how many tenants have filed
+messages. None if the queue is gone."""
 
 
 class _ClaimSchedule:
@@ -34,16 +35,26 @@ class _ClaimSchedule:
         self.source = source
         self.name = source.spec.name
         self.claim_at = 0.0
+        """When a lease ends, or a message that is not filed under a tenant is ready."""
+        self.has_unfiled = False
+        self.has_filed = False
         self._token = secrets.token_hex(8)
         self._claims = 0
 
+    def is_due(self, credit: Credit, now: float) -> bool:
+        # Filed messages set no timer, because their tenants may all be skipped. The worker asks
+        # again by itself after each delivery, and when it stops skipping a tenant.
+        return self.claim_at <= now or (self.has_filed and credit.count > 0)
+
     def new_claim_names(self) -> list[str]:
-        """Name a claim on each of the queue's two streams.
+        """Name a claim on each stream that this queue is read from.
 
         The streams take turns to be read first, so that neither starves the other.
         """
         self._claims += 1
-        streams = ("front", "back") if self._claims % 2 else ("back", "front")
+        streams = ["filed"] if self.source.tenant_of else ["front", "back", "filed"]
+        if not self._claims % 2:
+            streams.reverse()
         return [f"{stream}:{self._token}.{self._claims}" for stream in streams]
 
 
@@ -59,6 +70,7 @@ class RedisConsumer(Consumer):
     ) -> None:
         self._server = server
         self._schedules = {source.spec.name: _ClaimSchedule(source) for source in sources}
+        self._with_tenants = [each for each in self._schedules.values() if each.source.tenant_of]
         self._listener = listener
         # Renewal starts with two thirds of a lease left. That allows one timeout and one retry.
         timeout = min(DEFAULT_TIMEOUT, *(source.lease / 3 for source in sources))
@@ -78,9 +90,13 @@ class RedisConsumer(Consumer):
             self._schedules[queue].claim_at = 0
         if time.monotonic() >= self._poll_at:
             await self._poll()
-        now = time.monotonic()
-        due = [credit for credit in credits if self._schedules[credit.queue].claim_at <= now]
-        deliveries = await self._settle_and_claim(list(to_calls(outcomes)), due)
+        filing = [await self._to_file(s) for s in self._with_tenants if s.has_unfiled]
+        # Messages are filed even while the worker has no room for any.
+        has_credit = {credit.queue for credit in credits}
+        idle = [Credit(s.name, 0, 0, 0) for s in self._with_tenants if s.name not in has_credit]
+        credits, now = [*credits, *idle], time.monotonic()
+        due = [credit for credit in credits if self._schedules[credit.queue].is_due(credit, now)]
+        deliveries = await self._settle_and_claim([*to_calls(outcomes), *filing], due)
         claim_times = (self._schedules[credit.queue].claim_at for credit in credits)
         self._timer.set(min([self._poll_at, *claim_times]) - time.monotonic())
         return deliveries
@@ -101,8 +117,10 @@ class RedisConsumer(Consumer):
 
     async def is_drained(self, horizon: float) -> bool:
         return all(
-            lease_ends_in is None and (ready_in is None or ready_in > horizon * 1000)
-            for ready_in, lease_ends_in in await self._poll()
+            lease_ends_in is None
+            and not tenants
+            and (ready_in is None or ready_in > horizon * 1000)
+            for ready_in, lease_ends_in, tenants in await self._poll()
         )
 
     async def stop(self) -> None:
@@ -155,6 +173,17 @@ class RedisConsumer(Consumer):
                 deliveries += _to_deliveries(schedule, claim.decode(), values)
         return deliveries
 
+    async def _to_file(self, schedule: _ClaimSchedule) -> ScriptCall:
+        """Read a page of the messages that have become ready, and find out their tenants."""
+        tenant_of = schedule.source.tenant_of
+        assert tenant_of is not None
+        unfiled = await self._connection.run(ScriptCall("unfiled", queue=schedule.name))
+        filings = [
+            (stream.decode(), entry_id.decode(), tenant_of(to_envelope(meta, body)))
+            for stream, entry_id, meta, body in unfiled
+        ]
+        return ScriptCall("file", queue=schedule.name, filings=filings)
+
     def _to_claim(self, credit: Credit) -> ScriptCall:
         schedule = self._schedules[credit.queue]
         # Reset this before the request, so that a notification that arrives meanwhile is kept.
@@ -167,6 +196,9 @@ class RedisConsumer(Consumer):
             bytes=credit.bytes,
             lease=self._lease_ms(schedule.name),
             ack_first=schedule.source.ack_first,
+            by_tenant=schedule.source.tenant_of is not None,
+            skip_tenants=credit.skip_tenants,
+            per_tenant=credit.per_tenant,
             may_reclaim=time.monotonic() >= self._reclaim_from(schedule),
         )
 
@@ -176,7 +208,8 @@ class RedisConsumer(Consumer):
             self._poll_at = 0
             return
         now = time.monotonic()
-        ready_at, lease_ends = (math.inf if ms is None else now + ms / 1000 for ms in times)
+        ready_at, lease_ends = (math.inf if ms is None else now + ms / 1000 for ms in times[:2])
+        schedule.has_unfiled, schedule.has_filed = times[0] == 0, bool(times[2])
         reclaim_at = max(lease_ends, self._reclaim_from(schedule))
         schedule.claim_at = min(schedule.claim_at, ready_at, reclaim_at)
 

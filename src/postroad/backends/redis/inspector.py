@@ -17,6 +17,7 @@ from postroad.ports.broker import (
     MessageState,
     QueuedMessage,
     QueueStats,
+    TenantBacklog,
 )
 
 _START = "0-0"
@@ -50,6 +51,18 @@ class RedisInspector(Inspector):
                 queues, replies, strict=True
             )
         ]
+
+    async def tenants(self, queue: QueueSpec, limit: int) -> list[TenantBacklog]:
+        deepest: list[TenantBacklog] = []
+        after = None
+        while page := await self._connection.run(
+            ScriptCall("tenants", queue=queue.name, after=after)
+        ):
+            found = [TenantBacklog(name.decode(), ready) for name, ready in page]
+            # The pages come in the order of the names, which a stable sort keeps among equals.
+            deepest = sorted([*deepest, *found], key=lambda tenant: -tenant.ready)[:limit]
+            after = found[-1].name
+        return deepest
 
     async def check_health(self) -> list[Finding]:
         # The health checks run whenever a connection is opened, so open a new one.
@@ -107,6 +120,14 @@ class RedisInspector(Inspector):
                     break
                 last = end.decode()
                 yield deleted
+        after, last = _START, None
+        while True:
+            step = ScriptCall("purge_filed", queue=queue.name, after=after, last=last)
+            end, reached, deleted = await self._connection.run(step)
+            if reached is None:
+                return
+            after, last = reached.decode(), end.decode()
+            yield deleted
 
     async def remove(self, queue: QueueSpec) -> None:
         # Purge first, so that most messages are deleted by short scripts.

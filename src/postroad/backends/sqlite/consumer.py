@@ -20,6 +20,7 @@ from postroad.backends.shared.sql import (
 from postroad.backends.shared.timers import Presence, WakeTimer
 from postroad.backends.sqlite.database import SQLiteDatabase
 from postroad.backends.sqlite.file import SQLiteFile
+from postroad.backends.sqlite.turns import SQLiteTurns
 from postroad.core.envelope import Delivery
 from postroad.core.errors import QueueMissing
 from postroad.core.outcomes import Ack, Dead, Outcome, RetryLater
@@ -53,6 +54,11 @@ class SQLiteConsumer(Consumer):
         self._database = database
         self._sources = {source.spec.name: source for source in sources}
         self._queues = to_json(list(self._sources))
+        self._turns = {
+            queue: SQLiteTurns(queue, source.tenant_of)
+            for queue, source in self._sources.items()
+            if source.tenant_of
+        }
         self._listener = listener
         self._lease_token = secrets.randbits(62)
         self._presence = Presence(min(source.lease for source in sources))
@@ -94,7 +100,8 @@ class SQLiteConsumer(Consumer):
         """Run on the database thread. Return the deliveries, and when to fetch again."""
         # An idle consumer only reads, so that it does not compete for the write lock.
         if not outcomes:
-            wake_at = self._next_wake(self._read_times(file.connection()), credits)
+            db = file.connection()
+            wake_at = self._next_wake(db, self._read_times(db), credits)
             if wake_at > time.time():
                 return [], wake_at
         with file.writing() as db:
@@ -107,9 +114,11 @@ class SQLiteConsumer(Consumer):
                 self._grace_started_at = math.inf
                 times = self._read_times(db)
             self._announce(db, now)
+            for turns in self._turns.values():
+                turns.file(db, now)
             due = [credit for credit in credits if times.next_due[credit.queue] <= now]
             deliveries = [delivery for credit in due for delivery in self._claim(db, credit, now)]
-        return deliveries, self._next_wake(times, credits)
+        return deliveries, self._next_wake(db, times, credits)
 
     def _read_times(self, db: sqlite3.Connection) -> _QueueTimes:
         next_due, first_lease_end = {}, math.inf
@@ -121,10 +130,14 @@ class SQLiteConsumer(Consumer):
             first_lease_end = min(first_lease_end, lease_end or math.inf)
         return _QueueTimes(next_due, first_lease_end)
 
-    def _next_wake(self, times: _QueueTimes, credits: Sequence[Credit]) -> float:
+    def _next_wake(
+        self, db: sqlite3.Connection, times: _QueueTimes, credits: Sequence[Credit]
+    ) -> float:
         in_grace = self._grace_started_at < math.inf
         reclaim_at = self._grace_started_at + _RECLAIM_GRACE if in_grace else times.first_lease_end
-        next_due = (times.next_due[credit.queue] for credit in credits)
+        by_queue = {credit.queue: credit for credit in credits}
+        next_due = [times.next_due[queue] for queue in by_queue if queue not in self._turns]
+        next_due += [turns.next_work(db, by_queue.get(q)) for q, turns in self._turns.items()]
         return min(reclaim_at, self._presence.due_at, *next_due)
 
     def _may_reclaim(self, times: _QueueTimes, now: float) -> bool:
@@ -148,8 +161,11 @@ class SQLiteConsumer(Consumer):
 
     def _claim(self, db: sqlite3.Connection, credit: Credit, now: float) -> list[Delivery]:
         queue, source = credit.queue, self._sources[credit.queue]
-        with closing(db.execute(SQL["due"], (queue, now, credit.count))) as cursor:
-            rows = take_page(cursor, min(credit.bytes, PAGE_BYTES))
+        if turns := self._turns.get(queue):
+            rows = turns.take(db, credit)
+        else:
+            with closing(db.execute(SQL["due"], (queue, now, credit.count))) as cursor:
+                rows = take_page(cursor, min(credit.bytes, PAGE_BYTES))
         seqs = to_json([row[0] for row in rows])
         lease = self._lease_token = self._lease_token + 1
         if source.ack_first:

@@ -26,6 +26,7 @@ from postroad.ports.broker import (
     MessageState,
     QueuedMessage,
     QueueStats,
+    TenantBacklog,
 )
 from postroad.ports.store import Row
 
@@ -47,6 +48,10 @@ class SQLiteInspector(Inspector):
         names = to_json([queue.name for queue in queues])
         rows = await self._database.read(SQL["stats"], {"queues": names, "now": time.time()})
         return [QueueStats(*row) for row in rows]
+
+    async def tenants(self, queue: QueueSpec, limit: int) -> list[TenantBacklog]:
+        rows = await self._database.read(SQL["tenants"], (queue.name, limit))
+        return [TenantBacklog(*row) for row in rows]
 
     async def check_health(self) -> list[Finding]:
         return await self._database.run(lambda file: list(check_health(file)))
@@ -108,7 +113,7 @@ class SQLiteInspector(Inspector):
 
     async def remove(self, queue: QueueSpec) -> None:
         def remove_all(db: sqlite3.Connection) -> None:
-            for part in ("subscriptions", "messages", "dead", "queue"):
+            for part in ("subscriptions", "messages", "dead", "turns", "queue"):
                 db.execute(SQL[f"remove_{part}"], (queue.name,))
 
         # Purge first, so that most rows are deleted in short transactions.

@@ -7,6 +7,7 @@ from typing import Any
 
 from postroad.backends.shared.records import to_json
 from postroad.backends.shared.sql import load_statements, to_columns
+from postroad.backends.shared.turns import FILED_OFFSET, tenant_at_send
 from postroad.core.envelope import Outgoing
 from postroad.core.specs import EventSpec
 
@@ -23,7 +24,7 @@ def statements_for(messages: Sequence[Outgoing]) -> Iterator[tuple[str, list[Any
             yield SQL["append_to_log"], rows
             yield SQL["fan_out"], [{"count": len(rows), "now": now}]
         else:
-            queue, ordered = destination.name, destination.ordered
+            queue, ordered, tasks = destination.name, destination.ordered, list(run)
             rows = [
                 (
                     queue,
@@ -31,7 +32,16 @@ def statements_for(messages: Sequence[Outgoing]) -> Iterator[tuple[str, list[Any
                     now if m.due is None else max(m.due, now),
                     *to_columns(m.envelope),
                 )
-                for m in run
+                for m in tasks
             ]
             yield SQL["add_queue"], [(queue, to_json(destination), ordered)]
-            yield SQL["enqueue"], rows
+            if destination.tenant:
+                yield SQL["enqueue_filed"], list(map(_with_tenant, tasks, rows))
+            else:
+                yield SQL["enqueue"], rows
+
+
+def _with_tenant(message: Outgoing, row: tuple[Any, ...]) -> tuple[Any, ...]:
+    queue, lane, due, *columns = row
+    tenant = tenant_at_send(message)
+    return queue, lane, due if tenant is None else due - FILED_OFFSET, tenant, *columns

@@ -14,17 +14,25 @@ FROM postroad.now() AS now,
      LATERAL (
          SELECT count(*) FILTER (WHERE due <= now) AS due,
                 count(*) FILTER (WHERE due > now) AS delayed,
-                min(due) FILTER (WHERE due <= now) AS oldest
+                -- A filed row's due is lowered by 2^32.
+                min(CASE WHEN due < 0 THEN due + 2 ^ 32 WHEN due <= now THEN due END) AS oldest
          FROM postroad.messages WHERE queue = q.name AND state = 'ready'
      ) AS ready,
      LATERAL (
-         SELECT count(*), min(due) AS oldest
+         SELECT count(*), min(CASE WHEN due < 0 THEN due + 2 ^ 32 ELSE due END) AS oldest
          FROM postroad.messages WHERE queue = q.name AND lane IS NOT NULL AND state = 'parked'
      ) AS parked,
      LATERAL (
          SELECT count(*) FROM postroad.messages WHERE queue = q.name AND state = 'leased'
      ) AS leased
 ORDER BY q.n;
+
+-- name: tenants
+SELECT tenant, count(*) FROM postroad.messages WHERE queue = $1 AND due < 0 AND state <> 'parked'
+GROUP BY tenant ORDER BY count(*) DESC, tenant LIMIT $2;
+
+-- name: unfiled
+SELECT * FROM postroad.unfiled($1, $2);
 
 -- name: dead_end
 SELECT coalesce(max(seq), 0) FROM postroad.dead;

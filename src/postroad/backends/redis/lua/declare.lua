@@ -7,7 +7,7 @@
 -- of those lanes, which would otherwise stay parked for ever.
 local function free_stranded_lanes(queue)
   local has_head = {}
-  for _, stream in ipairs({queue.front, queue.back, queue.delayed}) do
+  for _, stream in ipairs({queue.front, queue.back, queue.delayed, queue.filed}) do
     local entries = read_page(stream, '0-0', '+')
     while #entries > 0 do
       for _, entry in ipairs(entries) do has_head[to_message(entry).lane] = true end

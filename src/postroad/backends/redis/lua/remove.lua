@@ -6,7 +6,10 @@
 local queue = open_queue(ARGS.queue)
 for _, event in ipairs(call('HKEYS', EVENTS)) do call('SREM', SUBSCRIBERS .. event, queue.name) end
 for _, lane in ipairs(call('SMEMBERS', queue.busy)) do call('UNLINK', queue.lane .. lane) end
+for _, name in ipairs(call('ZRANGE', queue.tenants, 0, -1)) do
+  call('UNLINK', queue.tenant .. name)
+end
 call('UNLINK', queue.settings, queue.back, queue.front, queue.leases, queue.delayed, queue.due,
-  queue.parked, queue.busy, queue.dead)
+  queue.parked, queue.busy, queue.dead, queue.filed, queue.tenants)
 call('HDEL', QUEUES, queue.name)
 notify(queue)

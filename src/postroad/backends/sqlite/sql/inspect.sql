@@ -16,7 +16,8 @@ SELECT q.value,
        (SELECT count(*) FROM postroad_messages WHERE queue = q.value AND state = 0 AND due > :now),
        (SELECT count(*) FROM postroad_dead WHERE queue = q.value),
        (SELECT count(*) FROM postroad_consumers WHERE queue = q.value AND expires_at > :now),
-       (SELECT :now - min(due) FROM (
+       -- A filed row's due is lowered by 2^32.
+       (SELECT :now - min(iif(due < 0, due + (1 << 32), due)) FROM (
             SELECT min(due) AS due FROM postroad_messages WHERE queue = q.value AND state = 0
             UNION ALL
             SELECT min(due) FROM postroad_messages WHERE queue = q.value AND state = 2
@@ -53,6 +54,13 @@ WHERE queue = :queue AND lane = :key AND seq > :after AND seq <= :end
   AND state = :state AND due > :since AND due <= :until
 ORDER BY seq
 LIMIT 1000;
+
+-- name: tenants
+SELECT tenant, count(*) FROM postroad_messages INDEXED BY postroad_messages_filed
+WHERE queue = ? AND state = 0 AND due < 0
+GROUP BY tenant
+ORDER BY count(*) DESC, tenant
+LIMIT ?;
 
 -- name: dead_end
 SELECT coalesce(max(seq), 0) FROM postroad_dead;
@@ -123,6 +131,9 @@ DELETE FROM postroad_dead WHERE queue = ?;
 
 -- name: remove_subscriptions
 DELETE FROM postroad_subscriptions WHERE queue = ?;
+
+-- name: remove_turns
+DELETE FROM postroad_turns WHERE queue = ?;
 
 -- name: remove_queue
 DELETE FROM postroad_queues WHERE name = ?;

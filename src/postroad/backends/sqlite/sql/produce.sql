@@ -31,6 +31,11 @@ INSERT INTO postroad_messages
     (queue, lane, due, id, name, key, tid, parent_id, published_at, headers, body)
 VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?);
 
+-- name: enqueue_filed
+INSERT INTO postroad_messages
+    (queue, lane, due, tenant, id, name, key, tid, parent_id, published_at, headers, body)
+VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?);
+
 -- name: append_to_log
 INSERT INTO postroad_log (expires_at, id, name, key, tid, parent_id, published_at, headers, body)
 VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?);

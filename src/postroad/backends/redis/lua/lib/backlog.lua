@@ -22,10 +22,12 @@ local function time_until(moment)
 end
 
 -- Returns the milliseconds until a message is ready and until a lease ends, each false for never.
+-- The first leaves out filed messages, and a third value is the number of tenants that have some.
 -- Returns false instead if the queue is gone or damaged, and must be declared again.
 local function queue_times(queue)
   local front, back = count_entries(queue.front), (count_entries(queue.back))
   if not (front and back) or call('HEXISTS', queue.settings, 'declared') == 0 then return false end
   local ready_at = front + back > 0 and NOW or first_score(queue.due)
-  return {time_until(ready_at), time_until(first_score(queue.leases))}
+  local lease_ends = first_score(queue.leases)
+  return {time_until(ready_at), time_until(lease_ends), call('ZCARD', queue.tenants)}
 end

@@ -17,7 +17,8 @@ local function open_queue(name)
   local root = 'postroad:{' .. name .. '}'
   return {
     name = name,
-    settings = root,               -- hash: ordered, declared, largest, history, copied:<topic>
+    settings = root,               -- hash: ordered, declared, largest, history, copied:<topic>,
+                                   -- last_tenant
     back = root .. ':back',        -- stream with a group: new messages and retries
     front = root .. ':front',      -- stream with a group: released and unparked messages
     leases = root .. ':leases',    -- sorted set: claims, by when they end
@@ -26,6 +27,9 @@ local function open_queue(name)
     parked = root .. ':parked',    -- stream: messages behind an earlier one of their lane
     busy = root .. ':busy',        -- set: lanes whose first message is under way
     lane = root .. ':lane:',       -- a list per lane: its ids in `parked`
+    filed = root .. ':filed',      -- stream with a group: messages filed under their tenants
+    tenants = root .. ':tenants',  -- sorted set: the names of tenants whose messages wait
+    tenant = root .. ':tenant:',   -- a list per tenant: the ids of those messages in `filed`
     dead = root .. ':dead',        -- stream: dead letters
     -- All databases share one set of Pub/Sub channels, so the name includes the database.
     channel = root .. ':bell:' .. ARGS.database,
@@ -75,9 +79,17 @@ local function largest_body(queue)
   return queue.largest
 end
 
+-- Puts a ready message at the end of its tenant's list. One that was given back goes first.
+local function file(queue, message, tenant)
+  local id = call('XADD', queue.filed, '*', 'meta', message.meta, 'body', message.body,
+    'lane', message.lane, 'marks', message.marks, 'tenant', tenant)
+  local push = string.sub(message.marks, -1) == '1' and 'LPUSH' or 'RPUSH'
+  if call(push, queue.tenant .. tenant, id) == 1 then call('ZADD', queue.tenants, 0, tenant) end
+end
+
 -- Adds a message to a queue. It is parked here if its lane is busy, so that a claim never has to
 -- read past the backlog of a stuck key.
-local function enqueue(queue, meta, body, lane, delay)
+local function enqueue(queue, meta, body, lane, delay, tenant)
   if #body > SMALL_BODY and #body > largest_body(queue) then
     queue.largest = #body
     call('HSET', queue.settings, 'largest', #body)
@@ -88,7 +100,13 @@ local function enqueue(queue, meta, body, lane, delay)
     call('RPUSH', queue.lane .. lane, append(queue.parked, message))
     return
   end
-  if delay > 0 then schedule(queue, message, delay) else append(queue.back, message) end
+  if delay > 0 then
+    schedule(queue, message, delay)
+  elseif tenant then
+    file(queue, message, tenant)
+  else
+    append(queue.back, message)
+  end
   if lane ~= '' then call('SADD', queue.busy, lane) end
 end
 

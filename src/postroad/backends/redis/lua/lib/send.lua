@@ -18,15 +18,15 @@ local function next_message()
   return unpack(ARGV, cursor - 4, cursor - 1)
 end
 
-local function send_tasks(declared, count)
+local function send_tasks(declared, count, tenants)
   local queue = destination(declared.name)
   if call('HEXISTS', QUEUES, queue.name) == 0 then save_queue(queue, declared) end
   -- A sender whose task has gained a key may be deployed before the workers are. Store its
   -- messages with their lanes anyway, because any worker keeps the order of a message that has one.
   if declared.ordered == 1 then queue.ordered = true end
-  for _ = 1, count do
+  for n = 1, count do
     local meta, body, lane, delay = next_message()
-    enqueue(queue, meta, body, lane, tonumber(delay))
+    enqueue(queue, meta, body, lane, tonumber(delay), tenants and tenants[n])
   end
 end
 
@@ -42,7 +42,11 @@ local function publish(event, count)
 end
 
 for _, run in ipairs(ARGS.runs) do
-  if run.event then publish(run.event, run.count) else send_tasks(run.queue, run.count) end
+  if run.event then
+    publish(run.event, run.count)
+  else
+    send_tasks(run.queue, run.count, run.tenants)
+  end
 end
 for _, queue in pairs(queues) do notify(queue) end
 return true

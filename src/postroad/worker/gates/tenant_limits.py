@@ -1,0 +1,269 @@
+"""`tenant_concurrency` and `tenant_rate`: a job waits here until the store lets its tenant start.
+
+A waiting job must hold up no other tenant. So the worker fetches one more job for each that waits,
+and asks the broker to pass over the tenants that have enough of them here. A broker that cannot do
+that goes on delivering, and the surplus is snoozed until about when it could run.
+"""
+
+import asyncio
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from postroad.client.records import Placement, RecordStore
+from postroad.core.envelope import new_id
+from postroad.core.prefetch import MAX_PREFETCH, RATE_HORIZON, prefetch_depth
+from postroad.core.retry import snooze
+from postroad.core.rng import rng
+from postroad.core.tenant_limits import Grant, TenantLimits, TenantState, ask
+from postroad.ports.store import Store
+from postroad.runtime.loops import SupervisedLoop
+from postroad.worker.job import Job
+from postroad.worker.local_queue import LocalQueue
+
+_MAX_WAITING = MAX_PREFETCH // 2
+"""How many jobs may wait for their tenants' limits, over all tenants."""
+_MAX_SHARE = 100
+_SHARES_HELD = 5
+"""A tenant's jobs are snoozed beyond this many shares, which is about a second of its work."""
+_SHORTEST_CALL = 0.005
+"""A slot takes about this long to pass from one call to the next."""
+_MIN_SNOOZE, _MAX_SNOOZE = 1.0, 300.0
+_MAX_SLEEP = 1.0
+
+
+@dataclass(slots=True)
+class _Tenant:
+    """One tenant's jobs in this worker. Times are by `time.monotonic()`."""
+
+    name: str
+    granted_at: float
+    waiting: deque[Job] = field(default_factory=deque)
+    granted: list[Job] = field(default_factory=list)
+    """The jobs that may start or have started, and have not ended."""
+    grant: Grant = field(default_factory=Grant)
+    """The store's latest answer."""
+    is_limited: bool = False
+    ask_at: float = 0
+    stored_slots: int | None = 0
+    """How many slots the store has under this worker's name. None after a request that failed."""
+    renew_at: float = math.inf
+
+
+class TenantLimitGate:
+    """Limits the tenants of one queue. As a finalizer, it learns that a slot has become free."""
+
+    def __init__(self, store: Store, queue: LocalQueue) -> None:
+        options = queue.options
+        interval = 1 / options.tenant_rate if options.tenant_rate and store.enforces_rates else 0
+        self._limits = TenantLimits(options.tenant_concurrency, interval, options.lease)
+        self._queue = queue
+        self._automatic_prefetch = replace(options, prefetch=None)
+        self._store = RecordStore(store.records, TenantState, self._place)
+        self._worker = new_id()
+        self._tenants: dict[str, _Tenant] = {}
+        """The one that was served last comes last."""
+        self._scheduled: set[Job] = set()
+        """The granted jobs whose start time has not come yet."""
+        self._room = 0
+        """How many more jobs the present request may be granted, over all tenants."""
+        self._snoozed_until: dict[str, float] = {}
+        self._skipped_until: dict[str, float] = {}
+        """Tenants that are at their limit, although no job of theirs waits here."""
+        self._pruned_at = 0.0
+        queue.per_tenant = self._share()
+        activity = f"Asking the store for the tenants' limits of {queue.name}"
+        self.loop = SupervisedLoop(activity, self._step)
+
+    @property
+    def has_slots_to_free(self) -> bool:
+        return any(tenant.stored_slots != 0 for tenant in self._tenants.values())
+
+    def abandon(self) -> None:
+        """Leave the slots to lapse, because calls will go on until the process has exited."""
+        self.loop.cancel()
+        self._tenants = {}
+
+    def applies_to(self, queue: LocalQueue, has_headers: bool) -> bool:
+        return queue is self._queue
+
+    def admit(
+        self, queue: LocalQueue, jobs: list[Job], proceed: Callable[[list[Job]], None]
+    ) -> None:
+        self._proceed = proceed
+        now = time.monotonic()
+        for job in jobs:
+            if job.is_duplicate:  # It will not be called.
+                proceed([job])
+                continue
+            name = queue.handler.tenant_of(job.delivery.envelope)
+            tenant = self._tenants.get(name) or self._tenants.setdefault(name, _Tenant(name, now))
+            if job.delivery.crashes:  # Jobs are snoozed from the other end.
+                tenant.waiting.appendleft(job)
+            else:
+                tenant.waiting.append(job)
+        self._steer_fetching(now)
+        self.loop.wake()
+
+    def finalize(self, job: Job, proceed: Callable[[Job], None]) -> None:
+        self.loop.wake_threadsafe()
+        proceed(job)
+
+    async def _step(self) -> float | None:
+        now = time.monotonic()
+        self._forget_finished(now)
+        # A job is granted only when it can start soon. Otherwise it would keep a slot from other
+        # workers, and starts that the store has spaced out would pile up behind busy handlers.
+        passed_on = sum(len(t.granted) for t in self._tenants.values()) - len(self._scheduled)
+        self._room = prefetch_depth(self._automatic_prefetch, self._queue.handler_time) - passed_on
+        if due := [tenant for tenant in self._tenants.values() if self._next_ask(tenant) <= now]:
+            await self._ask(due)
+        now = time.monotonic()
+        self._steer_fetching(now)
+        if not (self._tenants or self._skipped_until):
+            return None
+        next_ask = min(map(self._next_ask, self._tenants.values()), default=math.inf)
+        return min(max(next_ask - now, 0), _MAX_SLEEP)
+
+    def _forget_finished(self, now: float) -> None:
+        self._scheduled = set(filter(_is_unfinished, self._scheduled))
+        for tenant in list(self._tenants.values()):
+            for job in tenant.waiting:
+                if job.expires_at < now:
+                    job.drop("expired")
+            tenant.waiting = deque(filter(_is_unfinished, tenant.waiting))
+            granted = list(filter(_is_unfinished, tenant.granted))
+            has_ended = len(granted) < len(tenant.granted)
+            if (has_ended and self._limits.concurrency) or (
+                tenant.ask_at == math.inf and not granted
+            ):
+                tenant.ask_at = 0
+            tenant.granted = granted
+            if not (tenant.waiting or granted) and tenant.stored_slots == 0:
+                del self._tenants[tenant.name]
+        if now > self._pruned_at + _MAX_SLEEP / 2:
+            self._pruned_at = now
+            self._snoozed_until = {name: at for name, at in self._snoozed_until.items() if at > now}
+            self._skipped_until = {name: at for name, at in self._skipped_until.items() if at > now}
+
+    def _next_ask(self, tenant: _Tenant) -> float:
+        if tenant.stored_slots != self._slots_of(tenant):
+            return 0
+        return min(
+            tenant.renew_at, tenant.ask_at if tenant.waiting and self._room > 0 else math.inf
+        )
+
+    def _slots_of(self, tenant: _Tenant) -> int:
+        return len(tenant.granted) if self._limits.concurrency else 0
+
+    async def _ask(self, tenants: list[_Tenant]) -> None:
+        asked_at = time.monotonic()
+        for tenant in tenants:
+            tenant.grant, tenant.stored_slots = Grant(), None
+        await self._store.update(
+            (f"tenant {self._queue.name} {tenant.name}", partial(self._change, tenant))
+            for tenant in tenants
+        )
+        now, starting = time.monotonic(), []
+        for tenant in tenants:
+            grant = tenant.grant
+            jobs = [tenant.waiting.popleft() for _ in range(min(grant.count, len(tenant.waiting)))]
+            tenant.stored_slots = self._slots_of(tenant) + grant.count * bool(
+                self._limits.concurrency
+            )
+            tenant.granted += jobs
+            tenant.renew_at = asked_at + self._limits.lease / 3 if tenant.stored_slots else math.inf
+            if grant.retry_in is not None:
+                tenant.is_limited, tenant.ask_at = True, now + grant.retry_in
+            elif grant.count:
+                tenant.is_limited, tenant.ask_at = False, 0
+            if jobs:
+                tenant.granted_at = now
+                self._tenants[tenant.name] = self._tenants.pop(tenant.name)
+            for place, job in enumerate(jobs):
+                if wait := grant.wait + place * self._limits.interval:
+                    self._scheduled.add(job)
+                    asyncio.get_running_loop().call_later(wait, self._start_scheduled, job)
+                else:
+                    starting.append(job)
+        self._proceed(list(filter(_is_unfinished, starting)))
+
+    def _change(self, tenant: _Tenant, state: TenantState | None, now: float) -> TenantState | None:
+        self._room += tenant.grant.count  # After a conflict, this is called again.
+        wanted = max(min(len(tenant.waiting), self._room), 0)
+        state, tenant.grant = ask(
+            self._limits, self._worker, len(tenant.granted), wanted, state, now
+        )
+        self._room -= tenant.grant.count
+        return state
+
+    def _place(self, before: TenantState | None, state: TenantState, now: float) -> Placement:
+        queue = self._queue.name
+        return Placement(queue.partition(".")[0], queue, keep=max(state.matters_until - now, 0) + 1)
+
+    def _start_scheduled(self, job: Job) -> None:
+        self._scheduled.discard(job)
+        if _is_unfinished(job):
+            self._proceed([job])
+        self.loop.wake()
+
+    def _share(self) -> int:
+        """How many jobs of one tenant are worth fetching at once: those that could start soon."""
+        limits, handler_time = self._limits, self._queue.handler_time
+        share: float = _MAX_SHARE
+        if limits.concurrency:
+            calls = RATE_HORIZON / max(handler_time or math.inf, _SHORTEST_CALL)
+            share = min(share, limits.concurrency * (1 + calls))
+        if limits.interval:
+            share = min(share, RATE_HORIZON / limits.interval)
+        return math.ceil(share)
+
+    def _steer_fetching(self, now: float) -> None:
+        """Snooze the jobs that are too many, and tell the queue what to fetch."""
+        queue, share = self._queue, self._share()
+        limited = [t for t in self._tenants.values() if t.is_limited and t.waiting]
+        count = size = 0
+        for tenant in limited:
+            waiting = tenant.waiting
+            # A snooze clears a message's crash count, so one that may kill workers stays if it can.
+            while len(waiting) > _SHARES_HELD * share and not waiting[-1].delivery.crashes:
+                self._snooze_last(tenant, now)
+            size += sum([len(job.delivery.envelope.body) for job in waiting])
+            while waiting and (
+                count + len(waiting) > _MAX_WAITING or size > queue.options.prefetch_bytes / 2
+            ):
+                size -= len(waiting[-1].delivery.envelope.body)
+                self._snooze_last(tenant, now)
+            if not waiting:
+                is_known = tenant.ask_at < math.inf
+                self._skipped_until[tenant.name] = max(
+                    now + _MIN_SNOOZE, is_known and tenant.ask_at
+                )
+            count += len(waiting)
+        skipped = {t.name for t in self._tenants.values() if len(t.waiting) >= share}
+        skipped.update(self._skipped_until)
+        if not skipped >= queue.skipped_tenants:
+            queue.fetch_in(0)
+        queue.skipped_tenants, queue.per_tenant = frozenset(skipped), share
+        queue.limited_tenants = {tenant.name: len(tenant.waiting) for tenant in limited}
+        queue.set_blocked(self, count + len(self._scheduled))
+
+    def _snooze_last(self, tenant: _Tenant, now: float) -> None:
+        """Send a job back. A tenant's jobs return one by one, twice as fast as it can run them."""
+        limits, job = self._limits, tenant.waiting.pop()
+        gap = limits.interval
+        if limits.concurrency:
+            call = max(self._queue.handler_time or 0, now - tenant.granted_at, _SHORTEST_CALL)
+            gap = max(gap, call / limits.concurrency)
+        until = max(self._snoozed_until.get(tenant.name, 0) + gap / 2, now + _MIN_SNOOZE)
+        self._snoozed_until[tenant.name] = min(until, now + _MAX_SNOOZE)
+        # The estimate may be far too long, so no job stays away for longer than the maximum.
+        delay = until - now if until < now + _MAX_SNOOZE else _MAX_SNOOZE * rng.uniform(0.5, 1)
+        job.finish(snooze(job.delivery, self._queue.options, delay))
+
+
+def _is_unfinished(job: Job) -> bool:
+    return job.outcome is None
