@@ -73,8 +73,7 @@ def test_markup_and_escapes_stay_text(site, page):
         assert not {"\x1b", "\u202e"} & set(page.content())
 
     page.goto(f"{url}/dead/shop.work")
-    page.once("dialog", lambda dialog: dialog.dismiss())
     page.get_by_role("button", name="Delete").click()
-    page.once("dialog", lambda dialog: dialog.accept())
-    page.get_by_role("button", name="Delete").click()
+    expect(page.get_by_role("cell").first).to_contain_text(rf"{markup}\x1b[2J\u202e")
+    page.get_by_role("button", name="Delete 1 dead letter").click()
     expect(page.get_by_role("status")).to_have_text("Deleted 1 dead letter.")

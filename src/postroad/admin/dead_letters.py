@@ -1,7 +1,7 @@
 """Reads, redrives and deletes dead letters. To redrive is to move a letter back to its queue."""
 
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import AbstractAsyncContextManager, aclosing
 from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
@@ -9,6 +9,8 @@ from typing import NamedTuple
 import msgspec
 
 from postroad.admin.blobs import release_blobs
+from postroad.admin.edits import headers_after_edit, original_in
+from postroad.admin.locks import Turn, exclusive
 from postroad.admin.messages import lookup_of
 from postroad.admin.queues import Progress, no_progress
 from postroad.admin.results import LetterIdentity, QueueRecords, identity_of
@@ -108,7 +110,8 @@ async def redrive(
             obsolete -= {identity_of(queue.name, letter) for letter in letters}
         return await connection.broker.inspector.redrive(queue, letters) if letters else 0
 
-    moved = await _apply(connection, queue, selection, move, progress)
+    async with _exclusive(connections, queue):
+        moved = await _apply(connection, queue, selection, move, progress)
     await _discard_obsolete(connections, records.obsolete)
     return Redriven(moved, records.refusals)
 
@@ -137,7 +140,8 @@ async def redrive_edited(
 ) -> int:
     """Redrive the selected letters with a new payload, keeping their ids and headers.
 
-    A letter is deleted only after its replacement has been sent, so a crash loses nothing.
+    A letter is deleted only after its replacement has been sent, so a crash loses nothing. The
+    replacement carries the original payload.
     """
     broker = connections.connection.broker
     builder = MessageBuilder.for_queue(Catalog({queue.name: queue}, {}), queue.name, None, False)
@@ -153,13 +157,16 @@ async def redrive_edited(
         limit = connections.features.max_body_bytes
         messages = [builder.compose(msgspec.json.encode(record), limit) for record in records]
         for message, letter in zip(messages, letters, strict=True):
-            message.envelope.headers = letter.envelope.headers
+            message.envelope.headers = await headers_after_edit(
+                connections, queue, letter.envelope, message.envelope.body
+            )
             await QueueRecords(connections, queue).redrive_edited(letter, message.envelope)
         for error in (await broker.send(messages)).values():
             raise error
         return await _delete(connections, queue, letters)
 
-    return await _apply(connections.connection, queue, selection, resend, no_progress)
+    async with _exclusive(connections, queue):
+        return await _apply(connections.connection, queue, selection, resend, no_progress)
 
 
 async def discard(
@@ -172,7 +179,13 @@ async def discard(
         await records.discard(letters)
         return await _delete(connections, queue, letters)
 
-    return await _apply(connections.connection, queue, selection, delete, progress)
+    async with _exclusive(connections, queue):
+        return await _apply(connections.connection, queue, selection, delete, progress)
+
+
+def _exclusive(connections: Connections, queue: QueueSpec) -> AbstractAsyncContextManager[Turn]:
+    """Reading a letter and acting on it are two steps, between which nobody else may act on it."""
+    return exclusive(connections, f"dead letters of {queue.name}")
 
 
 async def _delete(connections: Connections, queue: QueueSpec, letters: list[DeadLetter]) -> int:
@@ -210,6 +223,8 @@ def to_record(queue: str, letter: DeadLetter) -> dict[str, object]:
         content: dict[str, object] = {"payload": msgspec.Raw(text)}
     except (ValueError, RecursionError):
         content = {"payload": None, "body_base64": envelope.body}
+    if (original := original_in(envelope)) is not None:
+        content["original_payload"] = original.decode(errors="backslashreplace")
     return {
         "id": envelope.id,
         "tid": envelope.tid,

@@ -1,142 +1,145 @@
-"""Groups a queue's dead letters by their error, for the dashboard."""
+"""Groups dead letters whose errors differ only in data, such as ids, addresses and names.
 
-import asyncio
+An error is split into words, and errors with the same punctuation are compared word by word. At
+each position, the words either tell the errors apart or all count as data. So the groups never
+overlap, and a group's id is enough to tell whether an error belongs to it.
+"""
+
 import hashlib
 import re
-import time
-from collections import deque
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 
-from msgspec.structs import replace
+_WORD = re.compile(r"(\w(?:[\w@.:+-]*\w)?)")
+_MAX_WORDS = 60
+"""The rest of a longer error counts as one word."""
+_MAX_PATTERNS = 5_000
+_FEW, _MANY = 10, 50
+"""Up to `_FEW` different words at one position are causes. More than `_MANY` are always data."""
 
-from postroad.admin.dead_letters import Selection, visit
-from postroad.client.connections import BrokerConnection
-from postroad.core.envelope import DeadLetter
-from postroad.core.specs import QueueSpec
-from postroad.runtime.loops import spawn
+_DATA = re.compile(r"[0-9@]")
+_CODE = re.compile(r"[A-Z]{0,4}-?[0-9][0-9A-Z]{0,4}")
+_FAILURE_STATUS = re.compile(r"[45][0-9][0-9]")
+_BEFORE_CODE = re.compile(
+    r"https?|smtp|(\w*_)?(status|code|errno|error)|exit|signal|sqlstate", re.IGNORECASE
+)
 
-MAX_GROUPS = 100
-PREVIEW_BYTES = 200
-_MAX_SAMPLES = 20
-_MAX_SUMMARIES = 16
-_WAIT_TIMEOUT = 1.5
-_CACHE_FACTOR = 20
-"""A summary is reused for this many times as long as it took to make."""
-
-_NUMBER_OR_ID = re.compile(r"\b[0-9a-fA-F-]{16,}\b|\b0x[0-9a-fA-F]+|[0-9]+(?:[.,][0-9]+)*")
+_Parts = tuple[str | None, ...]
+"""An error's punctuation at the even positions, and its words between. None stands for any word."""
 
 
 @dataclass
 class ErrorGroup:
-    """Dead letters whose errors differ only in numbers and ids."""
+    """The dead letters whose errors fit one pattern."""
 
-    id: str
-    pattern: str
+    parts: _Parts
+    count: int
     first_at: float
-    last_at: float = 0
-    count: int = 0
-    samples: deque[DeadLetter] = field(default_factory=lambda: deque(maxlen=_MAX_SAMPLES))
-    """The latest letters, with their bodies cut to `PREVIEW_BYTES`."""
+    last_at: float
+    example: str
+    """The latest error."""
+
+    @property
+    def id(self) -> str:
+        return _group_id(self.parts)
+
+    @property
+    def varies(self) -> bool:
+        return None in self.parts
+
+    @property
+    def pattern(self) -> str:
+        """The text that the errors share, with # where they differ."""
+        return "".join("#" if part is None else part for part in self.parts)
 
 
-@dataclass
-class ErrorSummary:
-    """The result of one scan through a queue's dead letters."""
+class ErrorGrouper:
+    """Takes any number of errors, in bounded memory."""
 
-    started_at: float
-    count: int = 0
-    groups: dict[str, ErrorGroup] = field(default_factory=dict)
-    """The first `MAX_GROUPS` groups found. Letters of other groups are only counted."""
-    duration: float | None = None
-    """The seconds that the scan took, or None while it is running."""
+    def __init__(self) -> None:
+        self._seen: dict[_Parts, ErrorGroup] = {}
+        self._is_full = False
 
-    def add(self, letters: list[DeadLetter]) -> None:
-        self.count += len(letters)
-        for letter in letters:
-            group_id, pattern = _classify(letter.error)
-            if group_id not in self.groups and len(self.groups) < MAX_GROUPS:
-                self.groups[group_id] = ErrorGroup(group_id, pattern, letter.failed_at)
-            if group := self.groups.get(group_id):
-                group.count += 1
-                group.last_at = max(group.last_at, letter.failed_at)
-                envelope = replace(letter.envelope, body=letter.envelope.body[:PREVIEW_BYTES])
-                group.samples.append(replace(letter, envelope=envelope, traceback="", receipt=None))
+    def add(self, error: str, at: float) -> None:
+        """If there are thousands of groups already, an error that is unlike them is left out."""
+        new = ErrorGroup(_split(error), 1, at, at, error)
+        if known := self._seen.get(new.parts):
+            known.count += 1
+            known.first_at, known.last_at = min(known.first_at, at), max(known.last_at, at)
+        elif not self._is_full:
+            self._seen[new.parts] = new
+            if len(self._seen) >= _MAX_PATTERNS:
+                self._seen = {group.parts: group for group in self.groups()}
+                self._is_full = len(self._seen) > _MAX_PATTERNS / 2
 
-
-class ErrorGroupCache:
-    """Scans dead letters in the background and keeps the results, because a scan can be slow."""
-
-    def __init__(self, connection: BrokerConnection) -> None:
-        self._connection = connection
-        self._summaries: dict[tuple[str, str], tuple[ErrorSummary, asyncio.Task[None]]] = {}
-
-    async def summary(self, queue: QueueSpec, search: str) -> ErrorSummary:
-        """Summarise the letters that match `search`.
-
-        If the scan is slow, the result has only the count so far, and the caller should ask again.
-        """
-        key = queue.name, search
-        if key not in self._summaries or _is_stale(*self._summaries[key]):
-            while len(self._summaries) >= _MAX_SUMMARIES:
-                self._summaries.pop(next(iter(self._summaries)))[1].cancel()
-            summary = ErrorSummary(time.time())
-            self._summaries[key] = (
-                summary,
-                spawn("Grouping dead letters", self._scan(summary, queue, search)),
-            )
-        summary, scan = self._summaries[key]
-        await asyncio.wait([scan], timeout=_WAIT_TIMEOUT)
-        if scan.done() and not scan.cancelled():
-            scan.result()
-        # A running scan still changes its groups, and the caller reads them on another thread.
-        return (
-            summary
-            if summary.duration is not None
-            else ErrorSummary(summary.started_at, summary.count)
-        )
-
-    async def invalidate(self, queue: str) -> None:
-        """Drop a queue's summaries, and wait for its running scans to stop."""
-        for key in [key for key in self._summaries if key[0] == queue]:
-            _, scan = self._summaries.pop(key)
-            scan.cancel()
-            with suppress(Exception, asyncio.CancelledError):
-                await scan
-
-    async def _scan(self, summary: ErrorSummary, queue: QueueSpec, search: str) -> None:
-        await visit(self._connection, queue, select_letters(search=search), summary.add)
-        summary.duration = time.time() - summary.started_at
+    def groups(self) -> list[ErrorGroup]:
+        """The groups, the largest first."""
+        by_punctuation = defaultdict(list)
+        for each in self._seen.values():
+            by_punctuation[each.parts[::2]].append(each)
+        groups = [group for alike in by_punctuation.values() for group in _divide(alike, 1)]
+        return sorted(groups, key=lambda group: -group.count)
 
 
-def select_letters(*, search: str = "", group: str = "", until: float = float("inf")) -> Selection:
-    """Select the letters of a group that failed no later than `until` and contain `search`."""
-    text, raw = search.casefold(), search.encode()
-
-    def is_wanted(letter: DeadLetter) -> bool:
-        envelope = letter.envelope
-        return (
-            letter.failed_at <= until
-            and (not group or _classify(letter.error)[0] == group)
-            and (
-                search in (envelope.id, envelope.tid, envelope.key)
-                or text in letter.error.casefold()
-                or raw in envelope.body
-            )
-        )
-
-    return Selection(where=is_wanted)
+def is_in_group(error: str, group_id: str) -> bool:
+    mask = re.match(r"[0-9a-f]{1,40}(?=-)", group_id)
+    open_positions = int(mask[0], 16) if mask else 0
+    parts = (None if open_positions >> at & 1 else part for at, part in enumerate(_split(error)))
+    return _group_id(tuple(parts)) == group_id
 
 
-def _is_stale(summary: ErrorSummary, scan: asyncio.Task[None]) -> bool:
-    age = time.time() - summary.started_at
-    return scan.done() and (summary.duration is None or age > _CACHE_FACTOR * summary.duration)
+def _group_id(parts: _Parts) -> str:
+    """A bit mask of the positions that take any word, and a digest of all the rest."""
+    mask = sum(1 << at for at, part in enumerate(parts) if part is None)
+    return f"{mask:x}-{hashlib.sha256(repr(parts).encode()).hexdigest()[:16]}"
 
 
 @lru_cache(maxsize=1_024)
-def _classify(error: str) -> tuple[str, str]:
-    """Return the id and pattern of an error's group. The pattern has # for each number or id."""
-    kind, colon, detail = error.partition(":")
-    pattern = f"{kind}{colon}{_NUMBER_OR_ID.sub('#', detail)}"
-    return hashlib.sha256(pattern.encode()).hexdigest()[:16], pattern
+def _split(error: str) -> _Parts:
+    parts = _WORD.split(error, maxsplit=_MAX_WORDS)
+    return (*parts[:-1], "", parts[-1], "") if len(parts) > 2 * _MAX_WORDS else tuple(parts)
+
+
+def _divide(alike: list[ErrorGroup], start: int) -> Iterator[ErrorGroup]:
+    """Divide errors by their words from the position `start` on."""
+    for at in range(start, len(alike[0].parts) if len(alike) > 1 else 0, 2):
+        by_word = defaultdict(list)
+        for each in alike:
+            by_word[each.parts[at]].append(each)
+        if len(by_word) > 1 and not _is_data(list(by_word), alike, at):
+            for part in by_word.values():
+                yield from _divide(part, at + 2)
+            return
+    yield _combine(alike)
+
+
+def _is_data(choices: list[str | None], alike: list[ErrorGroup], at: int) -> bool:
+    """Whether the words at this position are data, and not different causes."""
+    words = [word for word in choices if word is not None]
+    if len(words) < len(choices) or len(words) > _MANY:
+        return True
+    is_class = at == 1 and alike[0].parts[2] in (": ", "")
+    follows_code_word = at > 1 and _BEFORE_CODE.fullmatch(alike[0].parts[at - 2] or "")
+    are_codes = all(map(_CODE.fullmatch, words))
+    if is_class or (follows_code_word and are_codes):
+        return False
+    repeat = sum(each.count for each in alike) >= 3 * len(words)
+    if len(words) > _FEW and not repeat:
+        return True
+    if all(map(_FAILURE_STATUS.fullmatch, words)) or (are_codes and repeat and len(words) <= _FEW):
+        return False
+    return all(map(_DATA.search, words))
+
+
+def _combine(alike: Sequence[ErrorGroup]) -> ErrorGroup:
+    columns = zip(*(each.parts for each in alike), strict=True)
+    latest = max(alike, key=lambda each: each.last_at)
+    return ErrorGroup(
+        tuple(column[0] if len(set(column)) == 1 else None for column in columns),
+        sum(each.count for each in alike),
+        min(each.first_at for each in alike),
+        latest.last_at,
+        latest.example,
+    )

@@ -11,7 +11,7 @@ from postroad.client.connections import BrokerConnection, Connections
 from postroad.core.errors import ConfigError, did_you_mean
 from postroad.core.specs import QueueSpec
 from postroad.ports.broker import QueueStats
-from postroad.ports.store import LAST_TICKS, PAUSES, SUBSCRIPTIONS, TICKS, TIMINGS
+from postroad.ports.store import LAST_TICKS, PAUSES, SKIP_RULES, SUBSCRIPTIONS, TICKS, TIMINGS
 from postroad.telemetry.heartbeats import Heartbeat
 
 Progress = Callable[[int], None]
@@ -70,7 +70,7 @@ async def remove_queue(connections: Connections, queue: QueueSpec, progress: Pro
     await inspector.remove(queue)
     await records.remove()  # This is for the sends that came in between.
     if connections.store is not None:
-        for kind in (PAUSES, TICKS, TIMINGS, LAST_TICKS, SUBSCRIPTIONS):
+        for kind in (PAUSES, TICKS, TIMINGS, LAST_TICKS, SUBSCRIPTIONS, SKIP_RULES):
             await connections.store.mark(kind, queue.name, None)
 
 

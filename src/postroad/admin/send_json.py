@@ -138,8 +138,8 @@ class MessageBuilder:
         def value_of(field: str) -> object:
             if field not in fields:
                 raise InvalidPayload(
-                    f"There is no {field!r} field to take the key from. Add it, or name another"
-                    f" with --key.{did_you_mean(field, fields)}"
+                    f"There is no {field!r} field to take the key from. Add it. On the command"
+                    f" line, --key can name another.{did_you_mean(field, fields)}"
                 )
             return _value(fields, field)
 
@@ -168,7 +168,14 @@ def object_fields(document: bytes) -> dict[str, msgspec.Raw]:
 
 
 def _value(fields: dict[str, msgspec.Raw], name: str) -> Any:
-    return msgspec.json.decode(fields[name]) if name in fields else None
+    try:
+        return msgspec.json.decode(fields[name]) if name in fields else None
+    except (ValueError, RecursionError) as error:
+        text = bytes(fields[name]).decode(errors="replace")
+        raise InvalidPayload(
+            f"{name}={brief(text)} cannot be read: {error}. Give a number of ordinary size, or"
+            " valid text."
+        ) from None
 
 
 def _label(record: dict[str, Any], name: str) -> str | None:

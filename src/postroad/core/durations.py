@@ -3,7 +3,7 @@
 import math
 import re
 import time
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta, tzinfo
 
 from postroad.core.errors import ConfigError
 
@@ -47,10 +47,15 @@ def to_delay(what: str, value: object) -> float:
     return to_seconds(what, value)
 
 
-def to_period(names: tuple[str, str], since: str, until: str | None) -> tuple[float, float]:
-    """The start and end of a period that an operator typed. `names` are the two flags."""
-    start = _to_moment(names[0], since)
-    end = math.inf if until is None else _to_moment(names[1], until)
+def to_period(
+    names: tuple[str, str], since: str, until: str | None, zone: tzinfo | None = None
+) -> tuple[float, float]:
+    """The start and end of a period that an operator typed. `names` are the two flags.
+
+    A time without a zone is in `zone`, or else is local time.
+    """
+    start = _to_moment(names[0], since, zone)
+    end = math.inf if until is None else _to_moment(names[1], until, zone)
     if start >= end:
         raise ConfigError(
             f"{names[0]} {since} is not before {names[1]} {until}. Swap them; a date stands for"
@@ -59,21 +64,30 @@ def to_period(names: tuple[str, str], since: str, until: str | None) -> tuple[fl
     return start, end
 
 
-def _to_moment(what: str, text: str) -> float:
-    """Parse a date, a time or an age into a timestamp. A time without a zone is local time."""
-    text = text.strip()
-    if text == "earliest":
+def _to_moment(what: str, text: str, zone: tzinfo | None = None) -> float:
+    """Parse a date, a time or an age into a timestamp, in any form that Postroad prints them."""
+    words = " ".join(text.lower().split())
+    if words == "earliest":
         return 0
+    if words in ("now", "just now"):
+        return time.time()
+    if in_utc := re.fullmatch(r"(.*[0-9]) ?(utc|gmt|z)", words):
+        words, zone = in_utc[1], UTC
     try:
-        if text[-1:].isalpha() and not text.endswith("Z"):
-            return time.time() - to_seconds(what, text)
-        if text[1:3].count(":"):
-            text = f"{datetime.now().astimezone().date()}T{text.zfill(5)}"
-        return datetime.fromisoformat(text).timestamp()
-    except (ValueError, OverflowError):
+        if words[-1:].isalpha():
+            # An age keeps its case, so that "1M" is not taken for a minute.
+            return time.time() - to_seconds(what, text.strip().removesuffix("ago"))
+        today = datetime.now(zone).date()
+        if re.match(r"[0-9]{1,2}:", words):
+            words = f"{today} {'0' * (words[1] == ':')}{words}"
+        elif re.match(r"[0-9]{2}-[0-9]{2} ", words):
+            words = f"{today.year - (words[:5] > f'{today:%m-%d}')}-{words}"
+        moment = datetime.fromisoformat(words.upper())
+        return moment.replace(tzinfo=moment.tzinfo or zone).timestamp()
+    except (ValueError, OverflowError, OSError):
         raise ConfigError(
-            f"{what} {text!r} is not a moment. Give a date (2026-03-01), a time (09:30 or"
-            " 2026-03-01T09:30Z), an age (30d, 2h) or earliest."
+            f"{what} {text.strip()!r} is not a moment. Give a date (2026-03-01), a time (09:30 or"
+            " 2026-03-01 09:30 UTC), an age (30d, 2h), now or earliest."
         ) from None
 
 

@@ -18,7 +18,7 @@ from postroad.core.names import check_name
 from postroad.core.options import DEFAULT_KEEP_RESULT, Options
 from postroad.core.results.record import RUN_HEADER, SEND_HEADER, Send, record_name
 from postroad.core.schedule import TICK_ID_PREFIX, IntervalSchedule
-from postroad.core.specs import QueueSpec
+from postroad.core.specs import QueueSpec, SkipRules
 from postroad.core.tenants import TENANT, stated_tenant, tenant_in_body, tenant_of_call
 
 _TICK_RETENTION = 86_400
@@ -43,6 +43,13 @@ def send_in(queue: str, envelope: Envelope) -> Send:
         delay=max(ready_at(envelope) - time.time(), 0) if NOT_BEFORE in headers else 0,
         run=int(run) if run.isascii() and run.isdecimal() else 0,
     )
+
+
+def once_name(queue: str, message_id: str, name: str, field: str | None, value: str | None) -> str:
+    """The name of a message's `once` record, given the value of its `once` field, if any."""
+    # The event's name is included. Otherwise order.cancelled would count as a duplicate of
+    # order.created for the same order.
+    return f"{queue} {name}.{field} {value}" if value else f"{queue} id {message_id}"
 
 
 class Handler(ABC):
@@ -75,13 +82,14 @@ class Handler(ABC):
             is_scheduled = options.schedule or SCHEDULE in (envelope.headers or ())
             is_tick = is_scheduled and envelope.id.startswith(TICK_ID_PREFIX)
             return Once(f"{queue} id {envelope.id}", _TICK_RETENTION) if is_tick else None
-        name = self.name_of(envelope)
-        field = self._once_fields.get(name)
-        value = self.once_value(envelope)
-        # The event's name is included. Otherwise order.cancelled would count as a duplicate of
-        # order.created for the same order.
-        identity = f"id {envelope.id}" if not value else f"{name}.{field} {value}"
-        return Once(f"{queue} {identity}", options.once_for, value)
+        name, value = self.name_of(envelope), self.once_value(envelope)
+        record = once_name(queue, envelope.id, name, self._once_fields.get(name), value)
+        return Once(record, options.once_for, value)
+
+    def skip_rules(self) -> SkipRules | None:
+        """None if the handler has neither `once` nor `expires`."""
+        rules = SkipRules(self._once_fields if self.options.once else None, self.options.expires)
+        return None if rules == SkipRules() else rules
 
     def once_value(self, envelope: Envelope) -> str | None:
         """The value of the message's `once` field as text. None if there is no such field."""

@@ -33,6 +33,14 @@ class QueueSpec(Struct, frozen=True):
     """The `tenant` option of the queue's handler, if its tenants take turns."""
 
 
+class SkipRules(Struct, frozen=True):
+    """The options by which a subscription skips events. The store keeps these as JSON."""
+
+    once: dict[str, str] | None = None
+    """None without `once`. Otherwise the field that identifies duplicates, by event, if any."""
+    expires: float | None = None
+
+
 class Catalog(Struct, frozen=True):
     """All that has been declared on a broker, by name."""
 

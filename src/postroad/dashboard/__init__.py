@@ -31,7 +31,8 @@ def create_app(
         token: A secret of at least 16 characters. People log in with it, and scripts send it as
             `Authorization: Bearer`. Give either this or `authorize`.
         authorize: A sync or async function that receives each Starlette `Request`, and returns
-            whether it may use the dashboard.
+            whether it may use the dashboard. It may also raise an `HTTPException`, such as a
+            redirect to your login page.
         broker: The broker's URL. Defaults to `POSTROAD_BROKER`, and then to
             `sqlite:///postroad.db`.
         store: The store's URL. Defaults to `POSTROAD_STORE`, and then to the broker.
@@ -50,8 +51,9 @@ def create_app(
             "The dashboard shows payloads and deletes messages, so say who may use it. Give either"
             " token=, a secret to log in with, or authorize=, a function of the request."
         )
-    access = TokenAccess(token or "") if authorize is None else CallbackAccess(authorize)
-    return build(ConnectionURLs(broker, store), access, read_only)
+    urls = ConnectionURLs(broker, store)
+    access = TokenAccess(token or "", urls) if authorize is None else CallbackAccess(authorize)
+    return build(urls, access, read_only)
 
 
 def _require_extra() -> None:

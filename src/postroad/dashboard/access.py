@@ -13,19 +13,25 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from postroad.core.errors import ConfigError
+from postroad.core.urls import ConnectionURLs
+from postroad.dashboard.sessions import Sessions
 
 LOOPBACK = "localhost", "127.0.0.1", "::1"
 
 _LOCAL_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:[0-9]+)?", re.IGNORECASE)
 _MIN_TOKEN_LENGTH = 16
-_SESSION_COOKIE, _CSRF_COOKIE = "postroad_session", "postroad_csrf"
+_CSRF_COOKIE = "postroad_csrf"
+
+
+class LoginRequired(Exception):
+    """The request needs a session, so it gets the login form."""
 
 
 class AccessPolicy(Protocol):
     """Decides whether a request may use the dashboard."""
 
-    async def check(self, request: Request) -> None:
-        """Raise an HTTP 401 to show the login form, or a 403 to refuse the request."""
+    async def check(self, request: Request) -> Response | None:
+        """Admit the request with None. Refuse it by raising, or with the response that it gets."""
 
 
 class LoopbackAccess:
@@ -47,27 +53,36 @@ class LoopbackAccess:
 class TokenAccess:
     """Admits requests that carry the token, or the session cookie from logging in with it."""
 
-    def __init__(self, token: str) -> None:
+    def __init__(self, token: str, urls: ConnectionURLs) -> None:
         self._token = token.strip()
         if len(self._token) < _MIN_TOKEN_LENGTH:
             raise ConfigError(
                 f"The dashboard's token has {len(self._token)} characters, and needs at least"
                 f" {_MIN_TOKEN_LENGTH}. Make one with `openssl rand -hex 16`."
             )
-        self._session = hmac.new(self._token.encode(), b"session", "sha256").hexdigest()
+        self._sessions = Sessions(self._token, urls)
 
     async def check(self, request: Request) -> None:
-        bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
-        if not (
-            _matches_secret(bearer, self._token)
-            or _matches_secret(request.cookies.get(_SESSION_COOKIE), self._session)
-        ):
-            raise HTTPException(401)
+        bearer = re.sub(r"(?i)^bearer +", "", request.headers.get("authorization", ""))
+        if not (_matches_secret(bearer, self._token) or await self.has_session(request)):
+            raise LoginRequired
+
+    async def has_session(self, request: Request) -> bool:
+        return await self._sessions.is_open(request.cookies.get(self._cookie(request), ""))
 
     def log_in(self, request: Request, given: str, response: Response) -> bool:
         if is_right := _matches_secret(given.strip(), self._token):
-            set_cookie(request, response, _SESSION_COOKIE, self._session)
+            set_cookie(request, response, self._cookie(request), self._sessions.open())
         return is_right
+
+    async def log_out(self, request: Request, response: Response) -> None:
+        await self._sessions.close(request.cookies.get(self._cookie(request), ""))
+        set_cookie(request, response, self._cookie(request), "")
+
+    def _cookie(self, request: Request) -> str:
+        """Browsers share cookies between the ports of a host, so each dashboard names its own."""
+        root = request.scope.get("root_path", "")
+        return f"postroad_session_{self._sessions.sign(f'cookie {root}')[:8]}"
 
 
 class CallbackAccess:
@@ -76,10 +91,14 @@ class CallbackAccess:
     def __init__(self, authorize: Callable[[Request], bool | Awaitable[bool]]) -> None:
         self._authorize = authorize
 
-    async def check(self, request: Request) -> None:
-        verdict = await run_in_threadpool(self._authorize, request)
-        if not (await verdict if isawaitable(verdict) else verdict):
+    async def check(self, request: Request) -> Response | None:
+        verdict: object = await run_in_threadpool(self._authorize, request)
+        verdict = await verdict if isawaitable(verdict) else verdict
+        if isinstance(verdict, Response):  # A redirect to a login page is true, but admits nobody.
+            return verdict
+        if not verdict:
             raise HTTPException(403, "You may not use this dashboard.")
+        return None
 
 
 def csrf_token(request: Request) -> str:
@@ -88,8 +107,9 @@ def csrf_token(request: Request) -> str:
 
 
 def set_csrf_cookie(request: Request, response: Response, token: str) -> None:
+    """All dashboards on a host share this cookie, so that none of them replaces another's."""
     if request.cookies.get(_CSRF_COOKIE) != token:
-        set_cookie(request, response, _CSRF_COOKIE, token)
+        set_cookie(request, response, _CSRF_COOKIE, token, path="/")
 
 
 def check_csrf(request: Request, given: str) -> None:
@@ -102,22 +122,22 @@ def check_csrf(request: Request, given: str) -> None:
     if site is not None:  # This header is reliable even behind a proxy that rewrites Host.
         is_foreign = site != "same-origin"
     else:
-        host = request.headers.get("host")
-        is_foreign = origin is not None and origin.partition("://")[2] != host
+        hosts = request.headers.get("host"), request.headers.get("x-forwarded-host")
+        is_foreign = origin is not None and origin.partition("://")[2] not in hosts
     if is_foreign or not given or not _matches_secret(request.cookies.get(_CSRF_COOKIE), given):
         raise HTTPException(
             403, "Nothing was changed, since the form did not come from this dashboard. Reload it."
         )
 
 
-def set_cookie(request: Request, response: Response, name: str, value: str) -> None:
+def set_cookie(request: Request, response: Response, name: str, value: str, path: str = "") -> None:
     """Set a cookie for the dashboard's path. An empty value deletes the cookie."""
     response.set_cookie(
         name,
         value,
         max_age=None if value else 0,
-        path=request.scope.get("root_path") or "/",
-        secure=request.scope["scheme"] == "https",
+        path=path or request.scope.get("root_path") or "/",
+        secure="https" in (request.scope["scheme"], request.headers.get("x-forwarded-proto")),
         httponly=True,
         samesite="lax",
     )

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
-from postroad.admin.error_groups import ErrorGroupCache
+from postroad.admin.letter_summaries import LetterSummaries
 from postroad.admin.queues import find_queue
 from postroad.admin.sampler import LiveState, Sampler
 from postroad.client.connections import Connections
@@ -17,10 +17,12 @@ from postroad.core.errors import ConfigError
 from postroad.core.specs import QueueSpec
 from postroad.core.urls import ConnectionURLs
 from postroad.dashboard.access import csrf_token, set_cookie, set_csrf_cookie
+from postroad.dashboard.submissions import Submissions, Tone
 from postroad.dashboard.templating import templates
 from postroad.runtime import io_thread
 
 _NOTICE = "postroad_notice"
+_MAX_NOTICE_LENGTH = 600
 
 
 @dataclass
@@ -39,8 +41,12 @@ class DashboardState:
         return Sampler(self.connections)
 
     @cached_property
-    def error_groups(self) -> ErrorGroupCache:
-        return ErrorGroupCache(self.connections.connection)
+    def letters(self) -> LetterSummaries:
+        return LetterSummaries(self.connections.connection)
+
+    @cached_property
+    def submissions(self) -> Submissions:
+        return Submissions(self.connections)
 
 
 @dataclass
@@ -52,10 +58,15 @@ class RequestContext:
     form: dict[str, str] = field(default_factory=dict)
     live: LiveState | None = None
     """None until the request has passed the access check."""
+    can_log_out: bool = False
 
     def value(self, name: str) -> str:
         """Return a field of the form or else of the query string, or "" if neither has it."""
         return self.form.get(name, self.request.query_params.get(name, "")).strip()
+
+    def require_actions(self) -> None:
+        if self.state.read_only:
+            raise HTTPException(403, "Nothing was changed, since this dashboard is read-only.")
 
     async def queue(self) -> QueueSpec:
         """Return the queue that the path names, or respond with 404."""
@@ -75,10 +86,13 @@ class RequestContext:
         csrf, notice = csrf_token(self.request), unquote(self.request.cookies.get(_NOTICE, ""))
         # A notice is shown once, so a background refresh must leave it for the next real page.
         notice = "" if "x-postroad-refresh" in self.request.headers else notice
+        tone, _, notice = notice.partition(" ")
         page = templates.get_template(f"{template}.html").render(
             url=self.url,
             csrf=csrf,
             notice=notice,
+            notice_tone="good" if tone == "good" else "warn",
+            can_log_out=self.can_log_out,
             live=self.live,
             read_only=self.state.read_only,
             connections=self.live and self.state.connections,
@@ -90,9 +104,11 @@ class RequestContext:
             set_cookie(self.request, response, _NOTICE, "")
         return response
 
-    def redirect(self, url: str, notice: str = "") -> Response:
+    def redirect(self, url: str, notice: str = "", tone: Tone = "good") -> Response:
         """Redirect to a page, which shows `notice` in a banner."""
         response = RedirectResponse(url, 303)
         if notice:
-            set_cookie(self.request, response, _NOTICE, quote(notice))
+            set_cookie(
+                self.request, response, _NOTICE, quote(f"{tone} {notice[:_MAX_NOTICE_LENGTH]}")
+            )
         return response

@@ -6,16 +6,19 @@ from urllib.parse import parse_qsl
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from postroad.core.errors import PostroadError
+from postroad.core.log import log
 from postroad.core.urls import ConnectionURLs
-from postroad.dashboard import actions, dead_letter_pages, pages
-from postroad.dashboard.access import AccessPolicy, TokenAccess, check_csrf
+from postroad.dashboard import actions, dead_letter_pages, login, pages, replay_page
+from postroad.dashboard.access import AccessPolicy, LoginRequired, TokenAccess, check_csrf
 from postroad.dashboard.context import DashboardState, RequestContext
+from postroad.dashboard.proxy import ForwardedPrefix
 from postroad.runtime import io_thread
 
 View = Callable[[RequestContext], Awaitable[Response]]
@@ -26,6 +29,9 @@ _PAGES: dict[str, View] = {
     "/dead": dead_letter_pages.dead_queues,
     "/dead/{queue}": dead_letter_pages.dead_groups,
     "/dead/{queue}/letter": dead_letter_pages.letter,
+    "/dead/{queue}/redrive": partial(dead_letter_pages.confirm, action="redrive"),
+    "/dead/{queue}/delete": partial(dead_letter_pages.confirm, action="delete"),
+    "/queues/{queue}/replay": replay_page.confirm,
     "/doctor": pages.doctor,
     "/workers": pages.workers,
     "/trace": pages.trace,
@@ -64,11 +70,21 @@ def build(urls: ConnectionURLs, access: AccessPolicy, read_only: bool) -> Starle
             route(path, "POST", partial(_authorize, access, view))
             for path, view in _ACTIONS.items()
         ),
+        route("/login", "GET", partial(login.show_form, access)),
         Mount("/static", StaticFiles(packages=[(__package__, "static")])),
     ]
     if isinstance(access, TokenAccess):
-        routes.append(route("/login", "POST", partial(_log_in, access)))
-    return Starlette(routes=routes)
+        for path, view in (("/login", login.log_in), ("/logout", login.log_out)):
+            routes.append(route(path, "POST", partial(_with_form, partial(view, access))))
+
+    async def no_route(request: Request, error: Exception) -> Response:
+        return await _respond(state, partial(_explain_no_route, access, error), request)
+
+    return Starlette(
+        routes=routes,
+        middleware=[Middleware(ForwardedPrefix)],
+        exception_handlers={404: no_route, 405: no_route},
+    )
 
 
 async def _respond(state: DashboardState, view: View, request: Request) -> Response:
@@ -76,35 +92,53 @@ async def _respond(state: DashboardState, view: View, request: Request) -> Respo
     context = RequestContext(state, request)
     try:
         response = await view(context)
+    except LoginRequired:
+        response = login.ask_to_log_in(context)
     except HTTPException as error:
-        if error.status_code == 401:
-            response = context.render("login", 401, is_wrong=False)
-        else:
-            response = context.render("error", error.status_code, text=error.detail)
+        response = context.render("error", error.status_code, text=str(error.detail))
+        response.headers.update(error.headers or {})
     except PostroadError as error:
         status = 400 if isinstance(error, ValueError) else 503
         response = context.render("error", status, text=str(error))
+    except Exception:
+        log.exception("The dashboard failed at %s %r", request.method, request.url.path)
+        text = "The dashboard met an error that it did not expect. Its log has the traceback."
+        response = context.render("error", 500, text=text)
     response.headers.update(_HEADERS)
     return response
 
 
 async def _authorize(access: AccessPolicy, view: View, context: RequestContext) -> Response:
     """Run a view if the request may use it. A POST must also pass the CSRF check."""
-    await access.check(context.request)
+    if refusal := await access.check(context.request):
+        return refusal
+    context.can_log_out = isinstance(access, TokenAccess)
     if context.request.method == "POST":
-        if context.state.read_only:
-            raise HTTPException(403, "Nothing was changed, since this dashboard is read-only.")
+        context.require_actions()
         await _read_form(context)
     context.live = await io_thread.arun(context.state.sampler.latest())
     return await view(context)
 
 
-async def _log_in(access: TokenAccess, context: RequestContext) -> Response:
+async def _explain_no_route(
+    access: AccessPolicy, error: Exception, context: RequestContext
+) -> Response:
+    assert isinstance(error, HTTPException)
+    texts = {
+        404: "The dashboard has no page at this address.",
+        405: f"This address takes no {context.request.method} request. Nothing was changed.",
+    }
+
+    async def explain(_: RequestContext) -> Response:
+        raise HTTPException(error.status_code, texts[error.status_code], error.headers)
+
+    is_page = context.request.method == "GET"
+    return await (_authorize(access, explain, context) if is_page else explain(context))
+
+
+async def _with_form(view: View, context: RequestContext) -> Response:
     await _read_form(context)
-    response = context.redirect(context.url())
-    if access.log_in(context.request, context.value("token"), response):
-        return response
-    return context.render("login", 401, is_wrong=True)
+    return await view(context)
 
 
 async def _read_form(context: RequestContext) -> None:

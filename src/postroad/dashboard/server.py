@@ -16,7 +16,8 @@ class DashboardServer:
     """Binds its port when it is created, so that its URL can be shown and opened before `run`."""
 
     def __init__(self, urls: ConnectionURLs, host: str, port: int, read_only: bool) -> None:
-        app = build(Connections(urls).urls, _access_policy(host), read_only)
+        urls = Connections(urls).urls
+        app = build(urls, _access_policy(host, urls), read_only)
         self._server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
@@ -33,9 +34,9 @@ class DashboardServer:
         self._server.run([self._socket])
 
 
-def _access_policy(host: str) -> AccessPolicy:
+def _access_policy(host: str, urls: ConnectionURLs) -> AccessPolicy:
     if token := os.environ.get("POSTROAD_DASHBOARD_TOKEN"):
-        return TokenAccess(token)
+        return TokenAccess(token, urls)
     if host not in LOOPBACK:
         raise ConfigError(
             f"--host {host} lets others reach the dashboard, so it needs a token to log in with."

@@ -25,6 +25,7 @@ from postroad.worker.maintenance.cron import CronScheduler
 from postroad.worker.maintenance.due_results import DueResults
 from postroad.worker.maintenance.heartbeat import HeartbeatWriter
 from postroad.worker.maintenance.outbox_relay import OutboxRelay
+from postroad.worker.maintenance.skip_rules import SkipRulesWriter
 from postroad.worker.maintenance.stored_schedules import StoredSchedules
 from postroad.worker.maintenance.task import MaintenanceTask
 from postroad.worker.process.child_pool import ChildPool
@@ -213,6 +214,8 @@ class WorkerGroup:
             if tasks := [handler for handler in handlers if isinstance(handler, TaskHandler)]:
                 self._run(CronScheduler(registry.producer(), store, tasks))
                 self._run(StoredSchedules(registry.name, registry.producer(), registry.handlers))
+            if subscriptions := [handler for handler in handlers if handler.spec.events]:
+                self._run(SkipRulesWriter(store, subscriptions))
             if any(handler.options.keep_result for handler in registry.handlers.values()):
                 self._run(DueResults(registry.name, registry.producer().results, BURST_HORIZON))
         if connections.urls not in self._maintained:  # Apps with the same URLs share these.
