@@ -71,9 +71,10 @@ def test_every_page_and_groups_of_dead_letters_on_every_backend(site):
     assert "ValueError: # fails for now" in page.text
 
     site.open("fixed")
-    assert client.post("/dead/shop.work/redrive", forms(page, ".*?redrive")[0]).status == 303
+    larger, smaller = (form for form in forms(page, ".*?redrive") if "group" in form)
+    assert client.post("/dead/shop.work/redrive", larger).status == 303
     site.wait_done([0, 1, 2])
-    assert client.post("/dead/shop.work/delete", forms(page, ".*?delete")[1]).status == 303
+    assert client.post("/dead/shop.work/delete", smaller).status == 303
     until(lambda: site.stats().dead == 0)
 
 
