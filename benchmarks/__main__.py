@@ -4,13 +4,13 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks import chart, comparisons, scheduling, stress, workflows
+from benchmarks import chart, comparisons, lookups, scheduling, stress, workflows
 from benchmarks.kafka_server import KafkaServer
 from tests.support.rigs import start_server
 
 SUITES = [comparisons.peers, comparisons.latency, comparisons.features]
 SUITES += [comparisons.isolation, comparisons.release, workflows.workflows]
-SUITES += [scheduling.debounce, scheduling.schedules]
+SUITES += [scheduling.debounce, scheduling.schedules, lookups.lookups]
 SUITES += [stress.idle, stress.memory, stress.fairness, stress.backlogs, stress.tuning]
 
 

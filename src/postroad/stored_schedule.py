@@ -86,5 +86,6 @@ class StoredSchedule(Generic[P]):
         transition: Callable[[SavedSchedule | None, float], SavedSchedule | None],
     ) -> None:
         refuse_in_workflow("Saving or deleting a schedule")
-        name = schedules.record_name(self._handler.spec.name, self._name)
-        await self._registry.producer().change_schedule(caller, (name, transition))
+        queue = self._handler.spec.name
+        name = schedules.record_name(queue, self._name)
+        await self._registry.producer().change_schedule(caller, queue, (name, transition))

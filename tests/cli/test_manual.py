@@ -24,7 +24,8 @@ def anchors(page):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/tutorial.md", "docs/results.md", "docs/workflows.md"]
+    "page",
+    ["README.md", "docs/tutorial.md", "docs/results.md", "docs/workflows.md", "docs/admin.md"],
 )
 def test_following_it_prints_what_it_says(page, tmp_path):
     """A Python block names its file in its first line. In output, `...` stands for any text."""
@@ -83,6 +84,7 @@ def brokers_table():
         "`once`, `rate`, `cron` (7)": lambda b: "yes" if b.store else "with a store",
         "`transaction` (7, 8)": lambda b: "yes" if b.store and b.store.outbox else "with a store",
         "Replay (9)": lambda b: "yes" if b.features.replay else "no",
+        "`peek`": lambda b: "yes" if b.features.peek else "no",
         "Tested against": lambda b: b.features.stand_in or "itself",
     }
     lines = [["(Guarantee)", *urls], ["---"] * (len(urls) + 1)]

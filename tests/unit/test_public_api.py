@@ -6,12 +6,19 @@ from pathlib import Path
 
 import typer
 
+from postroad.admin.api import Selectors
 from postroad.cli import build
 from postroad.core.options import SubscriptionOptions, TaskOptions
 from postroad.dashboard import routes
 
 PINNED = Path(__file__).with_name("public_api.txt")
-MODULES = ["postroad", "postroad.dashboard", "postroad.testing", "postroad.integrations.asgi"]
+MODULES = [
+    "postroad",
+    "postroad.dashboard",
+    "postroad.testing",
+    "postroad.integrations.asgi",
+    "postroad.admin",
+]
 MADE_BY_US = {
     "postroad.Task",
     "postroad.Message",
@@ -54,6 +61,7 @@ def public_api():
         f"option {name}"
         for name in sorted({*TaskOptions.__annotations__, *SubscriptionOptions.__annotations__})
     )
+    yield from (f"selector {name}" for name in Selectors.__annotations__)
     yield from commands("$ postroad", typer.main.get_command(build()))
     yield from (f"GET {path}" for path in routes._PAGES)
     yield from (f"POST {path}" for path in routes._ACTIONS)

@@ -2,15 +2,15 @@
 
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing
-from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
 
 import msgspec
 
 from postroad.admin.blobs import release_blobs
-from postroad.admin.edits import headers_after_edit, original_in
+from postroad.admin.edits import headers_after_edit
 from postroad.admin.locks import Turn, exclusive
+from postroad.admin.message_details import describe_dead, to_json_fields
 from postroad.admin.messages import lookup_of
 from postroad.admin.queues import Progress, no_progress
 from postroad.admin.results import LetterIdentity, QueueRecords, identity_of
@@ -216,26 +216,5 @@ async def _apply(
 
 
 def to_record(queue: str, letter: DeadLetter) -> dict[str, object]:
-    """Describe a letter for JSON output. The body is copied as text, so no number loses a digit."""
-    envelope = letter.envelope
-    try:
-        text = msgspec.json.format(envelope.body.decode(), indent=0)
-        content: dict[str, object] = {"payload": msgspec.Raw(text)}
-    except (ValueError, RecursionError):
-        content = {"payload": None, "body_base64": envelope.body}
-    if (original := original_in(envelope)) is not None:
-        content["original_payload"] = original.decode(errors="backslashreplace")
-    return {
-        "id": envelope.id,
-        "tid": envelope.tid,
-        **content,
-        "error": letter.error,
-        "attempts": letter.attempts,
-        "failed_at": datetime.fromtimestamp(letter.failed_at, UTC),
-        "queue": queue,
-        "name": envelope.name,
-        "key": envelope.key,
-        "parent_id": envelope.parent_id,
-        "published_at": datetime.fromtimestamp(envelope.published_at, UTC),
-        "traceback": letter.traceback,
-    }
+    """Describe a letter for JSON output."""
+    return to_json_fields(describe_dead(queue, letter))

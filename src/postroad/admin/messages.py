@@ -13,6 +13,8 @@ from postroad.core.specs import QueueSpec
 from postroad.core.text import storable
 from postroad.ports.broker import Lookup, MessageState, QueuedMessage
 
+PEEK_LIMIT = 100
+"""How many messages `peek` lists by default."""
 _LONGER_THAN_ANY_LABEL = 1_000
 
 

@@ -14,7 +14,7 @@ from postroad.client.registry import Registry
 from postroad.client.schedules import SavedSchedule, Timing, listing_of, record_name, schedule_store
 from postroad.core.errors import ConfigError
 from postroad.core.schedule import Schedule, to_schedule
-from postroad.ports.store import LAST_TICKS, TICKS, TIMINGS, Store
+from postroad.ports.store import LAST_TICKS, SCHEDULED_QUEUES, TICKS, TIMINGS, Store
 
 Position = tuple[str, str]
 """A schedule's queue and name, by which schedules are listed. A declared one has the name ""."""
@@ -90,6 +90,7 @@ async def scan(
     if queue is None:
         specs = (await connections.connection.broker.inspector.catalog()).queues.values()
         queues = {*declared, *handlers, *(spec.name for spec in specs if not spec.events)}
+        queues.update((await store.marks(SCHEDULED_QUEUES)).values)
     else:
         queues = {queue}
     saved = schedule_store(store.records)

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
+from functools import partial
 from textwrap import indent
 from typing import Annotated
 
@@ -11,6 +12,7 @@ from rich.table import Column
 
 from postroad.admin import dead_letters
 from postroad.admin.dead_letters import Selection
+from postroad.admin.message_details import describe_dead
 from postroad.admin.queues import find_queue
 from postroad.cli.options import (
     AsJson,
@@ -24,25 +26,27 @@ from postroad.cli.options import (
     option,
 )
 from postroad.cli.output import (
+    MAX_ROWS,
     confirm,
     console,
+    json_list,
+    local_time,
     print_count,
-    print_json,
+    print_fields,
     print_stderr,
     print_stdout,
     progress,
+    shorten,
     table,
 )
 from postroad.cli.queues import find_with_stats
 from postroad.client.connections import Connections
 from postroad.core.envelope import DeadLetter
 from postroad.core.errors import ConfigError
-from postroad.core.text import counted, one_line, to_json
+from postroad.core.text import counted, one_line
 from postroad.runtime import io_thread
 
 dead = typer.Typer(no_args_is_help=True, help="Read, redrive or delete dead letters.")
-
-_MAX_ROWS = 200
 
 
 @dataclass
@@ -51,14 +55,17 @@ class FilterOptions:
 
     ids: list[str] | None = argument("[ID]...", "Those with these ids.", None)
     error: str | None = option("--error TEXT", "Those whose error contains this.")
+    key: str | None = option("--key KEY", "Those with exactly this key.")
     everything: bool = flag("--all", "All of them.")
 
     def selection(self, *, all_by_default: bool = False) -> Selection:
-        is_narrowed = bool(self.ids or self.error)
+        is_narrowed = bool(self.ids or self.error) or self.key is not None
         wants_all = self.everything or (all_by_default and not is_narrowed)
         if wants_all == is_narrowed:
-            raise ConfigError("Say which dead letters: give ids or --error TEXT, or else --all.")
-        return Selection(self.ids or (), self.error)
+            raise ConfigError(
+                "Say which dead letters: give ids, --key KEY or --error TEXT, or else --all."
+            )
+        return Selection(self.ids or (), self.error, key=self.key)
 
 
 Filter = Annotated[FilterOptions, OptionGroup(FilterOptions)]
@@ -72,7 +79,7 @@ def list_(queue: Queue, which: Filter, urls: URLs, as_json: AsJson = False) -> N
     rows: list[tuple[str, ...]] = []
 
     def add_rows(letters: list[DeadLetter]) -> None:
-        rows.extend(map(_row, letters[: _MAX_ROWS - len(rows)]))
+        rows.extend(map(_row, letters[: MAX_ROWS - len(rows)]))
 
     count = _print_letters(urls, queue, selection, as_json, add_rows)
     if rows:
@@ -84,7 +91,7 @@ def list_(queue: Queue, which: Filter, urls: URLs, as_json: AsJson = False) -> N
         console().print(table(columns, rows))
         if count > len(rows):
             print_stdout(
-                f"... and {count - len(rows):,} more. Narrow it with --error, or use --json."
+                f"... and {count - len(rows):,} more. Give --error or --key, or use --json."
             )
     _fail_on_unknown_ids(selection, queue)
 
@@ -94,9 +101,7 @@ def list_(queue: Queue, which: Filter, urls: URLs, as_json: AsJson = False) -> N
 def show(queue: Queue, which: Filter, urls: URLs, as_json: AsJson = False) -> None:
     """Show dead letters with their payload and traceback."""
     selection = which.selection()
-    _print_letters(
-        urls, queue, selection, as_json, lambda page: print_stdout("\n".join(map(_details, page)))
-    )
+    _print_letters(urls, queue, selection, as_json, partial(_print_details, queue))
     _fail_on_unknown_ids(selection, queue)
 
 
@@ -146,28 +151,16 @@ def _print_letters(
     as_json: bool,
     on_page: Callable[[list[DeadLetter]], None],
 ) -> int:
-    """Print the selected letters as JSON, or else pass them to `on_page`. Return their number.
-
-    The JSON is written page by page, so it may be larger than memory.
-    """
+    """Print the selected letters as JSON, or else pass them to `on_page`. Return their number."""
     connection = Connections(urls).connection
     spec = io_thread.run(find_queue(connection, queue))
-    separator = "[\n"
-
-    def write(letters: list[DeadLetter]) -> None:
-        nonlocal separator
-        records = (
-            indent(to_json(dead_letters.to_record(queue, letter)), "  ") for letter in letters
-        )
-        print_json(separator + ",\n".join(records), end="")
-        separator = ",\n"
-
-    count = io_thread.run(
-        dead_letters.visit(connection, spec, selection, write if as_json else on_page)
-    )
+    visit = partial(dead_letters.visit, connection, spec, selection)
     if as_json:
-        print_json("\n]" if count else "[]")
-    elif not count and not selection.unseen_ids:
+        to_record = partial(dead_letters.to_record, queue)
+        with json_list() as write:
+            return io_thread.run(visit(lambda letters: write(list(map(to_record, letters)))))
+    count = io_thread.run(visit(on_page))
+    if not count and not selection.unseen_ids:
         print_stdout(f"No dead letters found in {queue}.")
     return count
 
@@ -180,32 +173,28 @@ def _fail_on_unknown_ids(selection: Selection, queue: str) -> None:
 
 
 def _row(letter: DeadLetter) -> tuple[str, ...]:
-    error = letter.error if len(letter.error) <= 200 else f"{letter.error[:197]}..."
     return (
         letter.envelope.id,
-        f"{_local(letter.failed_at):%m-%d %H:%M:%S}",
+        f"{datetime.fromtimestamp(letter.failed_at, UTC).astimezone():%m-%d %H:%M:%S}",
         str(letter.attempts),
-        error,
+        shorten(letter.error, 200),
     )
 
 
-def _details(letter: DeadLetter) -> str:
-    envelope = letter.envelope
-    fields = {
-        "Id": envelope.id,
-        "Name": envelope.name,
-        "Key": envelope.key,
-        "TID": envelope.tid,
-        "Parent": envelope.parent_id,
-        "Published": _local(envelope.published_at).isoformat(" ", "seconds"),
-        "Failed": _local(letter.failed_at).isoformat(" ", "seconds"),
-        "Attempts": str(letter.attempts),
-        "Error": letter.error,
-        "Body": envelope.body.decode(errors="backslashreplace"),
-    }
-    lines = [f"{name + ':':<11}{one_line(value)}" for name, value in fields.items() if value]
-    return "\n".join([*lines, "", indent(letter.traceback, "  ")])
-
-
-def _local(timestamp: float) -> datetime:
-    return datetime.fromtimestamp(timestamp).astimezone()
+def _print_details(queue: str, letters: list[DeadLetter]) -> None:
+    for letter in (describe_dead(queue, each) for each in letters):
+        print_fields(
+            {
+                "Id": letter.id,
+                "Name": letter.name,
+                "Key": letter.key,
+                "TID": letter.tid,
+                "Parent": letter.parent_id,
+                "Published": local_time(letter.published_at),
+                "Failed": local_time(letter.failed_at),
+                "Attempts": str(letter.attempts),
+                "Error": letter.error,
+                "Body": letter.body.decode(errors="backslashreplace"),
+            }
+        )
+        print_stdout("\n" + indent(letter.traceback, "  "))

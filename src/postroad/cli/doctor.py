@@ -1,13 +1,10 @@
 """`postroad doctor`: takes two snapshots and prints what `admin.doctor` finds in them."""
 
-import time
-
 import typer
 from rich.table import Table
 from rich.text import Text
 
-from postroad.admin.doctor import add_workflow_findings, check_settings, examine
-from postroad.admin.snapshots import take_snapshot
+from postroad.admin.checkup import run_checkup
 from postroad.cli.apps import connect_with_apps
 from postroad.cli.options import (
     AsJson,
@@ -19,7 +16,6 @@ from postroad.cli.output import console, print_json, progress
 from postroad.core.durations import to_seconds
 from postroad.core.text import counted, one_line, to_json
 from postroad.ports.broker import Finding
-from postroad.runtime import io_thread
 
 _STYLES = {"problem": "bold red", "warning": "bold yellow", "note": "bold blue"}
 
@@ -35,16 +31,9 @@ def doctor(
 ) -> None:
     """Say what is wrong, why, and what to do. Exits 1 if there is a real problem."""
     seconds = to_seconds("--window", window)
-    connections, declared, registries = connect_with_apps(apps or [], urls)
-    earlier = io_thread.run(take_snapshot(connections, declared))
-    settings = io_thread.run(check_settings(connections))
+    connections, _, registries = connect_with_apps(apps or [], urls)
     with progress("Watching", 100) as advance:
-        for _ in range(100):
-            time.sleep(seconds / 100)
-            advance(1)
-    later = io_thread.run(take_snapshot(connections, declared))
-    findings = examine(connections, earlier, later, settings, registries)
-    findings = io_thread.run(add_workflow_findings(connections, later, findings))
+        findings, later = run_checkup(connections, registries, seconds, advance)
     problems = sum(finding.severity == "problem" for finding in findings)
     if as_json:
         print_json(to_json(findings))

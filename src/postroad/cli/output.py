@@ -4,8 +4,9 @@ Text that came from users is never read as markup, and its control characters ar
 """
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import datetime
 
 import typer
 from rich import box
@@ -17,6 +18,9 @@ from rich.text import Text
 
 from postroad.admin.queues import Progress
 from postroad.core.text import one_line, printable, to_json
+
+MAX_ROWS = 200
+"""Where a table stops. `--json` has no limit."""
 
 
 def console() -> Console:
@@ -38,6 +42,25 @@ def print_json(text: str, end: str = "\n") -> None:
     sys.stdout.buffer.flush()
 
 
+@contextmanager
+def json_list() -> Iterator[Callable[[Sequence[object]], None]]:
+    """Print one JSON list page by page, so that it may be larger than memory.
+
+    Yields the function that prints a page. After an error the list stays unclosed, so that no
+    script takes it for complete.
+    """
+    separator = "[\n"
+
+    def write(items: Sequence[object]) -> None:
+        nonlocal separator
+        if items:
+            print_json(separator + to_json(items).removeprefix("[\n").removesuffix("\n]"), end="")
+            separator = ",\n"
+
+    yield write
+    print_json("[]" if separator == "[\n" else "\n]")
+
+
 def print_count(as_json: bool, queue: str, count: int, sentence: str) -> None:
     """Print how many messages a command acted on, as JSON or as the sentence."""
     if as_json:
@@ -51,6 +74,21 @@ def table(columns: Sequence[Column], rows: Iterable[Sequence[str | Text]]) -> Ta
     for row in rows:
         result.add_row(*(cell if isinstance(cell, Text) else Text(one_line(cell)) for cell in row))
     return result
+
+
+def print_fields(fields: dict[str, str | None]) -> None:
+    """Print a line for each field that has a value."""
+    for name, value in fields.items():
+        if value:
+            print_stdout(f"{name + ':':<11}{one_line(value)}")
+
+
+def local_time(moment: datetime) -> str:
+    return moment.astimezone().isoformat(" ", "seconds")
+
+
+def shorten(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[: length - 3]}..."
 
 
 @contextmanager

@@ -26,6 +26,7 @@ from postroad.core.options import Options
 from postroad.core.results import transitions
 from postroad.core.results.record import Result
 from postroad.core.specs import QueueSpec
+from postroad.ports.store import SCHEDULED_QUEUES
 from postroad.runtime.callers import ASYNC, BLOCKING, Caller, run_sync
 from postroad.telemetry import tracing
 from postroad.telemetry.history import HistoryRecorder
@@ -56,6 +57,7 @@ class Producer:
         self._subscriptions = subscriptions
         self._ambient_transaction = ambient_transaction
         self._depth_limits: dict[str, DepthLimit] = {}
+        self._scheduled_queues: set[str] = set()
 
     async def send(
         self,
@@ -128,14 +130,24 @@ class Producer:
     def schedules(self) -> RecordStore[SavedSchedule]:
         return schedule_store(self.connections.require_store("task.schedule()").records)
 
-    async def change_schedule(self, caller: Caller, change: records.Change[SavedSchedule]) -> None:
+    async def change_schedule(
+        self, caller: Caller, queue: str, change: records.Change[SavedSchedule]
+    ) -> None:
         """Save or delete a schedule. Like a send, this joins the caller's transaction."""
         with self._find_ambient(caller) or nullcontext():
             if transaction := open_transaction.get():
                 write = partial(transaction.write_records, caller, self.connections)
                 await self.schedules.update_in_transaction(change, write)
             else:
-                await caller.on_io_thread(self.schedules.update([change]))
+                await caller.on_io_thread(self._change_schedule(queue, change))
+
+    async def _change_schedule(self, queue: str, change: records.Change[SavedSchedule]) -> None:
+        # The mark lets `postroad schedules` find the queue before any worker has declared it.
+        if queue not in self._scheduled_queues:
+            store = self.connections.require_store("task.schedule()")
+            await store.mark(SCHEDULED_QUEUES, queue, "")
+            self._scheduled_queues.add(queue)
+        await self.schedules.update([change])
 
     def is_in_transaction(self, caller: Caller) -> bool:
         return bool(open_transaction.get() or self._find_ambient(caller))

@@ -9,6 +9,8 @@ from postroad.core.errors import ConfigError
 
 Duration = float | timedelta | str
 """Seconds, a timedelta, or text such as "90s", "1h30m" or "7d"."""
+Moment = datetime | timedelta | str
+"""A datetime with a time zone, an age, or text such as "2026-03-01" or "30d"."""
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3_600, "d": 86_400, "w": 604_800}
 _PART = re.compile(r"\s*([0-9]+(?:\.[0-9]+)?|\.[0-9]+)\s*(ms|min|s|m|h|d|w|$)\s*")
@@ -48,7 +50,7 @@ def to_delay(what: str, value: object) -> float:
 
 
 def to_period(
-    names: tuple[str, str], since: str, until: str | None, zone: tzinfo | None = None
+    names: tuple[str, str], since: Moment, until: Moment | None, zone: tzinfo | None = None
 ) -> tuple[float, float]:
     """The start and end of a period that an operator typed. `names` are the two flags.
 
@@ -64,8 +66,12 @@ def to_period(
     return start, end
 
 
-def _to_moment(what: str, text: str, zone: tzinfo | None = None) -> float:
+def _to_moment(what: str, text: Moment, zone: tzinfo | None = None) -> float:
     """Parse a date, a time or an age into a timestamp, in any form that Postroad prints them."""
+    if isinstance(text, timedelta):
+        return time.time() - to_seconds(what, text)
+    if not isinstance(text, str):
+        return to_timestamp(what, text)
     words = " ".join(text.lower().split())
     if words == "earliest":
         return 0

@@ -52,3 +52,10 @@ def key_of(fields: str, json_value_of: Callable[[str], Any]) -> str | None:
     if all(key is None for key in keys):
         return None
     return to_key(str(as_given(fields)), msgspec.json.encode(keys).decode())
+
+
+def key_from_value(value: object) -> str | None:
+    """The key of a payload whose key field has this value, or whose key fields have this tuple."""
+    values = value if isinstance(value, tuple) and value else (value,)
+    by_name = {f"key[{index}]" if index else "key": each for index, each in enumerate(values)}
+    return key_of(_SEPARATOR.join(by_name), lambda name: to_key_value(by_name[name]))

@@ -1,0 +1,99 @@
+"""Messages and dead letters as `Admin` returns them. The fields are those of `--json` output."""
+
+import json
+from dataclasses import dataclass, field, fields
+from datetime import UTC, datetime
+from typing import Any, Self
+
+import msgspec
+
+from postroad.admin.edits import original_in
+from postroad.core.envelope import DeadLetter, Envelope
+from postroad.ports.broker import QueuedMessage
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _MessageDetails:
+    id: str
+    tid: str
+    queue: str
+    name: str
+    """The task's or event's name."""
+    key: str | None
+    parent_id: str | None
+    published_at: datetime
+    body: bytes = field(repr=False)
+
+    @property
+    def payload(self) -> Any:
+        """The body as plain JSON values, or None if it is not JSON."""
+        try:
+            return json.loads(self.body)
+        except (ValueError, RecursionError):
+            return None
+
+    @classmethod
+    def _from_envelope(cls, queue: str, envelope: Envelope, **others: Any) -> Self:
+        return cls(
+            id=envelope.id,
+            tid=envelope.tid,
+            queue=queue,
+            name=envelope.name,
+            key=envelope.key,
+            parent_id=envelope.parent_id,
+            published_at=datetime.fromtimestamp(envelope.published_at, UTC),
+            body=envelope.body,
+            **others,
+        )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WaitingMessage(_MessageDetails):
+    """A message that `peek` has found."""
+
+    attempt: int
+    """The number of the attempt that comes next."""
+    due: datetime | None
+    """When a delayed message may run."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DeadMessage(_MessageDetails):
+    """A dead letter, with the error of its last attempt."""
+
+    error: str
+    traceback: str = field(repr=False)
+    attempts: int
+    failed_at: datetime
+    original_payload: str | None
+    """If an operator has edited the payload, the one that was first sent, as text."""
+
+
+def describe_waiting(queue: str, message: QueuedMessage) -> WaitingMessage:
+    due = None if message.due is None else datetime.fromtimestamp(message.due, UTC)
+    return WaitingMessage._from_envelope(queue, message.envelope, attempt=message.attempt, due=due)
+
+
+def describe_dead(queue: str, letter: DeadLetter) -> DeadMessage:
+    original = original_in(letter.envelope)
+    return DeadMessage._from_envelope(
+        queue,
+        letter.envelope,
+        error=letter.error,
+        traceback=letter.traceback,
+        attempts=letter.attempts,
+        failed_at=datetime.fromtimestamp(letter.failed_at, UTC),
+        original_payload=None if original is None else original.decode(errors="backslashreplace"),
+    )
+
+
+def to_json_fields(message: _MessageDetails) -> dict[str, object]:
+    """The fields for JSON output. The body is copied as text, so no number loses a digit."""
+    try:
+        text = msgspec.json.format(message.body.decode(), indent=0)
+        content: dict[str, object] = {"payload": msgspec.Raw(text)}
+    except (ValueError, RecursionError):
+        content = {"payload": None, "body_base64": message.body}
+    others = {each.name: getattr(message, each.name) for each in fields(message)}
+    del others["body"]
+    return {"id": message.id, "tid": message.tid} | content | others
