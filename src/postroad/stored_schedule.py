@@ -26,6 +26,7 @@ class StoredSchedule(Generic[P]):
         name: str,
         timing: Callable[[], Timing],
         expires: float | None,
+        headers: dict[str, str],
     ) -> None:
         """Only `save` calls `timing`, so a schedule can be deleted without giving its times."""
         self._registry = registry
@@ -33,6 +34,7 @@ class StoredSchedule(Generic[P]):
         self._name = name
         self._timing = timing
         self._expires = expires
+        self._headers = headers
 
     def save(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
         """Create or replace the schedule. Each tick enqueues the task with these arguments.
@@ -61,7 +63,7 @@ class StoredSchedule(Generic[P]):
     def _describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> SavedSchedule:
         handler, timing = self._handler, self._timing()
         arguments = handler.codec.bind(args, kwargs)
-        headers: dict[str, str] = {}
+        headers = dict(self._headers)
         body = handler.codec.encode(arguments, headers=headers)
         limit = min(OFFLOAD_OVER, self._registry.connections().features.max_body_bytes)
         if len(body) > limit:

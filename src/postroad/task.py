@@ -20,6 +20,8 @@ from postroad.core.errors import ConfigError
 from postroad.core.fields import as_given
 from postroad.core.handler import TaskHandler
 from postroad.core.message import handled_message, refuse_in_workflow, running_workflow
+from postroad.core.options import to_priority
+from postroad.core.priorities import PRIORITY, Priority
 from postroad.core.results.record import SEND_HEADER, is_step_id
 from postroad.runtime.callers import ASYNC
 from postroad.stored_schedule import StoredSchedule
@@ -47,6 +49,7 @@ class Task(Generic[P, R]):
         self._at: float | None = None
         self._id: str | None = None
         self._expires = handler.options.expires
+        self._level_header: dict[str, str] = {}
         self._send_clock = SendClock()
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -118,6 +121,7 @@ class Task(Generic[P, R]):
         at: datetime | None = None,
         id: str | None = None,
         expires: Duration | None = None,
+        priority: Priority | None = None,
     ) -> "Task[P, R]":
         """A copy of the task with options for its sends, as in `.using(delay="5m").enqueue(7)`.
 
@@ -126,6 +130,7 @@ class Task(Generic[P, R]):
             at: When the task may start, as a datetime with a time zone. Give this or `delay`.
             id: Your own id for the message, by which `once=True` recognises duplicates.
             expires: How long after the message is due an attempt may still start.
+            priority: "high", "normal" or "low", in place of the level that the task declares.
         """
         spec = self._handler.spec
         task = copy.copy(self)
@@ -133,6 +138,13 @@ class Task(Generic[P, R]):
             task._id = check_label("a message id", id)
         if expires is not None:
             task._expires = to_seconds("expires", expires, least=0.001)
+        if priority is not None:
+            if spec.priority is None:
+                raise ConfigError(
+                    f"{spec.name} has no levels, so priority={priority!r} would mean nothing."
+                    ' Declare it with @app.task(priority="normal").'
+                )
+            task._level_header = {PRIORITY: to_priority("priority", priority)}
         if delay is None and at is None:
             return task
         if delay is not None and at is not None:
@@ -175,7 +187,9 @@ class Task(Generic[P, R]):
         name = check_label("a schedule's name", name)
         # The task's own `expires` is not saved, so that a deploy can change it.
         expires = None if self._expires == self._handler.options.expires else self._expires
-        return StoredSchedule(self._registry, self._handler, name, timing, expires)
+        return StoredSchedule(
+            self._registry, self._handler, name, timing, expires, self._level_header
+        )
 
     def __repr__(self) -> str:
         return f"<Task {self._handler.spec.name}>"
@@ -204,6 +218,8 @@ class Task(Generic[P, R]):
         due = self._at if self._delay is None else envelope.published_at + self._delay
         if due is not None:
             envelope.add_headers({NOT_BEFORE: f"{due * 1_000:.0f}"})
+        if self._level_header:
+            envelope.add_headers(self._level_header)
         if handler.options.debounce is not None:
             envelope.add_headers(self._send_clock.header(envelope.published_at))
         if self._expires is not None:

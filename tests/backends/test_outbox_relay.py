@@ -54,7 +54,7 @@ def test_no_event_overtakes_a_refused_one_with_its_key(rig, store):
     app, done = App("shop", broker=rig.url, store=store), []
     app.on(Changed, Removed, group="all")(lambda thing: done.append(thing.n))
     work_until(app, lambda: True)
-    publisher = app._registry.connection().broker._publisher
+    publisher = app._registry.connection().broker.backend._publisher
     limit, publisher._max_message_size = publisher._max_message_size, 500
     with ledger.connect(store) as db, app.transaction(db):
         app.publish(Changed(1, "a", ["too large" * 100]))

@@ -12,7 +12,7 @@ QUEUE = QueueSpec("shop.q", key="key", ordered=True, partitions=4)
 
 
 def broker_of(site):
-    return site.app._registry.connection().broker
+    return site.app._registry.connection().broker.backend
 
 
 def declare(site):

@@ -5,6 +5,7 @@ import weakref
 from functools import partial
 
 from postroad.backends import backend_of, create_broker
+from postroad.backends.sub_queues.broker import SubQueueBroker
 from postroad.client.blobs import MAX_BLOB_BYTES, Blobs
 from postroad.core.envelope import MAX_BODY_BYTES
 from postroad.core.errors import ConfigError
@@ -90,7 +91,7 @@ class BrokerConnection:
 
     def __init__(self, url: BrokerURL) -> None:
         self.url = url
-        self.broker = create_broker(url)
+        self.broker = SubQueueBroker(create_broker(url))
         self.pid = os.getpid()
         # The loop must not refer to this object, or this object would never be collected.
         self._pruner = SupervisedLoop(f"Pruning {url}", partial(_prune, self.broker, url))

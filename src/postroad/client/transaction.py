@@ -11,6 +11,7 @@ from urllib.parse import urlencode
 import msgspec
 from msgspec import Struct
 
+from postroad.backends.sub_queues.layout import route
 from postroad.client.connections import Connections
 from postroad.client.sessions import session_for
 from postroad.core.envelope import Envelope, Outgoing
@@ -122,7 +123,7 @@ class Transaction:
         async with self._statement_lock:
             self._check_open(destination.name)
             if connections.broker_is_store:
-                await self._outbox.send(self._session, own, message)
+                await self._outbox.send(self._session, own, route(message, connections.features))
             else:
                 entry = OutboxMessage(queue, event, message.envelope, message.due, own, origin)
                 await self._outbox.add(

@@ -141,7 +141,12 @@ class TaskHandler(Handler):
         # So the queue is unordered, and `DebounceGate` runs one message of a key at a time.
         is_ordered = key is not None and options.debounce is None
         spec = QueueSpec(
-            queue, key=key, ordered=is_ordered, partitions=options.partitions, tenant=options.tenant
+            queue,
+            key=key,
+            ordered=is_ordered,
+            partitions=options.partitions,
+            tenant=options.tenant,
+            priority=options.priority,
         )
         super().__init__(function, spec, options)
         if signatures.is_unbound_method(function):

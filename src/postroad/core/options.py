@@ -11,6 +11,7 @@ from postroad.core.codec.signatures import signature_of
 from postroad.core.durations import Duration, to_seconds, to_timestamp
 from postroad.core.errors import ConfigError, did_you_mean
 from postroad.core.fields import Fields, join_fields
+from postroad.core.priorities import LEVELS, Priority
 from postroad.core.schedule import Schedule, to_schedule
 from postroad.core.specs import DEFAULT_PARTITIONS
 
@@ -98,6 +99,9 @@ class TaskOptions(_HandlerOptions, WorkflowOptions, total=False):
     debounce: Duration | None
     """Of the messages with one key that wait, only the latest runs, once the key has been quiet for
     this long. Without a `key`, the whole task is one key."""
+    priority: Priority | None
+    """Gives the task the levels "high", "normal" and "low", and names the one that its messages
+    have unless `using(priority=)` says otherwise."""
     max_depth: int | None
     """How many messages may wait in the queue before `when_full` applies to a send."""
     when_full: Literal["reject", "block"]
@@ -147,6 +151,7 @@ class Options:
     schedule: Schedule | None = None
     keep_result: float | None = None
     debounce: float | None = None
+    priority: Priority | None = None
     is_workflow: bool = False
 
 
@@ -171,6 +176,7 @@ CONFLICTS = {
     ("debounce", "ack"): _CANNOT_WAIT,
     ("tenant_concurrency", "ack"): _CANNOT_WAIT,
     ("tenant_rate", "ack"): _CANNOT_WAIT,
+    ("priority", "key"): "whose messages run in the order in which they were sent",
     ("cron", "every"): "which also says when to run",
     ("once", "debounce"): "whose last send would be lost if it were skipped as a duplicate",
 }
@@ -325,6 +331,8 @@ def _optional(read: _Reader) -> _Reader:
     return lambda name, value: None if value is None else read(name, value)
 
 
+to_priority = _one_of(*LEVELS)
+
 _READERS: dict[str, _Reader] = {
     "attempts": _optional(to_count),
     "min_backoff": to_seconds,
@@ -332,6 +340,7 @@ _READERS: dict[str, _Reader] = {
     "retry_on": _optional(_to_exceptions),
     "expires": _optional(lambda name, value: to_seconds(name, value, least=0.001)),
     "debounce": _optional(to_seconds),
+    "priority": _optional(to_priority),
     "every": lambda _, value: value,  # `to_schedule` checks it.
     "recover": _optional(_to_recover),
     "timeout": _optional(lambda name, value: to_seconds(name, value, least=0.001)),

@@ -31,6 +31,8 @@ class QueueSpec(Struct, frozen=True):
     events."""
     tenant: str | None = None
     """The `tenant` option of the queue's handler, if its tenants take turns."""
+    priority: str | None = None
+    """The `priority` option of the queue's task, if it has levels."""
 
 
 class SkipRules(Struct, frozen=True):

@@ -33,6 +33,9 @@ class Features(Struct, frozen=True, kw_only=True):
     """Whether events stay in a log, for `start=` and `replay`."""
     peek: bool = True
     """Whether a queue's messages can be read without that counting as a delivery."""
+    reads_ahead: bool = False
+    """Whether a consumer fetches in the background. If so, a `Credit` with a count of 0 keeps it
+    doing that, while it delivers nothing."""
     tenant_turns: bool = False
     """Whether the broker itself takes turns among a queue's tenants, and can pass over some."""
     max_body_bytes: int = MAX_BODY_BYTES
@@ -164,6 +167,10 @@ class Consumer(Protocol):
         after an error is harmless. A deleted queue raises `QueueMissing`.
         """
 
+    def has_more(self, queue: str) -> bool:
+        """Whether messages are on their way, although the last call gave fewer than its credit."""
+        return False
+
     async def extend(self, deliveries: Sequence[Delivery]) -> None:
         """Renew the leases of these deliveries, and tell the listener which ones are `lost`."""
 
@@ -201,6 +208,11 @@ class Inspector(Protocol):
 
     async def catalog(self) -> Catalog:
         """Every queue and event that has been declared or sent to."""
+
+    async def existing(self, queues: Sequence[QueueSpec]) -> list[str]:
+        """The names of those of these queues that exist. This needs only a worker's permissions."""
+        known = (await self.catalog()).queues
+        return [queue.name for queue in queues if queue.name in known]
 
     async def stats(self, queues: Sequence[QueueSpec]) -> list[QueueStats]:
         """The message counts of each of these queues."""

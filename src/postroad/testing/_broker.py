@@ -8,13 +8,16 @@ from msgspec.structs import replace
 
 from postroad.backends.sqlite.broker import SQLiteBroker
 from postroad.backends.sqlite.consumer import SQLiteConsumer
+from postroad.backends.sub_queues.layout import queue_of
 from postroad.core.envelope import EXPIRES_AT, Delivery, Outgoing, expires_at
 from postroad.core.outcomes import Ack, Dead, Outcome, Release
 from postroad.core.results.record import RUN_HEADER
 from postroad.core.specs import QueueSpec
 from postroad.ports.broker import ConsumerListener, ConsumerSpec, Credit
 
-_NEXT_DUE = "SELECT queue, min(due) FROM postroad_messages WHERE state = 0 GROUP BY queue"
+_NEXT_DUE = (
+    "SELECT queue, min(due) FROM postroad_messages WHERE state = 0 GROUP BY queue ORDER BY 2 DESC"
+)
 _NOT_EMPTY = "SELECT DISTINCT queue FROM postroad_messages"
 _BRING_FORWARD = "UPDATE postroad_messages SET due = due - ? WHERE state <> 1"
 _BRING_RECORDS_FORWARD = "UPDATE postroad_records SET due = due - ? WHERE due IS NOT NULL"
@@ -60,10 +63,11 @@ class KitBroker(SQLiteBroker):
     async def waits(self) -> dict[str, float]:
         """The seconds until each queue's next message is due. Messages in a worker do not count."""
         rows, now = await self._database.read(_NEXT_DUE), time.time()
-        return {queue: due - now for queue, due in rows}
+        # Of a queue's sub-queues, the one that is due first comes last, and so gives the value.
+        return {queue_of(queue): due - now for queue, due in rows}
 
     async def queues_with_messages(self) -> list[str]:
-        return [queue for (queue,) in await self._database.read(_NOT_EMPTY)]
+        return [queue_of(queue) for (queue,) in await self._database.read(_NOT_EMPTY)]
 
     async def skip(self, seconds: float) -> None:
         """Make all messages and records due earlier by the same amount, which keeps their order."""
@@ -75,7 +79,7 @@ class KitBroker(SQLiteBroker):
     def bring_expiry_forward(self, delivery: Delivery) -> None:
         """Make a delivered message expire earlier, by the time that was skipped since its send."""
         envelope = delivery.envelope
-        expiry = expires_at(envelope, self.expires.get(delivery.queue))
+        expiry = expires_at(envelope, self.expires.get(queue_of(delivery.queue)))
         if expiry < math.inf:
             skipped = sum(seconds for at, seconds in self._skips if at > envelope.published_at)
             envelope.add_headers({EXPIRES_AT: f"{max(expiry - skipped, 0) * 1_000:.0f}"})
@@ -84,7 +88,9 @@ class KitBroker(SQLiteBroker):
         """The outcome to store. With `twice`, a message's first ack is turned into a release."""
         delivery = outcome.delivery
         if isinstance(outcome, Dead):
-            self.dead.append(outcome)
+            self.dead.append(
+                replace(outcome, delivery=replace(delivery, queue=queue_of(delivery.queue)))
+            )
         if delivery.receipt is None or not isinstance(outcome, Ack | Dead):
             return outcome
         seq = delivery.receipt[0]

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from postroad.backends import create_broker
+from postroad.backends.sub_queues.broker import SubQueueBroker
 from postroad.client.blobs import MAX_BLOB_BYTES
 from postroad.client.connections import BrokerConnection, Connections
 from postroad.client.producer import Producer
@@ -103,7 +104,7 @@ class _KitConnection(BrokerConnection):
     """A connection that belongs to one kit, which closes it. Other apps' connections are shared."""
 
     def __init__(self, url: BrokerURL, broker: Broker) -> None:
-        self.url, self.broker, self.pid = url, broker, os.getpid()
+        self.url, self.broker, self.pid = url, SubQueueBroker(broker), os.getpid()
 
     def start_pruning(self) -> None:
         """Nothing expires within a test."""

@@ -12,11 +12,13 @@ from typing import Any, Self, TypeVar, overload
 import msgspec
 
 from postroad.app import App
+from postroad.backends.sub_queues.layout import queue_of
 from postroad.client.registry import Registry
 from postroad.core.durations import Duration, to_seconds
 from postroad.core.errors import ConfigError, InvalidMessage
 from postroad.core.events import event_type_of
 from postroad.core.outcomes import Dead
+from postroad.core.specs import QueueSpec
 from postroad.core.text import brief
 from postroad.core.urls import BrokerURL
 from postroad.runtime import io_thread
@@ -140,10 +142,12 @@ class Kit:
         io_thread.run(environment.relay())
         messages = list(environment.broker.sent)
         if isinstance(what, str):
-            named = [m for m in messages if m.destination.name == what]
+            named = [m for m in messages if queue_of(m.destination.name) == what]
             return [msgspec.json.decode(m.envelope.body) for m in named]
         if isinstance(what, Task):
-            envelopes = [m.envelope for m in messages if m.destination == what._handler.spec]
+            queue = what._handler.spec.name
+            sends = [m for m in messages if isinstance(m.destination, QueueSpec)]
+            envelopes = [m.envelope for m in sends if queue_of(m.destination.name) == queue]
             return [what._handler.decode(envelope, envelope.body) for envelope in envelopes]
         if not isinstance(what, type):
             raise ConfigError(

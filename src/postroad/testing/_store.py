@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 import msgspec
 
 from postroad.backends.sqlite.broker import SQLiteBroker
+from postroad.backends.sub_queues.layout import route
 from postroad.client.transaction import OutboxMessage
 from postroad.core.envelope import Outgoing, new_id
 from postroad.core.errors import ConfigError
@@ -149,7 +150,9 @@ class KitOutbox(Outbox):
     async def add(self, session: Session, backend: str, content: bytes) -> None:
         if on_commit := _commit_hook(session):
             message = msgspec.json.decode(content, type=OutboxMessage).message()
-            on_commit(lambda: io_thread.run(self._broker.send([message])))
+            on_commit(
+                lambda: io_thread.run(self._broker.send([route(message, self._broker.features)]))
+            )
         else:
             await self._outbox.add(session, self._prefix, content)
 

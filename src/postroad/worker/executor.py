@@ -124,7 +124,7 @@ class Executor:
         # pass them again later, so keep only those that are still gated.
         jobs = [job for job in jobs if job in self._queue.gated]
         self._queue.gated.difference_update(jobs)
-        self._queue.ready += jobs
+        self._queue.ready.extend(jobs)
         self._slots.fill()
 
     # 3. A slot runs the job: on a thread, or as a task on the handlers' event loop.

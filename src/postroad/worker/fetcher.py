@@ -6,6 +6,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from itertools import chain
 
 from postroad.core.envelope import Delivery
@@ -13,7 +14,7 @@ from postroad.core.errors import ConfigError, QueueMissing
 from postroad.core.log import log
 from postroad.core.outcomes import Ack
 from postroad.core.prefetch import MAX_PREFETCH
-from postroad.ports.broker import ConsumerFactory, Credit
+from postroad.ports.broker import Consumer, ConsumerFactory, Credit
 from postroad.runtime import io_thread
 from postroad.runtime.loops import SupervisedLoop
 from postroad.telemetry.logs import log_message
@@ -44,7 +45,6 @@ class Fetcher:
         self._budget = budget
         self._on_delivered = on_delivered
         self._on_settled = on_settled
-        self._consumer = broker.consumer([queue.spec for queue in queues.values()], self)
         # From a server, half of the prefetch is fetched while the other half runs. With a SQLite
         # file that would gain nothing, since the fetch would compete with handlers for the GIL.
         self._max_fetch = MAX_PREFETCH // 2 if broker.features.remote else MAX_PREFETCH
@@ -58,6 +58,11 @@ class Fetcher:
         self._settling: list[Job] = []
         self._to_renew: set[LocalQueue] = set()
 
+    @cached_property
+    def _consumer(self) -> Consumer:
+        """It is created at its first use, since declaring a queue may find it more sub-queues."""
+        return self._broker.consumer([queue.spec for queue in self._queues.values()], self)
+
     async def connect(self) -> None:
         """Wait for the broker however long it takes. Raise only if waiting cannot help."""
         while not self._is_declared:
@@ -67,6 +72,7 @@ class Fetcher:
                 raise
             except Exception as error:
                 await self.loop.backoff.wait(error)
+        _ = self._consumer  # A broker may refuse its options, which must stop the worker here.
 
     def start(self) -> None:
         self._is_started = True

@@ -14,6 +14,7 @@ from postroad.core.prefetch import MAX_PREFETCH, RATE_HORIZON, prefetch_depth
 from postroad.ports.broker import ConsumerSpec, Credit
 from postroad.worker.job import Job
 from postroad.worker.process.limits import ProcessLimits
+from postroad.worker.ready_by_priority import ReadyByPriority
 
 _SMOOTHING = 0.05
 """The weight of the latest call in the moving average of a handler's duration."""
@@ -50,7 +51,9 @@ class LocalQueue:
         self.held: dict[Delivery, Job] = {}
         self.held_bytes = 0
         self.gated: set[Job] = set()
-        self.ready: deque[Job] = deque()
+        self.ready: deque[Job] | ReadyByPriority = (
+            ReadyByPriority(options.priority) if options.priority else deque()
+        )
         self.running = 0
         self.is_paused = False
         self.is_fetching = True

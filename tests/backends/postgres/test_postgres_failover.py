@@ -56,7 +56,7 @@ def absent_standby(rig):
 
 
 def shorten_timeout(site):
-    site.app._registry.connection().broker._connection._base_timeout = 1
+    site.app._registry.connection().broker.backend._connection._base_timeout = 1
 
 
 def test_a_slow_send_is_cancelled_and_stored_once(site, rig):

@@ -63,7 +63,7 @@ def test_an_encoded_password_connects_and_no_password_is_ever_shown(site, rig, c
 
 
 def test_a_worker_and_the_doctor_warn_of_an_old_server(site, caplog):
-    broker = site.app._registry.connection().broker
+    broker = site.app._registry.connection().broker.backend
 
     def old_server_findings():
         io_thread.run(broker.declare([QueueSpec("shop.work")]))
@@ -128,7 +128,7 @@ def test_a_memory_alarm_refuses_sends_and_stalls_no_consumer(site, rig):
 
 def test_a_message_over_the_brokers_limit_is_refused_alone(site):
     registry = site.app._registry
-    queue, broker = registry.handlers["shop.work"].spec, registry.connection().broker
+    queue, broker = registry.handlers["shop.work"].spec, registry.connection().broker.backend
     bodies = [b'{"n": 1}', b" " * (16 * 2**20 + 1), b'{"n": 2}']
     envelopes = [Envelope(f"m{n}", "work", None, "t", None, 0, b) for n, b in enumerate(bodies)]
     refused = io_thread.run(broker.send([Outgoing(queue, envelope) for envelope in envelopes]))

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.on("rabbitmq")
 
 
 def broker_of(site):
-    return site.app._registry.connection().broker
+    return site.app._registry.connection().broker.backend
 
 
 def catalog_entries(site):

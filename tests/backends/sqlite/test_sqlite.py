@@ -141,7 +141,7 @@ def test_a_file_gets_the_steps_that_it_lacks(site, rig, tmp_path, monkeypatch, i
 
 def test_a_full_disk_is_queue_full_and_loses_nothing(site):
     site.work.enqueue(1)
-    database = site.app._registry.connection().broker._database
+    database = site.app._registry.connection().broker.backend._database
     io_thread.run(database.read("PRAGMA max_page_count = 100"))
     with pytest.raises(QueueFull, match="is full"):
         site.work.enqueue(2, pad="x" * 2**20)

@@ -92,6 +92,9 @@ class KafkaConsumer(Consumer):
             raise error.with_traceback(None)
         return taken
 
+    def has_more(self, queue: str) -> bool:
+        return self._queues[queue].has_more()
+
     async def extend(self, deliveries: Sequence[Delivery]) -> None:
         queues = [self._queues[name] for name in {each.queue for each in deliveries}]
         await asyncio.gather(*(queue.extend(deliveries) for queue in queues))

@@ -80,6 +80,8 @@ class PartitionState:
         """The value of `revision` when the checkpoint was last copied to the backup."""
         self.topic_id: str | None = None
         self.has_claimed = False
+        self.has_been_read = False
+        """Whether a fetch has been answered since the partition was opened."""
         self.is_throttled = False
         self._buffer: deque[_BufferedRecord] = deque()
         self._admitted_to = 0
@@ -96,6 +98,7 @@ class PartitionState:
         self.claims = {at: claim for at, claim in self.claims.items() if at in still_ours}
         self.checkpoint, self.reading = checkpoint, object()
         self.position = self._admitted_to = checkpoint.offset
+        self.has_been_read = False
         self.revision += 1
 
     def close(self) -> None:
@@ -120,6 +123,7 @@ class PartitionState:
         )
 
     def receive(self, offset: int, record: FetchedRecord | None) -> None:
+        self.has_been_read = True
         if offset >= self.position:
             self.position = offset + 1
             self._buffer.append((offset, record))
@@ -176,6 +180,11 @@ class PartitionState:
         else:
             self._bytes -= 0 if entry.revoked else _size(claim.record)
             self.lanes.remove(entry)
+
+    @property
+    def has_buffered(self) -> bool:
+        """Whether fetched records wait for `admit`."""
+        return bool(self._buffer)
 
     def has_waiting(self, now: float) -> bool:
         entries = self.lanes.entries(self)

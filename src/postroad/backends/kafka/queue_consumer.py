@@ -23,6 +23,8 @@ _LEASE_CHECK_INTERVAL = 0.1
 _RECOMMIT_INTERVAL = 3_600.0
 """Commits are repeated, because Kafka expires them in topics that a group does not subscribe to."""
 _COMMIT_RETRY_DELAY = 0.02
+_JOIN_TIME = 5.0
+"""A member that has no partitions after this long is taken to be one too many."""
 
 
 class KafkaQueueConsumer:
@@ -54,7 +56,8 @@ class KafkaQueueConsumer:
         self._member: GroupMember | None = None
         self._leaving_member: GroupMember | None = None
         self._tokens: OwnershipTokens = {}
-        self._polled_at = self._recommitted_at = 0.0
+        self._joined_at = self._polled_at = self._recommitted_at = 0.0
+        self._is_claiming = False
         self._stopped = False
         self._owned_at_stop: list[PartitionState] = []
         self.is_missing = False
@@ -78,6 +81,20 @@ class KafkaQueueConsumer:
         if self.in_flight.credit not in (None, before):
             self._wake()
         return deliveries
+
+    def has_more(self) -> bool:
+        """Whether records are being claimed, could be, or may be about to be read."""
+        if self._stopped:
+            return False
+        assignment = self._assignment
+        owned = [each for each in assignment.owned if each.lanes is assignment.lanes]
+        is_new = self._member is None or time.monotonic() - self._joined_at < _JOIN_TIME
+        return (
+            self._is_claiming
+            or (is_new and not (owned and all(each.has_been_read for each in owned)))
+            or any(each.has_buffered for each in owned)
+            or assignment.has_runnable_records()
+        )
 
     async def extend(self, deliveries: Sequence[Delivery]) -> None:
         """Renew the leases of those deliveries that belong to this queue."""
@@ -184,6 +201,7 @@ class KafkaQueueConsumer:
         if self._member is None and self.in_flight.credit is not None:
             settings, lead = self._cluster.settings, self._assignment.topics.lead
             self._member = GroupMember(settings, self._group, lead, self._leases.lease)
+            self._joined_at = time.monotonic()
         if self._member is not None:
             await self._poll_and_commit(self._member)
         return self._time_to_next_step()
@@ -238,10 +256,11 @@ class KafkaQueueConsumer:
         }
         if not changed:
             return
-        is_stored = False
+        is_stored, self._is_claiming = False, bool(claims)
         try:
             is_stored = await member.commit(self._leases.encode_commits(changed))
         finally:
+            self._is_claiming = False
             if not is_stored or self._stopped:
                 self.in_flight.withdraw(claims)
                 claims, self._polled_at = [], 0

@@ -27,7 +27,12 @@ class RabbitMQBroker(Broker):
     """
 
     features = Features(
-        remote=True, partitioned=True, partial_sends=True, peek=False, max_hold=24 * 86_400
+        remote=True,
+        partitioned=True,
+        partial_sends=True,
+        reads_ahead=True,
+        peek=False,
+        max_hold=24 * 86_400,
     )
 
     def __init__(self, address: RabbitMQAddress) -> None:

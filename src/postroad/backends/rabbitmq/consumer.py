@@ -93,6 +93,10 @@ class RabbitMQConsumer(Consumer):
         self._in_flight += len(taken)
         return taken
 
+    def has_more(self, queue: str) -> bool:
+        reader = self._queues[queue]
+        return isinstance(reader, UnorderedQueue) and reader.has_more()
+
     async def extend(self, deliveries: Sequence[Delivery]) -> None:
         # A live connection is all that a lease needs. If it is gone, these deliveries have already
         # been reported as lost.

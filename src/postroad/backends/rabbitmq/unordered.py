@@ -4,8 +4,10 @@ To retry or give back a message, the worker publishes a copy and then acks the o
 would be cheaper, but it raises the delivery count, which is how crashes are counted.
 """
 
+import asyncio
 import time
 from collections import deque
+from contextlib import suppress
 from functools import partial
 
 from postroad.backends.rabbitmq.channel import Channel, Incoming
@@ -16,10 +18,12 @@ from postroad.core.envelope import Delivery
 from postroad.core.errors import Unavailable
 from postroad.core.outcomes import Ack, Dead, Outcome, RetryLater
 from postroad.ports.broker import ConsumerSpec, Credit
+from postroad.runtime.loops import SupervisedLoop
 
 _MAX_PENDING_COPIES = 5_000
 """How many copies may wait for a blocked broker before consuming pauses too."""
 _SMOOTHING = 0.05
+_COUNT_INTERVAL = 0.02
 
 
 class PrefetchEstimator:
@@ -51,6 +55,30 @@ class PrefetchEstimator:
         return max(1, min(count, int(self._max_bytes / max(self._typical_size, 1))))
 
 
+class BacklogCheck:
+    """Tells whether a queue has messages that RabbitMQ has yet to push to a worker."""
+
+    def __init__(self, session: ConsumerSession, queue: str) -> None:
+        self._connector = session.connector
+        self._queue = queue
+        self.has_backlog = True
+        self.is_stale = True
+        self.loop = SupervisedLoop(f"Counting the messages in {queue}", self._count)
+
+    def latest(self) -> bool:
+        """The last answer. If it may be out of date, a new one is fetched in the background."""
+        if self.is_stale or self.has_backlog:
+            self.loop.wake()
+        return self.has_backlog
+
+    async def _count(self) -> None:
+        self.is_stale = False
+        if self._connector.is_open:
+            with suppress(Unavailable):  # The session reports a lost connection.
+                self.has_backlog = await self._connector.count_ready(self._queue) > 0
+        await asyncio.sleep(_COUNT_INTERVAL)
+
+
 class UnorderedQueue(QueueReader):
     """Buffers prefetched messages, hands them to the worker, and settles their outcomes.
 
@@ -62,6 +90,7 @@ class UnorderedQueue(QueueReader):
         self._spec = source.spec
         self.ack_first = source.ack_first
         self._estimator = PrefetchEstimator()
+        self._backlog = BacklogCheck(session, source.spec.name)
         self._wanted = False
         """Whether the worker is asking for messages from this queue."""
         self._consumer: str | None = None
@@ -94,6 +123,13 @@ class UnorderedQueue(QueueReader):
             bytes_left -= len(taken[-1].envelope.body)
         self._delivered.update(taken)
         return taken
+
+    def has_more(self) -> bool:
+        return bool(self._buffer) or self._backlog.latest()
+
+    def cancel(self) -> None:
+        self._backlog.loop.cancel()
+        super().cancel()
 
     async def take_and_ack(self, credit: Credit) -> list[Delivery]:
         """Take messages for a handler with `ack="before"`.
@@ -140,6 +176,7 @@ class UnorderedQueue(QueueReader):
 
     def stop(self) -> None:
         """Give back the buffered messages, and fetch no more until the next `take`."""
+        self._backlog.has_backlog = True
         self._wanted = False
         self.wake()
 
@@ -183,6 +220,7 @@ class UnorderedQueue(QueueReader):
         if due is not None and due > time.time():
             self._give_back(delivery, due)
             return
+        self._backlog.is_stale = True
         self._estimator.record_size(len(message.body))
         if not self._buffer:
             self._session.listener.wake()

@@ -57,6 +57,9 @@ class SQSConsumer(Consumer):
         self._deferred_error = error
         return deliveries
 
+    def has_more(self, queue: str) -> bool:
+        return self._readers[queue].has_more()
+
     async def extend(self, deliveries: Sequence[Delivery]) -> None:
         by_queue: dict[str, list[Delivery]] = {}
         for delivery in deliveries:
@@ -115,6 +118,9 @@ class SQSQueueReader:
         messages = await self._claim([m for m in messages if m.due_in <= 0])
         self._in_flight |= {m.delivery: m for m in messages}
         return [m.delivery for m in messages]
+
+    def has_more(self) -> bool:
+        return any(poller.has_more for poller in self._pollers)
 
     async def settle(self, outcomes: Sequence[Outcome]) -> None:
         ours = {self._in_flight[o.delivery]: o for o in outcomes if o.delivery in self._in_flight}

@@ -42,6 +42,10 @@ class SQSInspector(Inspector):
     async def catalog(self) -> Catalog:
         return await self._topology.catalog()
 
+    async def existing(self, queues: Sequence[QueueSpec]) -> list[str]:
+        found = await map_concurrently(self._queues.exists, list(map(self._names.main, queues)))
+        return [queue.name for queue, exists in zip(queues, found, strict=True) if exists]
+
     async def stats(self, queues: Sequence[QueueSpec]) -> list[QueueStats]:
         return await map_concurrently(self._queue_stats, queues)
 

@@ -63,6 +63,7 @@ class SQSPoller:
         self._error: Exception | None = None
         self._is_stopped = False
         self.long_poll: asyncio.Task[None] | None = None
+        self._long_poll_ended_at = math.inf
         self.buffer_tasks: set[asyncio.Task[None]] = set()
         """Each runs until the messages of one long poll have been fetched or given back."""
 
@@ -78,11 +79,19 @@ class SQSPoller:
             return messages
         if self.long_poll or self._is_stopped:
             return []
+        if time.monotonic() - self._long_poll_ended_at > _BUFFER_TIMEOUT:
+            # Nothing has watched the queue for a while, so it may no longer be empty.
+            self._concurrency, self._long_poll_ended_at = max(self._concurrency, 1), math.inf
         messages = await self._short_poll(limit) if self._concurrency else []
         if not messages:
             poll = self._long_poll(min(limit, self._batch_size))
             self.long_poll = spawn(f"Polling {self._name}", poll)
         return messages
+
+    @property
+    def has_more(self) -> bool:
+        """Whether the last poll was full, so that the next fetch is likely to find messages."""
+        return bool(self._buffer or self._concurrency) and not (self.long_poll or self._is_stopped)
 
     def stop(self) -> None:
         self._is_stopped = True
@@ -118,7 +127,7 @@ class SQSPoller:
             self._buffer = self._parse(messages, received_by + visibility - 1, is_estimate=True)
         except Exception as error:
             self._error = error
-        self.long_poll = None
+        self.long_poll, self._long_poll_ended_at = None, time.monotonic()
         if self._buffer:
             self._buffer_is_done.clear()
             task = spawn(f"Giving messages back to {self._name}", self._give_back_unfetched())

@@ -1,0 +1,160 @@
+"""Consuming a queue's sub-queues in turn, for a worker that sees one queue."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+
+from msgspec.structs import replace
+
+from postroad.backends.shared.timers import WakeTimer
+from postroad.backends.sub_queues.layout import queue_of, split_name
+from postroad.backends.sub_queues.turns import Turns
+from postroad.core.envelope import Delivery
+from postroad.core.outcomes import Outcome
+from postroad.core.specs import QueueSpec
+from postroad.ports.broker import (
+    Consumer,
+    ConsumerFactory,
+    ConsumerListener,
+    ConsumerSpec,
+    Credit,
+)
+
+_MAX_WAIT = 5.0
+"""How long a sub-queue's turn is kept for messages that are said to be on their way."""
+_WAIT_INTERVAL = 0.02
+_LARGE_REPLY = 2**20
+"""A backend may cut a reply of this many bytes short, although it has more messages."""
+
+
+class SubQueueConsumer(Consumer):
+    """Divides each credit among sub-queues, and gives their deliveries the queue's name."""
+
+    def __init__(
+        self,
+        backend: ConsumerFactory,
+        sources: Mapping[ConsumerSpec, Sequence[QueueSpec]],
+        listener: ConsumerListener,
+    ) -> None:
+        """`sources` maps each queue to its sub-queues, highest level first."""
+        self._listener = listener
+        own = [replace(source, spec=spec) for source, specs in sources.items() for spec in specs]
+        self._backend = backend.consumer(own, self)
+        self._queues = {
+            source.spec.name: _SplitQueue(specs, self._backend, backend.features.reads_ahead)
+            for source, specs in sources.items()
+            if len(specs) > 1
+        }
+        self._timer = WakeTimer(listener.wake)
+        self._renamed: dict[Delivery, Delivery] = {}
+        """For a sub-queue's delivery, the worker's copy of it, which has the queue's name."""
+        self._originals: dict[Delivery, Delivery] = {}
+
+    async def settle_and_fetch(
+        self, outcomes: Sequence[Outcome], credits: Sequence[Credit]
+    ) -> list[Delivery]:
+        by_queue = {credit.queue: credit for credit in credits}
+        divided = [credit for credit in credits if credit.queue not in self._queues]
+        for name, queue in self._queues.items():
+            divided += queue.divide(by_queue.get(name))
+        deliveries = await self._backend.settle_and_fetch(
+            list(map(self._to_backend, outcomes)), divided
+        )
+        for outcome in outcomes:
+            if original := self._originals.pop(outcome.delivery, None):
+                del self._renamed[original]
+        delay = min([queue.record(deliveries) for queue in self._queues.values()])
+        if delay == 0:
+            self._listener.wake()
+        elif delay < math.inf:
+            self._timer.set(delay)
+        return list(map(self._to_worker, deliveries))
+
+    async def extend(self, deliveries: Sequence[Delivery]) -> None:
+        await self._backend.extend([self._originals.get(each, each) for each in deliveries])
+
+    async def is_drained(self, horizon: float) -> bool:
+        return await self._backend.is_drained(horizon)
+
+    async def stop(self) -> None:
+        await self._backend.stop()
+
+    async def close(self) -> None:
+        self._timer.cancel()
+        await self._backend.close()
+
+    def wake(self) -> None:
+        self._listener.wake()
+
+    def lost(self, deliveries: Sequence[Delivery]) -> None:
+        held = (self._renamed.get(each, each) for each in deliveries)
+        self._listener.lost([each for each in held if queue_of(each.queue) == each.queue])
+
+    def _to_worker(self, original: Delivery) -> Delivery:
+        queue = queue_of(original.queue)
+        if queue == original.queue:
+            return original
+        renamed = self._renamed[original] = replace(original, queue=queue)
+        self._originals[renamed] = original
+        return renamed
+
+    def _to_backend(self, outcome: Outcome) -> Outcome:
+        original = self._originals.get(outcome.delivery)
+        return outcome if original is None else replace(outcome, delivery=original)
+
+
+class _SplitQueue:
+    """The credits of one queue's sub-queues, and what their answers say about them."""
+
+    def __init__(self, specs: Sequence[QueueSpec], backend: Consumer, reads_ahead: bool) -> None:
+        self._names = names = [spec.name for spec in specs]
+        levels = groupby(names, lambda name: split_name(name)[1].level)
+        self._turns = Turns([list(own) for _, own in levels])
+        self._backend = backend
+        self._reads_ahead = reads_ahead
+        self._asked: dict[str, int] = {}
+        self._max_bytes = 0
+        self._waiting_since: dict[str, float] = {}
+
+    def divide(self, credit: Credit | None) -> list[Credit]:
+        if credit is None:
+            self._asked = {}
+            self._turns.start_round()  # Messages may arrive while the worker is busy.
+            return []
+        self._asked = self._turns.divide(credit.count)
+        self._max_bytes = max(credit.bytes // len(self._names), 1)
+        # A backend watches only the queues that have credit, so an empty one keeps a credit of 1.
+        # If several then deliver at once, the worker gets a few more than it asked for.
+        counts = dict.fromkeys(self._names if self._reads_ahead else (), 0)
+        counts |= dict.fromkeys(self._turns.empty, 1) | self._asked
+        return [
+            replace(credit, queue=name, count=counts[name], bytes=self._max_bytes)
+            for name in self._names
+            if name in counts
+        ]
+
+    def record(self, deliveries: Sequence[Delivery]) -> float:
+        """Learn from the backend's answer. Returns the seconds after which to ask again."""
+        taken, sizes = Counter[str](), Counter[str]()
+        for delivery in deliveries:
+            taken[delivery.queue] += 1
+            sizes[delivery.queue] += len(delivery.envelope.body)
+        own = {name: taken[name] for name in self._names if name in taken}
+        for name in own:
+            self._waiting_since.pop(name, None)
+        large = min(self._max_bytes, _LARGE_REPLY)
+        short = [name for name, n in self._asked.items() if taken[name] < n and sizes[name] < large]
+        empty = [name for name in short if not self._is_worth_waiting_for(name)]
+        self._turns.record(own, empty)
+        if empty:
+            return math.inf if self._turns.are_all_empty else 0
+        return _WAIT_INTERVAL if short else math.inf
+
+    def _is_worth_waiting_for(self, name: str) -> bool:
+        if not self._backend.has_more(name):
+            self._waiting_since.pop(name, None)
+            return False
+        now = time.monotonic()
+        return now - self._waiting_since.setdefault(name, now) < _MAX_WAIT

@@ -1,0 +1,64 @@
+"""Dividing a worker's credit among a queue's sub-queues. No I/O happens here."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from postroad.core.priorities import TURN_EVERY
+
+
+class Turns:
+    """Gives turns to the highest level with work, except for one in `TURN_EVERY` to each other.
+
+    The sub-queues of one level share its turns equally. Only asking shows whether a sub-queue has
+    work, so the credit goes round: one that is found empty passes its turns on to the others. Once
+    the credit is used up or all have been asked, a new round begins.
+    """
+
+    def __init__(self, levels: Sequence[Sequence[str]]) -> None:
+        """`levels` has the names of each level's sub-queues, highest level first."""
+        self._levels = [list(names) for names in levels]
+        """In each level, the sub-queue that has gone longest without a turn comes first."""
+        self._count = sum(map(len, levels))
+        self._waited = [0] * len(levels)
+        """For each level, how many turns have passed that it has not had its share of."""
+        self.empty: set[str] = set()
+        """The sub-queues that were found empty in this round."""
+
+    @property
+    def are_all_empty(self) -> bool:
+        return len(self.empty) == self._count
+
+    def divide(self, count: int) -> dict[str, int]:
+        """How many of the next `count` turns each sub-queue gets, if it gets any."""
+        candidates = {
+            level: names
+            for level, all_names in enumerate(self._levels)
+            if (names := [name for name in all_names if name not in self.empty])
+        }
+        if not candidates:
+            return {}
+        highest, *lower = candidates
+        shares, left = {}, count
+        for level in sorted(lower, key=lambda level: -self._waited[level]):
+            shares[level] = min((self._waited[level] + count) // TURN_EVERY, left)
+            left -= shares[level]
+        shares[highest] = left
+        turns: dict[str, int] = {}
+        for level, share in shares.items():
+            each, extra = divmod(share, len(candidates[level]))
+            turns |= {name: each + (at < extra) for at, name in enumerate(candidates[level])}
+        return {name: count for name, count in turns.items() if count}
+
+    def record(self, taken: Mapping[str, int], found_empty: Collection[str]) -> None:
+        """Note how many messages each sub-queue has just given, and which ones have no more."""
+        self.empty.update(found_empty)
+        total = sum(taken.values())
+        for level, names in enumerate(self._levels):
+            own = sum(taken.get(name, 0) for name in names)
+            waited = max(self._waited[level] + total - own * TURN_EVERY, 0)
+            self._waited[level] = 0 if self.empty.issuperset(names) else waited
+            names.sort(key=lambda name: taken.get(name, 0))
+        if total and (self.are_all_empty or not found_empty):
+            self.start_round()
+
+    def start_round(self) -> None:
+        self.empty.clear()

@@ -1,0 +1,118 @@
+"""`priority`: three levels that take turns, and that operators see as one queue."""
+
+from itertools import pairwise
+
+import pytest
+
+from tests.support import ledger
+from tests.support.waiting import until
+
+HIGH, NORMAL, LOW = range(100, 200), range(200, 300), range(300, 400)
+
+
+def send(site, **numbers_by_level):
+    with site.app.batch():
+        for level, numbers in numbers_by_level.items():
+            for n in numbers:
+                site.work.using(priority=level).enqueue(n)
+
+
+def test_higher_levels_go_first_and_each_level_gets_one_turn_in_25(site):
+    site.deploy(priority="normal", concurrency=1)
+    send(site, low=LOW[:5], normal=NORMAL[:10], high=HIGH[:60])
+    site.worker()
+    site.wait_done([*LOW[:5], *NORMAL[:10], *HIGH[:60]])
+    order = site.done()
+    # A broker that reads ahead may be slow to start on one level, and the others do not wait long.
+    slack = 10 if site.rig.features.reads_ahead else 0
+    assert sum(n in HIGH for n in order[:50]) >= 45 - slack, order
+    for level in (NORMAL, LOW):
+        turns = [-1, *(at for at, n in enumerate(order) if n in level)]
+        assert max(after - before for before, after in pairwise(turns)) <= 25 + slack, order
+
+
+@pytest.mark.on("sqlite")
+def test_a_high_message_passes_the_low_ones_that_a_worker_has_prefetched(site, kind):
+    site.deploy(priority="low", concurrency=1, prefetch=12, kind=kind)
+    with site.app.batch():
+        site.work.enqueue(0, script=["wait:go"])
+        for n in LOW[:10]:
+            site.work.enqueue(n)
+    site.worker()
+    site.wait_started()
+    site.work.using(priority="high").enqueue(1)
+    until(lambda: site.stats().unacked == 12)
+    site.open("go")
+    site.wait_done(LOW[:10])
+    assert site.done()[:2] == [0, 1]
+
+
+def test_every_level_survives_a_kill_and_shares_one_queue_of_dead_letters(site):
+    site.deploy(priority="normal", lease=1, attempts=2)
+    worker = site.worker()
+    for n, level in enumerate(["high", "normal", "low"]):
+        site.work.using(priority=level).enqueue(n, script=["wait:go", "fail_until:mended"])
+        site.work.using(priority=level, delay=0.2).enqueue(10 + n, script=["snooze:0.05"])
+    site.wait_done([10, 11, 12])
+    until(lambda: {0, 1, 2} <= {run.n for run in site.runs()})
+    worker.kill()
+    site.open("go")
+    site.worker()
+    until(lambda: site.stats().dead == 3)
+    assert [letter["payload"]["n"] for letter in site.dead()] == [0, 1, 2]
+    assert [queue["name"] for queue in site.json("queues")] == ["shop.work"]
+
+    site.open("mended")
+    assert site.json("dead", "redrive", "shop.work", "--all")["count"] == 3
+    site.wait_done([0, 1, 2])
+    assert {run.queue for run in site.runs()} == {"shop.work"}
+    assert site.dead() == []
+
+
+@pytest.mark.on("sqlite")
+def test_a_retry_a_snooze_and_a_redrive_keep_their_level(site):
+    site.deploy(priority="low", concurrency=1, prefetch=1)
+    high = site.work.using(priority="high")
+    high.enqueue(1, script=["fail_until:mended", "retry:0"])
+    site.worker("--burst", attempts=1).wait()
+    site.open("mended")
+    send(site, normal=NORMAL[:5])
+    high.enqueue(2, script=["snooze:0"])
+    site.json("dead", "redrive", "shop.work", "--all")
+    site.burst()
+    assert sorted(site.done()[:2]) == [1, 2]
+    assert [run.error for run in site.runs(n=1)] == ["ValueError", "Retry", None]
+    assert [run.error for run in site.runs(n=2)] == ["Snooze", None]
+
+
+@pytest.mark.on("sqlite", "postgres")
+def test_a_send_in_a_transaction_has_its_level(site):
+    site.deploy(priority="low", concurrency=1, prefetch=1)
+    with ledger.connect(site.database) as db, site.app.transaction(db):
+        site.work.enqueue(3)
+        site.work.using(priority="normal").enqueue(2)
+        site.work.using(priority="high").enqueue(1)
+    site.burst()
+    assert site.done() == [1, 2, 3]
+
+
+def test_a_deploy_that_removes_the_option_still_runs_every_level(site):
+    site.deploy(priority="low")
+    site.work.enqueue(1)
+    site.deploy()
+    site.worker()
+    site.wait_done([1])
+    site.deploy(priority="high")  # An old sender is still running.
+    site.work.enqueue(2)
+    site.wait_done([2])
+
+
+def test_purge_and_remove_reach_every_level_though_a_sender_made_only_some(site):
+    site.deploy(priority="normal")
+    send(site, low=LOW[:2], high=HIGH[:1])
+    until(lambda: site.stats().ready == 3)
+    assert site.dead() == []
+    assert site.json("purge", "shop.work", "--yes")["count"] == 3
+    until(lambda: site.stats().ready == 0)
+    site.json("remove", "shop.work", "--yes")
+    until(lambda: site.json("queues") == [])
