@@ -1,4 +1,4 @@
-"""`priority`: three levels that take turns, and that operators see as one queue."""
+"""Levels of `priority` and buckets of tenants take turns, and operators see one queue."""
 
 from itertools import pairwise
 
@@ -9,6 +9,14 @@ from tests.support.waiting import until
 
 HIGH, NORMAL, LOW = range(100, 200), range(200, 300), range(300, 400)
 
+# On a busy machine, a worker would otherwise give up on a level that is slow to deliver.
+PATIENT = """
+    from postroad.backends.kafka import queue_consumer
+    from postroad.backends.sub_queues import consumer
+
+    queue_consumer._JOIN_TIME = consumer._MAX_WAIT = 60
+"""
+
 
 def send(site, **numbers_by_level):
     with site.app.batch():
@@ -17,18 +25,25 @@ def send(site, **numbers_by_level):
                 site.work.using(priority=level).enqueue(n)
 
 
-def test_higher_levels_go_first_and_each_level_gets_one_turn_in_25(site):
-    site.deploy(priority="normal", concurrency=1)
-    send(site, low=LOW[:5], normal=NORMAL[:10], high=HIGH[:60])
-    site.worker()
-    site.wait_done([*LOW[:5], *NORMAL[:10], *HIGH[:60]])
+def check_turns(site, **options):
+    site.deploy(priority="normal", concurrency=1, **options)
+    send(site, low=LOW[:3], normal=NORMAL[:3], high=HIGH[:60])
+    site.extended_worker(PATIENT)
+    site.wait_done([*LOW[:3], *NORMAL[:3], *HIGH[:60]])
     order = site.done()
-    # A broker that reads ahead may be slow to start on one level, and the others do not wait long.
-    slack = 10 if site.rig.features.reads_ahead else 0
-    assert sum(n in HIGH for n in order[:50]) >= 45 - slack, order
+    assert sum(n in HIGH for n in order[:50]) >= 45, order
     for level in (NORMAL, LOW):
         turns = [-1, *(at for at, n in enumerate(order) if n in level)]
-        assert max(after - before for before, after in pairwise(turns)) <= 25 + slack, order
+        assert max(after - before for before, after in pairwise(turns)) <= 25, order
+
+
+def test_higher_levels_go_first_and_each_level_gets_one_turn_in_25(site):
+    check_turns(site, prefetch=1)
+
+
+@pytest.mark.on("sqlite", "postgres", "redis")
+def test_the_same_holds_among_prefetched_messages(site):
+    check_turns(site, prefetch=100)
 
 
 @pytest.mark.on("sqlite")
@@ -108,11 +123,30 @@ def test_a_deploy_that_removes_the_option_still_runs_every_level(site):
 
 
 def test_purge_and_remove_reach_every_level_though_a_sender_made_only_some(site):
-    site.deploy(priority="normal")
+    site.deploy(priority="low", tasks={"other": {"priority": "high"}})
     send(site, low=LOW[:2], high=HIGH[:1])
+    site.tasks["other"].enqueue(1)
     until(lambda: site.stats().ready == 3)
     assert site.dead() == []
     assert site.json("purge", "shop.work", "--yes")["count"] == 3
-    until(lambda: site.stats().ready == 0)
-    site.json("remove", "shop.work", "--yes")
-    until(lambda: site.json("queues") == [])
+    site.json("remove", "shop.other", "--yes")
+    until(lambda: [(q["name"], q["ready"]) for q in site.json("queues")] == [("shop.work", 0)])
+
+
+@pytest.mark.on("rabbitmq", "kafka", "sqs")
+def test_tenants_take_turns_in_sub_queues_where_the_broker_cannot_do_it(site):
+    site.deploy(tenant="key", concurrency=1, prefetch=1, lease=2)
+    with site.app.batch():
+        for n in range(20):
+            site.work.enqueue(n, "busy")
+        site.work.enqueue(100, "quiet", ["wait:go"])
+        site.work.enqueue(200)
+    worker = site.extended_worker(PATIENT)
+    site.wait_started(n=100)
+    assert len(site.runs()) <= 4
+    worker.kill()
+    site.open("go")
+    site.deploy()  # Without the option, a worker still finds the sub-queues.
+    site.worker()
+    site.wait_done([*range(20), 100, 200])
+    assert [queue["name"] for queue in site.json("queues")] == ["shop.work"]

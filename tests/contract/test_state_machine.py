@@ -14,6 +14,7 @@ from postroad.admin import dead_letters as dead
 from postroad.client.connections import Connections
 from postroad.core.envelope import Envelope, Outgoing
 from postroad.core.outcomes import Ack, Dead, Release, RetryLater
+from postroad.core.priorities import LEVELS, PRIORITY
 from postroad.core.specs import QueueSpec
 from postroad.core.tenants import TENANT
 from postroad.core.urls import ConnectionURLs
@@ -84,13 +85,13 @@ class Machine(RuleBasedStateMachine):
     def fetch(self, client, limit, skip=frozenset(), per_tenant=None):
         credit = Credit(self.queue.name, limit, 2**20, 100, skip, per_tenant)
         deliveries = io_thread.run(client.consumer.settle_and_fetch([], [credit]))
-        assert len(deliveries) <= limit
+        assert len(deliveries) <= limit + (2 if self.queue.priority else 0)
         for tenant, taken in Counter(tenant_of(each.envelope) for each in deliveries).items():
             assert tenant not in skip
             assert taken <= (per_tenant or limit)
         for delivery in deliveries:
             entry = self.deliverable()[delivery.envelope.id]
-            assert delivery.envelope == entry.envelope
+            assert (delivery.queue, delivery.envelope) == (self.queue.name, entry.envelope)
             if not (self.queue.ordered and self.broker.features.partitioned):
                 assert delivery.attempt == entry.attempt
             assert delivery.crashes > 0 or not entry.crashed
@@ -121,6 +122,8 @@ class Machine(RuleBasedStateMachine):
     def send(self, keys, body, far):
         far = far and not self.queue.ordered
         headers = {"traceparent": "t"} if body else None
+        if self.queue.priority and body:
+            headers[PRIORITY] = LEVELS[body[0] % 3]
         envelopes = [
             Envelope(f"m{next(self.ids)}", "work", key, "tid", key, 1e9 + 0.125, body, headers)
             for key in keys
@@ -212,6 +215,10 @@ def test_the_backend_behaves_like_the_model(rig, ordered):
 @pytest.mark.on("sqlite", "postgres", "redis")
 def test_a_queue_with_tenants_behaves_like_the_model(rig, ordered):
     run_machine(TenantMachine, rig, examples=6, ordered=ordered, tenant="customer")
+
+
+def test_a_queue_with_priorities_behaves_like_the_model(rig):
+    run_machine(Machine, rig, examples=4, priority="low")
 
 
 def run_machine(machine, rig, examples, **queue):

@@ -19,7 +19,9 @@ class Turns:
         """In each level, the sub-queue that has gone longest without a turn comes first."""
         self._count = sum(map(len, levels))
         self._waited = [0] * len(levels)
-        """For each level, how many turns have passed that it has not had its share of."""
+        """For each level, how many turns have passed that it has not had its share of. This is
+        negative for a level that has had its share before a higher one could deliver."""
+        self._highest = 0
         self.empty: set[str] = set()
         """The sub-queues that were found empty in this round."""
 
@@ -36,12 +38,12 @@ class Turns:
         }
         if not candidates:
             return {}
-        highest, *lower = candidates
+        self._highest, *lower = candidates
         shares, left = {}, count
         for level in sorted(lower, key=lambda level: -self._waited[level]):
-            shares[level] = min((self._waited[level] + count) // TURN_EVERY, left)
+            shares[level] = min(max(self._waited[level] + count, 0) // TURN_EVERY, left)
             left -= shares[level]
-        shares[highest] = left
+        shares[self._highest] = left
         turns: dict[str, int] = {}
         for level, share in shares.items():
             each, extra = divmod(share, len(candidates[level]))
@@ -54,8 +56,9 @@ class Turns:
         total = sum(taken.values())
         for level, names in enumerate(self._levels):
             own = sum(taken.get(name, 0) for name in names)
-            waited = max(self._waited[level] + total - own * TURN_EVERY, 0)
-            self._waited[level] = 0 if self.empty.issuperset(names) else waited
+            self._waited[level] += total - own * TURN_EVERY
+            if level == self._highest or self.empty.issuperset(names):
+                self._waited[level] = 0
             names.sort(key=lambda name: taken.get(name, 0))
         if total and (self.are_all_empty or not found_empty):
             self.start_round()
