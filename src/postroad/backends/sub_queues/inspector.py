@@ -1,5 +1,6 @@
 """Admin operations on all the sub-queues of a queue."""
 
+from collections import Counter
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
 from typing import Any, NamedTuple
@@ -16,7 +17,11 @@ from postroad.ports.broker import (
     MessageState,
     QueuedMessage,
     QueueStats,
+    TenantBacklog,
 )
+
+_TENANTS_SUMMED = 1_000
+"""A tenant's backlog in a sub-queue counts if it is among this many deepest ones there."""
 
 
 class _LetterReceipt(NamedTuple):
@@ -63,6 +68,17 @@ class SubQueueInspector(Inspector):
             async with aclosing(self._backend.peek(spec, state, lookup)) as pages:
                 async for page in pages:
                     yield page
+
+    async def tenants(self, queue: QueueSpec, limit: int) -> list[TenantBacklog]:
+        specs = self._directory.specs(queue)
+        if len(specs) == 1:
+            return await self._backend.tenants(queue, limit)
+        totals = Counter[str]()
+        for spec in specs:
+            for tenant in await self._backend.tenants(spec, max(limit, _TENANTS_SUMMED)):
+                totals[tenant.name] += tenant.ready
+        deepest = sorted(totals, key=lambda name: (-totals[name], name))[:limit]
+        return [TenantBacklog(name, totals[name]) for name in deepest]
 
     async def dead_letters(
         self, queue: QueueSpec, lookup: Lookup | None = None
