@@ -153,6 +153,14 @@ def test_operators_see_and_purge_filed_messages(open_queue):
     deepest = io_thread.run(inspector.tenants(queue.spec, 2))
     assert deepest == [TenantBacklog("", 4), TenantBacklog("a", 2)]
 
+    async def peek(state):
+        return [
+            each.envelope.id async for page in inspector.peek(queue.spec, state) for each in page
+        ]
+
+    assert io_thread.run(peek("running")) == ["2"]
+    assert sorted(io_thread.run(peek("waiting"))) == list("01345678")
+
     async def purge():
         return sum([deleted async for deleted in inspector.purge(queue.spec)])
 

@@ -22,9 +22,10 @@ from postroad.ports.broker import (
 
 _START = "0-0"
 _PARTS = {
-    "waiting": ("front", "back", "delayed", "parked"),  # A key's first message is never parked.
+    # A key's first message is never parked.
+    "waiting": ("filed", "front", "back", "delayed", "parked"),
     "delayed": ("delayed",),
-    "running": ("front", "back"),
+    "running": ("filed", "front", "back"),
 }
 """The streams that hold the messages of each state."""
 
