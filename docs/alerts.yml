@@ -21,6 +21,7 @@ groups:
         expr: >
           max by (queue) (postroad_lag_messages) > 0
           unless sum by (queue) (rate(postroad_messages_total[5m])) > 0
+          unless max by (queue) (postroad_limited_tenants) > 0
         for: 10m
         labels: {severity: critical}
         annotations:
@@ -34,7 +35,9 @@ groups:
         annotations:
           summary: "{{ $labels.queue }} keeps growing. Run postroad doctor."
       - alert: PostroadOldMessages
-        expr: max by (queue) (postroad_oldest_age_seconds) > 600
+        expr: >
+          max by (queue) (postroad_oldest_age_seconds) > 600
+          unless max by (queue) (max_over_time(postroad_limited_tenants[2m])) > 0
         for: 5m
         labels: {severity: warning}
         annotations:

@@ -3,14 +3,17 @@ import os
 import re
 import signal
 import subprocess
+from collections import Counter
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from postroad import use_tid
 from tests.support import ledger
 from tests.support.ports import free_port
 from tests.support.processes import ROOT
 from tests.support.programs import installed
+from tests.support.scenario import Changed
 from tests.support.waiting import until
 from tests.support.web import Client
 
@@ -75,6 +78,31 @@ def test_what_waits_behind_a_breaker(site):
 
 
 @on_sqlite
+def test_a_tenant_at_its_limit_shows_as_that_and_not_as_a_failure(site):
+    site.deploy(tenant="pad", tenant_rate="1/h", groups={"g": {"tenant": "key"}})
+    with use_tid("flow"), site.app.batch():
+        for n in range(30):
+            site.work.enqueue(n, pad="[red]acme")
+        site.app.publish(Changed(1, "globex"))
+    assert "Tenants of shop.work: [red]acme 30 ready\n" in site.cli("queues").stdout
+    worker, client = watched_worker(site)
+    until(lambda: metric(client, "limited_tenants", queue="shop.work") == 1)
+    until(lambda: site.json("queues")[1]["limited_tenants"] == ["[red]acme"])
+    assert re.search(r"acme \d+ ready \(at its limit\)", site.cli("queues").stdout)
+
+    def traced():
+        queues = [each["queues"][0] for each in site.json("trace", "flow")[0]["messages"]]
+        return Counter((each["tenant"], each["state"]) for each in queues)
+
+    expected = {("[red]acme", "done"): 1, ("[red]acme", "waiting"): 29, ("globex", "done"): 1}
+    until(lambda: traced() == expected)
+    assert "shop.work for tenant [red]acme  waiting" in site.cli("trace", "flow").stdout
+    for outcome in ("retried", "dead"):
+        assert metric(client, "messages_total", queue="shop.work", outcome=outcome) == 0
+    assert not re.search("WARNING|ERROR", worker.log)
+
+
+@on_sqlite
 def test_the_outbox_backlog(site, rig):
     site.store = f"sqlite:///{site.folder}/store.db"
     site.use_store(transactional=True)
@@ -122,6 +150,10 @@ def test_promtool_accepts_the_metrics_and_the_alert_rules_fire(site, tmp_path):
 
     series = {
         'postroad_lag_messages{queue="stalled"}': "5x30",
+        'postroad_lag_messages{queue="limited"}': "5x30",
+        'postroad_oldest_age_seconds{queue="limited"}': "900x30",
+        'postroad_limited_tenants{queue="limited"}': "1x30",
+        'postroad_limited_tenants{queue="stalled"}': "0x30",
         'postroad_lag_messages{queue="busy"}': "5x30",
         'postroad_messages_total{queue="busy",outcome="ok"}': "0+100x30",
     }

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from postroad import TaskFailed
+from postroad import Reject, TaskFailed, current
 from postroad.admin import dead_letters
 from postroad.admin.dead_letters import Selection
 from postroad.admin.queues import no_progress, purge_queue
@@ -136,6 +136,23 @@ def test_an_edited_letter_is_the_same_send_and_once_follows_its_new_payload(shop
     assert (edit(shop, shop.store, {"n": 2}), states(receipt)) == (1, ["waiting"])
     assert shop.finish(receipt) == 20
     assert shop.finish(shop.store.enqueue(1)) == 10
+
+
+@on_sqlite
+def test_an_edited_letter_goes_to_the_tenant_of_its_new_payload(shop):
+    tenants = []
+
+    @shop.app.task(tenant="customer")
+    def deliver(customer: str):
+        tenants.append(deliver._handler.tenant_of(current()._delivery.envelope))
+        if customer == "typo":
+            raise Reject("no such customer")
+
+    deliver.enqueue("typo")
+    shop.work_until(shop.dead)
+    assert edit(shop, deliver, {"customer": "acme"}) == 1
+    shop.work_until(lambda: len(tenants) == 2)
+    assert tenants == ["typo", "acme"]
 
 
 @on_sqlite

@@ -96,6 +96,25 @@ def test_a_worker_that_stops_frees_its_slots_at_once(site):
 
 
 @pytest.mark.on("sqlite")
+def test_a_message_that_goes_back_to_wait_for_its_tenant_is_neither_lost_nor_tried(site):
+    """The bodies are so large that the worker keeps none of those that wait."""
+    limits = {"tenant": "pad", "tenant_concurrency": 1, "prefetch_bytes": 1_000, "attempts": 1}
+    others = [{"once": "n"}, {"keep_result": True}, {"key": "key"}, {"key": "n", "debounce": 0}]
+    site.deploy(tasks={f"t{at}": limits | other for at, other in enumerate(others)}, kind="async")
+    site.worker()
+    for n in range(2):
+        for task in site.tasks.values():
+            task.enqueue(n, str(n), ["wait:go"], pad="a" * 600)
+        site.wait_started(len(others))
+    for name in site.tasks:
+        until(lambda queue=f"shop.{name}": site.stats(queue).delayed)
+    site.open("go")
+    for name in site.tasks:
+        site.wait_done(range(2), name=name)
+    assert {run.attempt for run in site.runs()} == {1}
+
+
+@pytest.mark.on("sqlite")
 def test_a_slot_is_kept_for_as_long_as_its_call_runs(site):
     site.deploy(tenant="pad", tenant_concurrency=1, lease=1)
     first = site.worker()
@@ -147,6 +166,17 @@ def test_keys_stay_in_order_under_a_limit_with_failures_and_a_kill(site):
     site.burst()
     assert set(site.done()) == set(range(36))
     site.assert_key_order()
+
+
+@pytest.mark.on("kafka")
+def test_more_limited_tenants_than_a_partition_has_room_for_hold_up_nobody(site):
+    """Bare bodies name no tenant in a header, so they all go to the same partition."""
+    site.deploy(tenant="n", tenant_rate="1/h", partitions=1, lease=600)
+    site.worker()
+    messages = [site.work_message(n) for n in [*sorted([*range(300)] * 2), 900]]
+    assert not io_thread.run(site.app._registry.connection().broker.send(messages))
+    site.wait_done([*range(300), 900])
+    assert len(site.done()) == 301
 
 
 @pytest.mark.on("rabbitmq")

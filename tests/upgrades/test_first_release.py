@@ -111,6 +111,15 @@ def test_a_sender_of_the_release_does_not_turn_a_subscriptions_order_off(site, r
     site.assert_key_order()
 
 
+@pytest.mark.on("sqlite", "postgres", "redis")
+def test_messages_that_the_release_stored_take_turns_once_they_have_tenants(site, release):
+    code = "for n, pad in enumerate('aaaaab'): scenario.work.enqueue(n, pad=pad)"
+    assert site.script(code, {"PYTHONPATH": str(release)}).wait() == 0
+    site.deploy(tenant="pad", concurrency=1, prefetch=1)
+    site.burst()
+    assert site.done() == [0, 5, 1, 2, 3, 4]
+
+
 @pytest.mark.on("sqlite")
 def test_the_releases_tools_read_the_history_and_heartbeats_of_workflows(site, release):
     shop = Shop(site)

@@ -19,6 +19,7 @@ from postroad.core.envelope import MAX_BODY_BYTES, MAX_HEADER_BYTES, Envelope, n
 from postroad.core.errors import InvalidMessage, InvalidPayload
 from postroad.core.rng import rng
 from postroad.core.specs import QueueSpec
+from postroad.core.tenants import TENANT
 from postroad.ports.records import Record, RecordWrite
 from postroad.runtime.threads import run_blocking
 
@@ -36,6 +37,7 @@ async def headers_after_edit(
         headers[ORIGINAL_HEADER] = await _save_original(connections, queue, before.body)
     if UNSET_HEADER in headers:
         headers[UNSET_HEADER] = _still_unset(headers[UNSET_HEADER], before.body, body)
+    headers.pop(TENANT, None)  # The edit may change the tenant, so the worker must read the body.
     return headers
 
 

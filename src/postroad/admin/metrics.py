@@ -97,6 +97,7 @@ class MetricsCollector:
         yield from _broker_gauges(fresh)
         yield from _counters(totals)
         yield _breakers(fresh)
+        yield _limited_tenants(fresh)
         healthy = not self.troubles()
         yield GaugeMetricFamily("postroad_healthy", "1 while every process consumes.", healthy)
 
@@ -212,3 +213,15 @@ def _breakers(processes: list[ProcessMetrics]) -> Metric:
         for state in ("open", "probing"):
             family.add_metric([queue, state], found.count(state))
     return family
+
+
+def _limited_tenants(processes: list[ProcessMetrics]) -> Metric:
+    """Tenants are counted and not named, since there may be far too many for a label."""
+    tenants: dict[str, set[str]] = defaultdict(set)
+    for queue, heartbeat in _queue_heartbeats(processes):
+        tenants[queue].update(heartbeat.limited_tenants)
+    return _gauge(
+        "limited_tenants",
+        "Tenants whose messages wait for tenant_concurrency or tenant_rate.",
+        {queue: len(names) for queue, names in tenants.items()},
+    )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Sequence
 
+from msgspec import field
 from msgspec.structs import astuple
 
 from postroad.admin.blobs import release_blobs, unhandled_blobs
@@ -23,14 +24,18 @@ def no_progress(count: int) -> None:
 
 
 class QueueStatus(QueueStats):
-    """The broker's figures for a queue, and two more from the store.
+    """The broker's figures for a queue, and what the store knows of it.
 
-    Both are None if there is no store, or if it cannot be reached.
+    `paused` and `breaker` are None if there is no store, or if it cannot be reached.
     """
 
     paused: bool | None = None
     breaker: str | None = None
     """"open" or "probing", if any worker's circuit breaker is in that state."""
+    tenants: dict[str, int] = field(default_factory=dict)
+    """How many messages wait for a turn, for the tenants that have the most, largest first."""
+    limited_tenants: list[str] = field(default_factory=list)
+    """The tenants whose messages wait for `tenant_concurrency` or `tenant_rate` in a worker."""
 
 
 async def find_queue(connection: BrokerConnection, name: str) -> QueueSpec:
@@ -48,8 +53,9 @@ def status_of(
 ) -> QueueStatus:
     status = QueueStatus(*astuple(stats))
     status.paused = None if paused is None else stats.name in paused
-    workers = (each.queues[stats.name] for each in heartbeats if stats.name in each.queues)
+    workers = [each.queues[stats.name] for each in heartbeats if stats.name in each.queues]
     status.breaker = min(filter(None, (worker.breaker for worker in workers)), default=None)
+    status.limited_tenants = sorted({name for each in workers for name in each.limited_tenants})
     return status
 
 

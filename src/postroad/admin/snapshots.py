@@ -19,6 +19,8 @@ from postroad.telemetry.heartbeats import (
     read_heartbeats,
 )
 
+_MAX_TENANTS = 5
+
 
 @dataclass
 class Snapshot:
@@ -107,6 +109,17 @@ async def take_snapshot(connections: Connections, declared: Sequence[QueueSpec] 
         store_error = str(error)
     queues = {each.name: status_of(each, paused, heartbeats) for each in stats}
     return Snapshot(at, catalog, queues, heartbeats, outbox, store_error)
+
+
+async def list_queues(connections: Connections, declared: Sequence[QueueSpec]) -> list[QueueStatus]:
+    """Every queue's status with its `tenants`, which are too slow to count for each snapshot."""
+    snapshot = await take_snapshot(connections, declared)
+    inspector = connections.connection.broker.inspector
+    for name, status in snapshot.queues.items():
+        if (spec := snapshot.catalog.queues[name]).tenant:
+            deepest = await inspector.tenants(spec, _MAX_TENANTS)
+            status.tenants = {tenant.name: tenant.ready for tenant in deepest}
+    return list(snapshot.queues.values())
 
 
 def compare(earlier: Snapshot, later: Snapshot) -> list[QueueActivity]:

@@ -61,6 +61,8 @@ class TracedDelivery(Struct):
     state: State
     due: datetime | None
     attempts: list[TracedAttempt]
+    tenant: str | None = None
+    """An event's tenant is known only once the subscription has made an attempt."""
 
 
 class TracedMessage(Struct):
@@ -172,6 +174,9 @@ def _trace_message(entries: Sequence[_HistoryEntry], now: Snapshot) -> TracedMes
         _trace_delivery(queue, first.id, due, attempts.get(queue, []), now)
         for queue in sorted({*expected, *attempts})
     ]
+    tenants = {record.queue: record.tenant for _, record in entries if record.tenant}
+    for delivery in queues:
+        delivery.tenant = tenants.get(delivery.queue)
     return TracedMessage(
         id=first.id,
         parent_id=first.parent_id,

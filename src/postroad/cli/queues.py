@@ -4,14 +4,14 @@ import sys
 import time
 from collections.abc import Sequence
 
-from rich.console import RenderableType
+from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.table import Column
 from rich.text import Text
 
 from postroad.admin.queues import QueueStatus, find_queue, purge_queue, remove_queue, set_paused
 from postroad.admin.replay import replay_events
-from postroad.admin.snapshots import take_snapshot
+from postroad.admin.snapshots import list_queues
 from postroad.cli.apps import connect_with_apps
 from postroad.cli.options import (
     AsJson,
@@ -38,6 +38,7 @@ from postroad.core.text import counted, one_line, span, to_json
 from postroad.ports.broker import QueueStats
 from postroad.runtime import io_thread
 
+_MAX_TENANTS_SHOWN = 5
 _WHEN_HELP = "A date, a time such as 2026-03-01T09:30, an age such as 30d, or earliest."
 
 
@@ -53,13 +54,13 @@ def queues(
     connection = connections.connection
 
     def measure() -> list[QueueStatus]:
-        return list(io_thread.run(take_snapshot(connections, declared)).queues.values())
+        return io_thread.run(list_queues(connections, declared))
 
     def view() -> RenderableType:
         stats = measure()
-        return (
-            stats_table(stats) if stats else Text(one_line(f"No queues yet on {connection.url}."))
-        )
+        if not stats:
+            return Text(one_line(f"No queues yet on {connection.url}."))
+        return Group(stats_table(stats), *filter(None, map(_tenants_line, stats)))
 
     if not watch and as_json:
         print_json(to_json(measure()))
@@ -108,6 +109,21 @@ def _state_suffix(status: QueueStatus) -> str:
     return (
         " (paused)" if status.paused else f" (breaker {status.breaker})" if status.breaker else ""
     )
+
+
+def _tenants_line(status: QueueStatus) -> Text | None:
+    """The tenants with the most messages waiting, and those that are at their limit."""
+    limited = status.limited_tenants
+    names = [*dict.fromkeys([*status.tenants, *limited])][:_MAX_TENANTS_SHOWN]
+    entries = [
+        (name or "(none)")
+        + (f" {status.tenants[name]:,} ready" if name in status.tenants else "")
+        + (" (at its limit)" if name in limited else "")
+        for name in names
+    ]
+    if others := len({*limited} - {*names}):
+        entries.append(f"{others:,} more at their limit")
+    return Text(one_line(f"Tenants of {status.name}: {', '.join(entries)}")) if entries else None
 
 
 def pause(queue: Queue, urls: URLs) -> None:

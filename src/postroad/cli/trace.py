@@ -104,6 +104,7 @@ def _delivery_line(line: Line, delivery: TracedDelivery) -> Text:
     return _line(
         (f"{line.kind} ", "dim"),
         (delivery.queue, "bold"),
+        (f" for tenant {delivery.tenant}" if delivery.tenant else "", ""),
         (state, _STYLES.get(delivery.state, "yellow")),
     )
 

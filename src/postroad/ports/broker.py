@@ -36,6 +36,8 @@ class Features(Struct, frozen=True, kw_only=True):
     reads_ahead: bool = False
     """Whether a consumer fetches in the background. If so, a `Credit` with a count of 0 keeps it
     doing that, while it delivers nothing."""
+    max_unsettled: int | None = None
+    """If set, a partition delivers nothing more while a worker holds this many of its messages."""
     tenant_turns: bool = False
     """Whether the broker itself takes turns among a queue's tenants, and can pass over some."""
     max_body_bytes: int = MAX_BODY_BYTES

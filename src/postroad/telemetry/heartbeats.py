@@ -110,6 +110,8 @@ class QueueHeartbeat(Struct, omit_defaults=True):
     running: int = 0
     slowest: list[RunningCall] = []
     """Some of the calls that are running, the longest first."""
+    limited_tenants: list[str] = []
+    """Up to 100 of the tenants whose messages wait for their limit."""
     breaker: str | None = None
     """The state of the circuit breaker, unless it is closed."""
     last_failure: LastFailure | None = None

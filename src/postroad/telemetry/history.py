@@ -20,6 +20,7 @@ from msgspec import Struct
 from postroad.core.envelope import Outgoing
 from postroad.core.results.record import RUN_HEADER
 from postroad.core.specs import EventSpec, QueueSpec
+from postroad.core.tenants import stated_tenant
 from postroad.ports.store import PUBLISHERS, SUBSCRIPTIONS, Store
 from postroad.runtime import io_thread, native
 from postroad.runtime.loops import SupervisedLoop
@@ -73,6 +74,7 @@ class Sent(HistoryRecord, tag="s", omit_defaults=True):
     in_transaction: bool
     """If True, the user may have rolled the send back afterwards."""
     once_value: str | None = None
+    tenant: str | None = None
 
 
 class Attempt(HistoryRecord, tag="a", omit_defaults=True):
@@ -89,6 +91,7 @@ class Attempt(HistoryRecord, tag="a", omit_defaults=True):
     exact_outcome: str | None = None
     """Set if `outcome` is only the closest that the first release knows."""
     once_value: str | None = None
+    tenant: str | None = None
 
     @property
     def ending(self) -> Ending:
@@ -152,7 +155,8 @@ class HistoryRecorder:
         if queue is None:
             self._published_events.add(to.name)
         ids = e.tid, e.id, e.parent_id, e.key, e.name, e.published_at
-        return Sent(*ids, self._app, queue, message.due, in_transaction, message.once_value)
+        tenant = stated_tenant(e)
+        return Sent(*ids, self._app, queue, message.due, in_transaction, message.once_value, tenant)
 
     def add_sent(self, messages: Iterable[Outgoing]) -> None:
         """Record sends. A message that wakes a workflow is not one: it continues the first."""

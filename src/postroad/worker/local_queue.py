@@ -46,8 +46,8 @@ class LocalQueue:
         self.skipped_tenants = frozenset[str]()
         self.per_tenant: int | None = None
         """`TenantLimitGate` sets these two for the queue's `Credit`."""
-        self.limited_tenants: dict[str, int] = {}
-        """For each tenant that is at its limit, how many of its jobs wait here."""
+        self.limited_tenants: set[str] = set()
+        """The tenants whose messages wait for `tenant_concurrency` or `tenant_rate`."""
         self.held: dict[Delivery, Job] = {}
         self.held_bytes = 0
         self.gated: set[Job] = set()

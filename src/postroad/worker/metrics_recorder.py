@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Mapping
 from heapq import nsmallest
 
 from postroad.core.envelope import ready_at
@@ -18,6 +18,7 @@ from postroad.worker.local_queue import LocalQueue
 
 _MAX_ERROR_LENGTH = 300
 _MAX_CALLS_SHOWN = 10
+_MAX_TENANTS_SHOWN = 100
 _SLOW_CALL = 1.0
 _LOG_LINES: dict[Ending | None, tuple[int, str]] = {
     "cancelled": (logging.INFO, "Cancelled"),
@@ -36,10 +37,11 @@ class MetricsRecorder:
     It counts jobs in batches, and only after the next request to the broker has gone out.
     """
 
-    def __init__(self, queues: Iterable[str], history: HistoryRecorder | None) -> None:
+    def __init__(self, queues: Mapping[str, LocalQueue], history: HistoryRecorder | None) -> None:
         self._totals = {queue: Totals() for queue in queues}
         self._failures: dict[str, LastFailure] = {}
         self._history = history
+        self._queues = queues
         self._uncounted: list[tuple[str, list[Job], float]] = []
 
     def add(self, queue: str, jobs: list[Job]) -> None:
@@ -72,9 +74,10 @@ class MetricsRecorder:
         if not counts.keys().isdisjoint(_LOG_LINES):
             _log_endings(jobs, endings)
         if self._history is not None:
+            tenant_of = self._queues[queue].spec.tenant_of
             self._history.add(
                 [
-                    _attempt(job, how, now, epoch)
+                    _attempt(job, how, now, epoch, tenant_of and tenant_of(job.delivery.envelope))
                     for job, how in zip(jobs, endings, strict=True)
                     # A gate may put one message off many times, without any call.
                     if how and (how != "snoozed" or job.duration is not None)
@@ -98,6 +101,7 @@ class MetricsRecorder:
             held=len(queue.held),
             running=len(running),
             slowest=slowest,
+            limited_tenants=nsmallest(_MAX_TENANTS_SHOWN, queue.limited_tenants),
             breaker=None if breaker == "closed" else breaker,
             last_failure=self._failures.get(queue.name),
         )
@@ -159,7 +163,7 @@ def _error(job: Job) -> str | None:
     return job.interruption and f"Cut short, since {job.interruption.value}"
 
 
-def _attempt(job: Job, ending: Ending, now: float, epoch: float) -> Attempt:
+def _attempt(job: Job, ending: Ending, now: float, epoch: float, tenant: str | None) -> Attempt:
     delivery, e = job.delivery, job.delivery.envelope
     if job.duration is None:  # It never started, or it still runs.
         started_at = min(job.started_at, now)
@@ -184,4 +188,5 @@ def _attempt(job: Job, ending: Ending, now: float, epoch: float) -> Attempt:
         job.outcome.delay if type(job.outcome) is RetryLater else None,
         exact_outcome,
         once.value if (once := job.message._once) else None,
+        tenant=tenant,
     )

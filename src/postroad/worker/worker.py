@@ -91,7 +91,7 @@ class Worker:
         if self._blob_finalizer:
             finalizers.append(self._blob_finalizer)
         self._tenant_gates = tenants = [
-            TenantLimitGate(store, queue)
+            TenantLimitGate(store, queue, broker.features)
             for queue in queues
             if store and (queue.options.tenant_concurrency or queue.options.tenant_rate)
         ]

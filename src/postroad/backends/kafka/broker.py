@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from postroad.backends.kafka.catalog import KafkaCatalog
+from postroad.backends.kafka.checkpoint import MAX_PENDING
 from postroad.backends.kafka.cluster import Cluster
 from postroad.backends.kafka.consumer import KafkaConsumer
 from postroad.backends.kafka.inspector import KafkaInspector
@@ -25,6 +26,7 @@ class KafkaBroker(Broker):
         # Kafka's default limit of 1 MiB must also hold a dead letter's headers and traceback.
         max_body_bytes=900 * 2**10,
         expiry=QUEUE_RETENTION,
+        max_unsettled=MAX_PENDING,
     )
 
     def __init__(self, settings: KafkaSettings) -> None:

@@ -19,13 +19,12 @@ from postroad.core.prefetch import MAX_PREFETCH, RATE_HORIZON, prefetch_depth
 from postroad.core.retry import snooze
 from postroad.core.rng import rng
 from postroad.core.tenant_limits import Grant, TenantLimits, TenantState, ask
+from postroad.ports.broker import Features
 from postroad.ports.store import Store
 from postroad.runtime.loops import SupervisedLoop
 from postroad.worker.job import Job
 from postroad.worker.local_queue import LocalQueue
 
-_MAX_WAITING = MAX_PREFETCH // 2
-"""How many jobs may wait for their tenants' limits, over all tenants."""
 _MAX_SHARE = 100
 _SHARES_HELD = 5
 """A tenant's jobs are snoozed beyond this many shares, which is about a second of its work."""
@@ -56,11 +55,13 @@ class _Tenant:
 class TenantLimitGate:
     """Limits the tenants of one queue. As a finalizer, it learns that a slot has become free."""
 
-    def __init__(self, store: Store, queue: LocalQueue) -> None:
+    def __init__(self, store: Store, queue: LocalQueue, features: Features) -> None:
         options = queue.options
         interval = 1 / options.tenant_rate if options.tenant_rate and store.enforces_rates else 0
         self._limits = TenantLimits(options.tenant_concurrency, interval, options.lease)
         self._queue = queue
+        self._max_waiting = (features.max_unsettled or MAX_PREFETCH) // 2
+        """How many jobs may wait for their limits. The other half is left to other tenants."""
         self._automatic_prefetch = replace(options, prefetch=None)
         self._store = RecordStore(store.records, TenantState, self._place)
         self._worker = new_id()
@@ -136,10 +137,8 @@ class TenantLimitGate:
                     job.drop("expired")
             tenant.waiting = deque(filter(_is_unfinished, tenant.waiting))
             granted = list(filter(_is_unfinished, tenant.granted))
-            has_ended = len(granted) < len(tenant.granted)
-            if (has_ended and self._limits.concurrency) or (
-                tenant.ask_at == math.inf and not granted
-            ):
+            has_freed_slot = self._limits.concurrency and len(granted) < len(tenant.granted)
+            if has_freed_slot or (tenant.ask_at == math.inf and not granted):
                 tenant.ask_at = 0
             tenant.granted = granted
             if not (tenant.waiting or granted) and tenant.stored_slots == 0:
@@ -171,9 +170,8 @@ class TenantLimitGate:
         for tenant in tenants:
             grant = tenant.grant
             jobs = [tenant.waiting.popleft() for _ in range(min(grant.count, len(tenant.waiting)))]
-            tenant.stored_slots = self._slots_of(tenant) + grant.count * bool(
-                self._limits.concurrency
-            )
+            new_slots = grant.count if self._limits.concurrency else 0
+            tenant.stored_slots = self._slots_of(tenant) + new_slots
             tenant.granted += jobs
             tenant.renew_at = asked_at + self._limits.lease / 3 if tenant.stored_slots else math.inf
             if grant.retry_in is not None:
@@ -233,22 +231,20 @@ class TenantLimitGate:
                 self._snooze_last(tenant, now)
             size += sum([len(job.delivery.envelope.body) for job in waiting])
             while waiting and (
-                count + len(waiting) > _MAX_WAITING or size > queue.options.prefetch_bytes / 2
+                count + len(waiting) > self._max_waiting or size > queue.options.prefetch_bytes / 2
             ):
                 size -= len(waiting[-1].delivery.envelope.body)
                 self._snooze_last(tenant, now)
             if not waiting:
-                is_known = tenant.ask_at < math.inf
-                self._skipped_until[tenant.name] = max(
-                    now + _MIN_SNOOZE, is_known and tenant.ask_at
-                )
+                limit_ends = tenant.ask_at if tenant.ask_at < math.inf else now
+                self._skipped_until[tenant.name] = max(limit_ends, now + _MIN_SNOOZE)
             count += len(waiting)
         skipped = {t.name for t in self._tenants.values() if len(t.waiting) >= share}
         skipped.update(self._skipped_until)
         if not skipped >= queue.skipped_tenants:
             queue.fetch_in(0)
         queue.skipped_tenants, queue.per_tenant = frozenset(skipped), share
-        queue.limited_tenants = {tenant.name: len(tenant.waiting) for tenant in limited}
+        queue.limited_tenants = {*(tenant.name for tenant in limited), *self._skipped_until}
         queue.set_blocked(self, count + len(self._scheduled))
 
     def _snooze_last(self, tenant: _Tenant, now: float) -> None:
