@@ -60,8 +60,8 @@ class TenantLimitGate:
         interval = 1 / options.tenant_rate if options.tenant_rate and store.enforces_rates else 0
         self._limits = TenantLimits(options.tenant_concurrency, interval, options.lease)
         self._queue = queue
-        self._max_waiting = (features.max_unsettled or MAX_PREFETCH) // 2
-        """How many jobs may wait for their limits. The other half is left to other tenants."""
+        self._max_waiting = features.max_unsettled // 2 if features.max_unsettled else MAX_PREFETCH
+        """How many jobs may wait for their limits, and still leave room for other tenants."""
         self._automatic_prefetch = replace(options, prefetch=None)
         self._store = RecordStore(store.records, TenantState, self._place)
         self._worker = new_id()
@@ -223,29 +223,35 @@ class TenantLimitGate:
         """Snooze the jobs that are too many, and tell the queue what to fetch."""
         queue, share = self._queue, self._share()
         limited = [t for t in self._tenants.values() if t.is_limited and t.waiting]
-        count = size = 0
-        for tenant in limited:
-            waiting = tenant.waiting
-            # A snooze clears a message's crash count, so one that may kill workers stays if it can.
-            while len(waiting) > _SHARES_HELD * share and not waiting[-1].delivery.crashes:
-                self._snooze_last(tenant, now)
-            size += sum([len(job.delivery.envelope.body) for job in waiting])
-            while waiting and (
-                count + len(waiting) > self._max_waiting or size > queue.options.prefetch_bytes / 2
-            ):
-                size -= len(waiting[-1].delivery.envelope.body)
-                self._snooze_last(tenant, now)
-            if not waiting:
-                limit_ends = tenant.ask_at if tenant.ask_at < math.inf else now
-                self._skipped_until[tenant.name] = max(limit_ends, now + _MIN_SNOOZE)
-            count += len(waiting)
+        blocked = self._snooze_surplus(limited, _SHARES_HELD * share, now)
+        # A tenant that has almost its share may get another, and all those must fit in the worker.
+        share = min(share, math.ceil(self._max_waiting / 2 / max(len(self._tenants), 1)))
         skipped = {t.name for t in self._tenants.values() if len(t.waiting) >= share}
         skipped.update(self._skipped_until)
         if not skipped >= queue.skipped_tenants:
             queue.fetch_in(0)
         queue.skipped_tenants, queue.per_tenant = frozenset(skipped), share
         queue.limited_tenants = {*(tenant.name for tenant in limited), *self._skipped_until}
-        queue.set_blocked(self, count + len(self._scheduled))
+        queue.set_blocked(self, blocked)
+
+    def _snooze_surplus(self, limited: list[_Tenant], most_each: int, now: float) -> int:
+        """Divide the room for waiting jobs evenly, and return how many of them stay."""
+        count, spare_bytes = len(self._scheduled), self._queue.options.prefetch_bytes / 2
+        for place, tenant in enumerate(sorted(limited, key=lambda tenant: len(tenant.waiting))):
+            waiting = tenant.waiting
+            # A snooze clears a message's crash count, so one that may kill workers stays if it can.
+            while len(waiting) > most_each and not waiting[-1].delivery.crashes:
+                self._snooze_last(tenant, now)
+            even_part = math.ceil((self._max_waiting - count) / (len(limited) - place))
+            spare_bytes -= sum([len(job.delivery.envelope.body) for job in waiting])
+            while waiting and (len(waiting) > even_part or spare_bytes < 0):
+                spare_bytes += len(waiting[-1].delivery.envelope.body)
+                self._snooze_last(tenant, now)
+            if not waiting:
+                limit_ends = tenant.ask_at if tenant.ask_at < math.inf else now
+                self._skipped_until[tenant.name] = max(limit_ends, now + _MIN_SNOOZE)
+            count += len(waiting)
+        return count
 
     def _snooze_last(self, tenant: _Tenant, now: float) -> None:
         """Send a job back. A tenant's jobs return one by one, twice as fast as it can run them."""
