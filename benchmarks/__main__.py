@@ -4,13 +4,13 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks import chart, comparisons, lookups, scheduling, stress, workflows
+from benchmarks import chart, comparisons, lookups, scheduling, stress, tenants, workflows
 from benchmarks.kafka_server import KafkaServer
 from tests.support.rigs import start_server
 
 SUITES = [comparisons.peers, comparisons.latency, comparisons.features]
 SUITES += [comparisons.isolation, comparisons.release, workflows.workflows]
-SUITES += [scheduling.debounce, scheduling.schedules, lookups.lookups]
+SUITES += [scheduling.debounce, scheduling.schedules, tenants.tenants, lookups.lookups]
 SUITES += [stress.idle, stress.memory, stress.fairness, stress.backlogs, stress.tuning]
 
 
@@ -27,7 +27,7 @@ def main():
         ("--implementations", workflows.IMPLEMENTATIONS),
     ):
         group.add_argument(flag, nargs="+", choices=list(choices), default=list(choices))
-    group.add_argument("--scale", type=float, default=1, help="Multiply every size by this.")
+    parser.add_argument("--scale", type=float, default=1, help="Scale workflows and tenants.")
     arguments = parser.parse_args()
     selection = {name: getattr(arguments, name) for name in ("rows", "implementations", "scale")}
     if unknown := set(arguments.backends) - set(comparisons.PEERS):
@@ -40,6 +40,7 @@ def main():
         try:
             for suite in (suite for suite in SUITES if suite.__name__ in arguments.only):
                 options = selection if suite is workflows.workflows else {}
+                options |= {"scale": arguments.scale} if suite is tenants.tenants else {}
                 for line in suite(backend, server, arguments.rounds, **options):
                     print(f"{backend} {suite.__name__}: {line}")
         finally:

@@ -15,7 +15,7 @@ SCHEDULES, DUE, WORKERS = 100_000, 1_000, 3
 
 def debounce(backend, server, rounds):
     for _ in range(rounds):
-        with _fresh(backend, server) as settings:
+        with fresh_settings(backend, server) as settings:
             measure(MODULE, "fill", **settings, count=SENDS, keys=KEYS)
             with _worker(settings | {"flags": ["--burst"]}) as worker:
                 started_at = time.time()
@@ -33,7 +33,7 @@ def debounce(backend, server, rounds):
 
 def schedules(backend, server, rounds):
     for _ in range(rounds):
-        with _fresh(backend, server) as settings, ExitStack() as stack:
+        with fresh_settings(backend, server) as settings, ExitStack() as stack:
             first = stack.enter_context(_worker(settings))
             measure(MODULE, "fill", **settings, count=10)
             with_ten = first.cpu_share(seconds=10)
@@ -54,7 +54,7 @@ def schedules(backend, server, rounds):
 
 
 @contextmanager
-def _fresh(backend, server):
+def fresh_settings(backend, server):
     with fresh_url(server) as url, TemporaryDirectory() as folder:
         is_store = backend in ("sqlite", "postgres", "redis")
         store = None if is_store else f"sqlite:///{folder}/store.db"
