@@ -84,6 +84,10 @@ def brokers_table():
         "`once`, `rate`, `cron` (7)": lambda b: "yes" if b.store else "with a store",
         "`transaction` (7, 8)": lambda b: "yes" if b.store and b.store.outbox else "with a store",
         "Replay (9)": lambda b: "yes" if b.features.replay else "no",
+        "[Tenants](tenants.md) take turns": lambda b: (
+            "exactly" if b.features.tenant_turns else "roughly, for tasks with no key"
+        ),
+        "Limits for each tenant": lambda b: "yes" if b.store else "with a store",
         "`peek`": lambda b: "yes" if b.features.peek else "no",
         "Tested against": lambda b: b.features.stand_in or "itself",
     }

@@ -18,7 +18,7 @@ from postroad.admin.messages import PEEK_LIMIT, MessageFilter
 from postroad.admin.queues import QueueStatus, find_queue, no_progress, purge_queue, set_paused
 from postroad.admin.replay import replay_events
 from postroad.admin.schedules import ScheduleStatus
-from postroad.admin.snapshots import take_snapshot
+from postroad.admin.snapshots import list_queues
 from postroad.admin.trace import Flow
 from postroad.admin.trace_results import find_traces
 from postroad.client.connections import Connections
@@ -81,8 +81,7 @@ class Admin:
 
     def queues(self) -> list[QueueStatus]:
         """How many messages each queue holds, in the order of their names."""
-        snapshot = _run(take_snapshot, self._connections(), list(self._declared().values()))
-        return list(snapshot.queues.values())
+        return _run(list_queues, self._connections(), list(self._declared().values()))
 
     def peek(
         self, queue: str, *, delayed: bool = False, key: object = None, limit: int = PEEK_LIMIT
