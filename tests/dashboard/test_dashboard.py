@@ -26,7 +26,8 @@ def forms(page, action):
             name: html.unescape(value)
             for name, value in re.findall(r'name="(\w+)" value="(.*?)"', form)
         }
-        for form in re.findall(rf'<form [^>]*action="{action}".*?</form>', page.text, re.S)
+        for form in re.findall(r"<form .*?</form>", page.text, re.S)
+        if re.search(f'action="{action}"', form.partition(">")[0])
     ]
 
 

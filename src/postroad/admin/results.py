@@ -7,7 +7,7 @@ message is still there, and the command can be repeated.
 import time
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import cached_property, partial
 
 from msgspec.structs import replace
@@ -18,11 +18,18 @@ from postroad.client.results.store import Change, Updated
 from postroad.client.results.tracker import ResultTracker
 from postroad.client.send_buffer import DEFAULT_SEND_TIMEOUT, SendBuffer
 from postroad.core.envelope import DeadLetter, Envelope, new_id
-from postroad.core.errors import ConfigError, InvalidPayload
+from postroad.core.errors import ConfigError, InvalidPayload, Unavailable
 from postroad.core.handler import send_in
 from postroad.core.results import transitions, upkeep, workflows
 from postroad.core.results.lifecycle import with_workflow
-from postroad.core.results.record import RUN_HEADER, SEND_HEADER, Result, Send, step_names
+from postroad.core.results.record import (
+    RUN_HEADER,
+    SEND_HEADER,
+    Result,
+    Send,
+    record_name,
+    step_names,
+)
 from postroad.core.results.transitions import Transition
 from postroad.core.specs import QueueSpec
 
@@ -122,6 +129,19 @@ class QueueRecords:
         """Make the letters' records "cancelled"."""
         sends = (await self._find(letters)).values()
         await self._update((send.name, partial(upkeep.discard, send)) for send in sends)
+
+    async def read(self, envelopes: Sequence[Envelope]) -> list[Result | None]:
+        """The record of each message, if it has one and the store can be read."""
+        if self._may_exist:
+            with suppress(Unavailable):
+                return await self._tracker.read([self._send_in(each).name for each in envelopes])
+        return [None] * len(envelopes)
+
+    async def cancel(self, message_id: str) -> Result | None:
+        """Cancel a message as its receipt would, and return its record after that."""
+        self._connections.require_store("Cancelling a message")
+        name = record_name(self._queue.name, message_id)
+        return (await self._update([(name, transitions.cancel)]))[name]
 
     async def cancel_waiting(self) -> None:
         await self._change_all(partial(upkeep.purge, time.time()))

@@ -37,6 +37,12 @@ class Search:
         self._value = _unquoted(self.text)
         self._fields = _fields_named_in(self.text)
 
+    @property
+    def field_value(self) -> str | None:
+        """The value as it was typed, if the text is one field with its value."""
+        found = _FIELD_AND_VALUE.fullmatch(self.text)
+        return found[2].strip("\"'") if found else None
+
     def match(self, envelope: Envelope, error: str = "") -> Match:
         """An empty search is a partial match for every message."""
         if not self.text:

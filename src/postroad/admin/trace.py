@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
+from itertools import pairwise
 from typing import Literal
 
 import msgspec
@@ -17,14 +18,29 @@ from postroad.client.connections import Connections
 from postroad.core.envelope import is_label
 from postroad.core.results.record import State as RecordState
 from postroad.core.results.record import is_step_id
+from postroad.core.specs import QueueSpec
 from postroad.ports.store import Store
-from postroad.telemetry.history import Attempt, Ending, Page, Sent, labels_of
+from postroad.telemetry.history import (
+    Attempt,
+    Ending,
+    HistoryRecord,
+    Page,
+    Sent,
+    SubscriptionTimes,
+    labels_of,
+    read_subscription_times,
+)
 
 MAX_FLOWS = 10
 _MAX_PAGES = 300
 _MAX_RECORDS = 5_000
+_SAME_MOMENT = 0.1
+"""How long after its `published_at` a message is assumed to be in its queue."""
 
-State = Literal[RecordState, "retrying", "snoozed", "delayed", "suspended", "skipped", "unknown"]
+State = Literal[
+    RecordState, "retrying", "snoozed", "delayed", "suspended", "skipped", "gone", "unknown"
+]
+"""A message is "gone" if its dead letter was deleted or redriven, and nothing later is known."""
 _FINAL_STATES: dict[Ending, State] = {
     "ok": "done",
     "duplicate": "done",
@@ -52,6 +68,10 @@ class TracedAttempt(Struct):
     error: str | None
     redelivered: bool
     worker: str
+    redriven: bool = False
+    """Whether the attempt before this one made a dead letter."""
+    repeated: bool = False
+    """Whether the message was sent or replayed again after it had been handled."""
 
 
 class TracedDelivery(Struct):
@@ -131,10 +151,11 @@ async def find_flows(connections: Connections, label: str) -> list[Flow]:
         return []
     now = await take_snapshot(connections)
     wanted = [label] if label in tids else list(tids)[:MAX_FLOWS]
-    return [await _read_flow(store, tid, now) for tid in wanted]
+    subscribed = await read_subscription_times(store)
+    return [await _read_flow(store, tid, now, subscribed) for tid in wanted]
 
 
-async def _read_flow(store: Store, tid: str, now: Snapshot) -> Flow:
+async def _read_flow(store: Store, tid: str, now: Snapshot, subscribed: SubscriptionTimes) -> Flow:
     texts = await store.find_history(tid, _MAX_PAGES)
     by_id: dict[str, list[_HistoryEntry]] = defaultdict(list)
     seen = 0
@@ -146,7 +167,7 @@ async def _read_flow(store: Store, tid: str, now: Snapshot) -> Flow:
             # The few steps that failed explain a large workflow, so they are kept past the limit.
             if seen <= _MAX_RECORDS or (_is_dead_step(record) and len(by_id) < 2 * _MAX_RECORDS):
                 by_id[record.id].append((page.process, record))
-    messages = [_trace_message(entries, now) for entries in by_id.values()]
+    messages = [_trace_message(entries, now, subscribed) for entries in by_id.values()]
     messages.sort(key=lambda message: message.published_at)
     return Flow(tid, messages, len(texts) == _MAX_PAGES or seen > _MAX_RECORDS)
 
@@ -155,7 +176,9 @@ def _is_dead_step(record: Sent | Attempt) -> bool:
     return isinstance(record, Attempt) and record.outcome == "dead" and is_step_id(record.id)
 
 
-def _trace_message(entries: Sequence[_HistoryEntry], now: Snapshot) -> TracedMessage:
+def _trace_message(
+    entries: Sequence[_HistoryEntry], now: Snapshot, subscribed: SubscriptionTimes
+) -> TracedMessage:
     sent = next((record for _, record in entries if isinstance(record, Sent)), None)
     first = sent or entries[0][1]
     attempts: dict[str, list[tuple[str, Attempt]]] = defaultdict(list)
@@ -163,12 +186,15 @@ def _trace_message(entries: Sequence[_HistoryEntry], now: Snapshot) -> TracedMes
         if isinstance(record, Attempt):
             attempts[record.queue].append((process, record))
     subscribers = [
-        queue.name
+        queue
         for queue in now.catalog.queues.values()
         if any(event.name == first.name for event in queue.events)
     ]
-    is_event = sent.queue is None if sent else not attempts.keys().isdisjoint(subscribers)
-    expected = subscribers if is_event else [sent.queue] if sent and sent.queue else []
+    is_event = sent.queue is None if sent else any(each.name in attempts for each in subscribers)
+    if is_event:
+        expected = [q.name for q in subscribers if _was_sent_to(q, first, now, subscribed)]
+    else:
+        expected = [sent.queue] if sent and sent.queue else []
     due = sent.due if sent else None
     queues = [
         _trace_delivery(queue, first.id, due, attempts.get(queue, []), now)
@@ -188,6 +214,19 @@ def _trace_message(entries: Sequence[_HistoryEntry], now: Snapshot) -> TracedMes
         unconfirmed=bool(sent and sent.in_transaction and not attempts),
         queues=queues,
     )
+
+
+def _was_sent_to(
+    queue: QueueSpec, event: HistoryRecord, now: Snapshot, subscribed: SubscriptionTimes
+) -> bool:
+    """False if the subscription began after the event, and so never got it."""
+    since = subscribed.get(queue.name, {}).get(event.name, 0)
+    if queue.start is not None:
+        since = min(since, queue.start)
+    # A subscription may be older than history knows, as after an upgrade. Its backlog shows that.
+    if (status := now.queues.get(queue.name)) and status.oldest_age and len(queue.events) == 1:
+        since = min(since, now.at - status.oldest_age - _SAME_MOMENT)
+    return event.published_at >= since
 
 
 def _trace_delivery(
@@ -214,7 +253,8 @@ def _trace_delivery(
     attempts = [a for _, a in records if a.ending != "skipped"] or [a for _, a in records]
     last = attempts[-1] if attempts else None
     if running := _running_attempt(queue, message_id, last, now):
-        return TracedDelivery(queue, "running", None, [*runs, running])
+        return TracedDelivery(queue, "running", None, _note_restarts([*runs, running]))
+    _note_restarts(runs)
     if last and last.ending in _FINAL_STATES:
         return TracedDelivery(queue, _FINAL_STATES[last.ending], None, runs)
     status = now.queues.get(queue)
@@ -230,6 +270,14 @@ def _trace_delivery(
     return TracedDelivery(queue, "waiting", None, runs)
 
 
+def _note_restarts(runs: list[TracedAttempt]) -> list[TracedAttempt]:
+    """Say why the count of attempts starts again, wherever it does."""
+    for before, run in pairwise(each for each in runs if each.outcome != "skipped"):
+        run.redriven = before.outcome == "dead"
+        run.repeated = before.outcome in ("ok", "duplicate") and not run.redelivered
+    return runs
+
+
 def _running_attempt(
     queue: str, message_id: str, last: Attempt | None, now: Snapshot
 ) -> TracedAttempt | None:
@@ -240,7 +288,8 @@ def _running_attempt(
             if call.id == message_id and not (
                 last and last.started_at + last.duration > heartbeat.at
             ):
-                number = last.attempt + (last.outcome == "retried") if last else 1
+                goes_on = last and last.ending not in _FINAL_STATES
+                number = last.attempt + (last.outcome == "retried") if last and goes_on else 1
                 started_at = to_datetime(heartbeat.at - call.seconds)
                 return TracedAttempt(
                     number, started_at, call.seconds, "running", None, False, heartbeat.process

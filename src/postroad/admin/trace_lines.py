@@ -41,8 +41,12 @@ class Line:
     def name_of(self, run: TracedAttempt) -> str:
         """The label of an attempt. Each run of a workflow counts its attempts from 1."""
         if self.workflow is None:
-            return f"attempt {run.attempt}"
-        return "run" if run.attempt == 1 else f"run, attempt {run.attempt}"
+            name = f"attempt {run.attempt}"
+        else:
+            name = "run" if run.attempt == 1 else f"run, attempt {run.attempt}"
+        if run.redriven:
+            return f"{name} after a redrive"
+        return f"{name} of a replay or resend" if run.repeated else name
 
 
 def lines_of(trace: Trace) -> list[Line]:

@@ -4,7 +4,6 @@ History lists past attempts, and by default lasts only a day. A record has the p
 as that a waiting message was cancelled, or what a month-old workflow is waiting for.
 """
 
-from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import datetime
@@ -18,16 +17,17 @@ from postroad.admin.trace import (
     find_flows,
     to_datetime,
 )
+from postroad.admin.trace_letters import check_letters
+from postroad.admin.workflows import describe_wait, read_steps, workflow_status
 from postroad.client.connections import Connections
 from postroad.client.results.store import ResultStore
 from postroad.core.envelope import is_label
-from postroad.core.results.record import Result, Workflow, is_step_id, record_name, step_prefix
+from postroad.core.results.record import Result, is_step_id, record_name
 from postroad.core.results.status import status_of
 from postroad.core.text import counted
 
 _MAX_STEPS_READ = 500
 """A step's record holds its arguments, so only this many are read to describe a wait."""
-_MAX_STEPS_NUMBERED = 3
 _MAX_MISSING_WORKFLOWS = 10
 _SAME_TIME = 0.01
 """A record and a traced message whose times of sending are this close are of the same send."""
@@ -40,6 +40,7 @@ class WorkflowSummary:
     progress: str | None = None
     wait: str | None = None
     until: datetime | None = None
+    has_record: bool = False
 
 
 @dataclass
@@ -48,6 +49,8 @@ class Trace:
 
     flow: Flow
     workflows: dict[str, WorkflowSummary]
+    letters: set[tuple[str, str]]
+    """The queue and id of each dead letter that was seen in the broker."""
 
 
 async def find_traces(connections: Connections, label: str) -> list[Trace]:
@@ -65,14 +68,14 @@ class _RecordReader:
     """Reads the records of a flow's messages, and adds what they say to the flow."""
 
     def __init__(self, connections: Connections) -> None:
-        self._inspector = connections.connection.broker.inspector
+        self._connection = connections.connection
         self._store = ResultStore(connections.require_store("Tracing").records)
 
     async def find_workflows(self, ids: Collection[str]) -> list[Result]:
         """The records with these ids, in whichever queue."""
         if not ids:
             return []
-        queues = (await self._inspector.catalog()).queues.values()
+        queues = (await self._connection.broker.inspector.catalog()).queues.values()
         names = {record_name(queue.name, id) for queue in queues if not queue.events for id in ids}
         return [record for record in await self._store.read(sorted(names)) if record]
 
@@ -88,7 +91,7 @@ class _RecordReader:
         names = [record_name(delivery.queue, message.id) for message, delivery in tasks]
         records = await self._store.read(names)
         workflows = {id: WorkflowSummary() for id in parents}
-        for (message, delivery), name, record in zip(tasks, names, records, strict=True):
+        for (message, delivery), record in zip(tasks, records, strict=True):
             if any(run.outcome == "suspended" for run in delivery.attempts):
                 workflows.setdefault(message.id, WorkflowSummary())
             if record is None or not _is_record_of(message, record):
@@ -96,12 +99,10 @@ class _RecordReader:
             delivery.state = self._state(delivery, record)
             if delivery.state not in ("delayed", "retrying", "snoozed"):
                 delivery.due = None
-            if record.workflow:
-                summary = workflows[message.id] = await self._summary(name, record, record.workflow)
+            if record.is_workflow:
+                summary = workflows[message.id] = await self._summary(record)
                 delivery.due = delivery.due or summary.until
-            elif message.id in workflows and record.progress:
-                workflows[message.id].progress = _progress(*record.progress[:2])
-        return Trace(flow, workflows)
+        return Trace(flow, workflows, await check_letters(self._connection, flow))
 
     def _state(self, delivery: TracedDelivery, record: Result) -> State:
         if record.workflow and record.workflow.is_suspended:
@@ -112,34 +113,14 @@ class _RecordReader:
             return delivery.state
         return state
 
-    async def _summary(self, name: str, record: Result, workflow: Workflow) -> WorkflowSummary:
-        summary = WorkflowSummary(
-            _progress(len(workflow.ended | workflow.reported), workflow.steps)
-        )
-        if not workflow.is_suspended or (wait := workflow.wait) is None:
-            return summary
-        if pending := wait.steps - workflow.reported:
-            prefix = step_prefix(name, record.send)
-            names = [f"{prefix}{position}" for position in islice(pending, _MAX_STEPS_READ)]
-            steps = self._describe_steps(await self._store.read(names), len(pending))
-            summary.wait = f"waits for {steps}"
-        else:
-            summary.wait = f"waits for the signal {wait.signal}" if wait.signal else "sleeps"
-        summary.until = to_datetime(wait.deadline) if wait.deadline else None
+    async def _summary(self, record: Result) -> WorkflowSummary:
+        status = workflow_status(record, self._store.now())
+        summary = WorkflowSummary(_progress(status.steps_ended, status.steps), has_record=True)
+        if wait := status.wait:
+            steps = await read_steps(self._store, record, islice(wait.steps, _MAX_STEPS_READ))
+            summary.wait = describe_wait(wait, steps)
+            summary.until = to_datetime(wait.deadline) if wait.deadline else None
         return summary
-
-    def _describe_steps(self, records: list[Result | None], total: int) -> str:
-        now = self._store.now()
-        steps = [(r.step, status_of(r, now).state) for r in records if r and r.step]
-        if len(steps) == total <= _MAX_STEPS_NUMBERED:
-            return " and ".join(
-                f"step {step.position + 1}, {step.destination} ({state})" for step, state in steps
-            )
-        groups = Counter((step.destination, state) for step, state in steps).most_common(5)
-        parts = [f"{count:,} of {to} ({state})" for (to, state), count in groups]
-        if rest := total - sum(count for _, count in groups):
-            parts.append(f"and {rest:,} more")
-        return f"{counted(total, 'step')}: {', '.join(parts)}"
 
 
 def _is_record_of(message: TracedMessage, record: Result) -> bool:
@@ -148,8 +129,8 @@ def _is_record_of(message: TracedMessage, record: Result) -> bool:
     return is_step_id(message.id) or sent_apart < _SAME_TIME
 
 
-def _progress(ended: float, steps: float | None) -> str | None:
-    return f"{ended:,} of {counted(int(steps), 'step')} ended" if steps else None
+def _progress(ended: int, steps: int) -> str | None:
+    return f"{ended:,} of {counted(steps, 'step')} ended" if steps else None
 
 
 def _message_of(record: Result) -> TracedMessage:

@@ -26,7 +26,7 @@ _MAX_INDENT = 8
 
 _STYLES = {"done": "green", "ok": "green", "dead": "red", "suspended": "blue", "snoozed": "blue"}
 _STYLES |= dict.fromkeys(("duplicate", "skipped", "cancelled", "expired", "replaced"), "dim")
-_STYLES["unknown"] = "dim"
+_STYLES |= dict.fromkeys(("gone", "unknown"), "dim")
 
 
 def trace(
@@ -44,8 +44,8 @@ def trace(
             console().print(_tree(each), "")
     if not traces:
         print_stderr(
-            f"Error: history has no TID, message id or key {brief(tid)}. It lasts 24 h unless"
-            " App(history=...) says otherwise. Check that --store is the apps' own."
+            f"Error: history has no TID, message id, key or `once` value {brief(tid)}. It lasts"
+            " 24 h unless App(history=...) says otherwise. Check that --store is the apps' own."
         )
         raise typer.Exit(1)
 
@@ -99,6 +99,8 @@ def _details(message: TracedMessage, start: datetime) -> Text:
 
 def _delivery_line(line: Line, delivery: TracedDelivery) -> Text:
     state = f"  {delivery.state}"
+    if delivery.state == "gone":
+        state += ", since its dead letter was deleted or redriven"
     if delivery.due and delivery.state != "suspended":
         state += f", due {_local(delivery.due)}"
     return _line(

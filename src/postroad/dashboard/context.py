@@ -1,5 +1,6 @@
 """What a page or an action is given: the request, and the state that requests share."""
 
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -15,6 +16,7 @@ from postroad.admin.sampler import LiveState, Sampler
 from postroad.client.connections import Connections
 from postroad.core.errors import ConfigError
 from postroad.core.specs import QueueSpec
+from postroad.core.text import brief
 from postroad.core.urls import ConnectionURLs
 from postroad.dashboard.access import csrf_token, set_cookie, set_csrf_cookie
 from postroad.dashboard.submissions import Submissions, Tone
@@ -68,6 +70,19 @@ class RequestContext:
         if self.state.read_only:
             raise HTTPException(403, "Nothing was changed, since this dashboard is read-only.")
 
+    @property
+    def page(self) -> int:
+        """The number of the page of a list that is asked for, from 1."""
+        text = self.value("page") or "1"
+        if not re.fullmatch("[1-9][0-9]{0,8}", text):
+            raise ConfigError(f"page={brief(text)} is not a page. Give a whole number from 1.")
+        return int(text)
+
+    @property
+    def is_refresh(self) -> bool:
+        """Whether the browser asks only in order to update the page's live parts."""
+        return "x-postroad-refresh" in self.request.headers
+
     async def queue(self) -> QueueSpec:
         """Return the queue that the path names, or respond with 404."""
         name = self.request.path_params["queue"]
@@ -82,13 +97,22 @@ class RequestContext:
         given = urlencode({name: value for name, value in query.items() if value})
         return f"{self.request.scope.get('root_path', '')}/{path}{'?' * bool(given)}{given}"
 
+    def here(self, **changes: object) -> str:
+        """Link to this page with other query parameters. The link drops `page` unless given."""
+        query = dict(self.request.query_params) | {"page": None} | changes
+        return "?" + urlencode({name: value for name, value in query.items() if value})
+
     def render(self, template: str, status: int = 200, **values: Any) -> Response:
         csrf, notice = csrf_token(self.request), unquote(self.request.cookies.get(_NOTICE, ""))
         # A notice is shown once, so a background refresh must leave it for the next real page.
-        notice = "" if "x-postroad-refresh" in self.request.headers else notice
+        notice = "" if self.is_refresh else notice
         tone, _, notice = notice.partition(" ")
         page = templates.get_template(f"{template}.html").render(
             url=self.url,
+            here=self.here,
+            request=self.request,
+            status=status,
+            has_store=self._has_store(),
             csrf=csrf,
             notice=notice,
             notice_tone="good" if tone == "good" else "warn",
@@ -103,6 +127,11 @@ class RequestContext:
         if notice:
             set_cookie(self.request, response, _NOTICE, "")
         return response
+
+    def _has_store(self) -> bool:
+        """Whether there is a store, and it could be read at the latest sample."""
+        snapshot = self.live and self.live.snapshot
+        return bool(snapshot and self.state.connections.store and not snapshot.store_error)
 
     def redirect(self, url: str, notice: str = "", tone: Tone = "good") -> Response:
         """Redirect to a page, which shows `notice` in a banner."""

@@ -4,13 +4,16 @@ from collections import defaultdict
 
 from starlette.responses import Response
 
-from postroad.admin.service_map import read_roles
-from postroad.admin.trace_lines import lines_of
-from postroad.admin.trace_results import find_traces
+from postroad.admin import schedules
+from postroad.admin.global_search import MAX_HITS, search_everywhere
+from postroad.admin.service_map import read_roles, routes_of
+from postroad.admin.trace_lines import Line, lines_of
+from postroad.admin.trace_results import Trace, find_traces
 from postroad.dashboard import charts, map_diagram
 from postroad.dashboard.context import RequestContext
+from postroad.dashboard.paging import PAGE_SIZE
 from postroad.runtime import io_thread
-from postroad.telemetry.heartbeats import Totals
+from postroad.telemetry.heartbeats import SUCCEEDED, Totals
 
 
 async def overview(context: RequestContext) -> Response:
@@ -20,14 +23,6 @@ async def overview(context: RequestContext) -> Response:
     return context.render(
         "overview", charts=charts.queue_charts(series.get(None, ())), sparklines=sparklines
     )
-
-
-async def queue(context: RequestContext) -> Response:
-    assert context.live is not None
-    spec = await context.queue()
-    points = context.live.series.get(spec.name, ())
-    activity = context.live.queues.get(spec.name)
-    return context.render("queue", spec=spec, queue=activity, charts=charts.queue_charts(points))
 
 
 async def doctor(context: RequestContext) -> Response:
@@ -40,7 +35,7 @@ async def workers(context: RequestContext) -> Response:
     for heartbeat in context.live.snapshot.heartbeats if context.live.snapshot else ():
         totals = Totals.of(queue.totals for queue in heartbeat.queues.values())
         processes[heartbeat.process].append((heartbeat, totals))
-    return context.render("workers", processes=dict(sorted(processes.items())))
+    return context.render("workers", processes=dict(sorted(processes.items())), succeeded=SUCCEEDED)
 
 
 async def trace(context: RequestContext) -> Response:
@@ -48,10 +43,33 @@ async def trace(context: RequestContext) -> Response:
     traces = (
         await io_thread.arun(find_traces(connections, label)) if label and connections.store else []
     )
-    flows = [(each.flow, lines_of(each), charts.Timeline(each.flow)) for each in traces]
-    return context.render("trace", label=label, flows=flows)
+    return context.render("trace", label=label, flows=_drawn(traces))
+
+
+async def search(context: RequestContext) -> Response:
+    label, connections = context.value("q"), context.state.connections
+    found = await io_thread.arun(search_everywhere(connections, label)) if label else None
+    flows = _drawn(found.traces if found else [])
+    return context.render("search", label=label, found=found, flows=flows, max_hits=MAX_HITS)
+
+
+def _drawn(traces: list[Trace]) -> list[tuple[Trace, list[Line], charts.Timeline]]:
+    return [(each, lines_of(each), charts.Timeline(each.flow)) for each in traces]
 
 
 async def service_map(context: RequestContext) -> Response:
-    found = await io_thread.arun(read_roles(context.state.connections))
-    return context.render("map", roles=found, diagram=map_diagram.lay_out(found))
+    app, event = context.value("app"), context.value("event")
+    roles = await io_thread.arun(read_roles(context.state.connections))
+    routes = routes_of(roles, app, event)
+    diagram = map_diagram.lay_out(routes)
+    return context.render("map", app=app, event=event, roles=roles, routes=routes, diagram=diagram)
+
+
+async def schedule_list(context: RequestContext) -> Response:
+    connections, queue = context.state.connections, context.value("queue")
+    after = context.value("after_queue"), context.value("after_name")
+    found = None
+    if connections.store is not None:
+        work = schedules.read_page(connections, limit=PAGE_SIZE, queue=queue or None, after=after)
+        found = await io_thread.arun(work)
+    return context.render("schedules", found=found, queue=queue, is_first=not any(after))

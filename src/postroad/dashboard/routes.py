@@ -15,7 +15,16 @@ from starlette.staticfiles import StaticFiles
 from postroad.core.errors import PostroadError
 from postroad.core.log import log
 from postroad.core.urls import ConnectionURLs
-from postroad.dashboard import actions, dead_letter_pages, login, pages, replay_page
+from postroad.dashboard import (
+    actions,
+    dead_letter_pages,
+    login,
+    pages,
+    queue_page,
+    replay_page,
+    result_actions,
+    workflow_pages,
+)
 from postroad.dashboard.access import AccessPolicy, LoginRequired, TokenAccess, check_csrf
 from postroad.dashboard.context import DashboardState, RequestContext
 from postroad.dashboard.proxy import ForwardedPrefix
@@ -25,7 +34,7 @@ View = Callable[[RequestContext], Awaitable[Response]]
 
 _PAGES: dict[str, View] = {
     "/": pages.overview,
-    "/queues/{queue}": pages.queue,
+    "/queues/{queue}": queue_page.queue,
     "/dead": dead_letter_pages.dead_queues,
     "/dead/{queue}": dead_letter_pages.dead_groups,
     "/dead/{queue}/letter": dead_letter_pages.letter,
@@ -35,12 +44,19 @@ _PAGES: dict[str, View] = {
     "/doctor": pages.doctor,
     "/workers": pages.workers,
     "/trace": pages.trace,
+    "/search": pages.search,
     "/map": pages.service_map,
+    "/schedules": pages.schedule_list,
+    "/workflows": workflow_pages.open_workflows,
+    "/workflows/{queue}": workflow_pages.workflow,
 }
 _ACTIONS: dict[str, View] = {
     "/queues/{queue}/pause": partial(actions.set_paused, paused=True),
     "/queues/{queue}/resume": partial(actions.set_paused, paused=False),
     "/queues/{queue}/replay": actions.replay,
+    "/queues/{queue}/cancel": result_actions.cancel_message,
+    "/workflows/{queue}/cancel": result_actions.cancel_workflow,
+    "/workflows/{queue}/redrive": result_actions.redrive_workflow,
     "/dead/{queue}/redrive": actions.redrive,
     "/dead/{queue}/edit": actions.redrive_edited,
     "/dead/{queue}/delete": actions.delete,

@@ -8,6 +8,16 @@ from markupsafe import Markup
 
 from postroad.core.text import counted, printable, span
 
+_MAX_EXCERPT = 2_000
+_OVERDUE_AFTER = 30.0
+_TONES = {
+    "good": ("done", "ok"),
+    "bad": ("dead",),
+    "main": ("running",),
+    "second": ("suspended", "snoozed"),
+    "faint": ("duplicate", "skipped", "cancelled", "expired", "replaced", "gone", "unknown"),
+}
+
 
 def _as_text(value: object) -> object:
     """Spell out characters that are invisible or reorder the line. Autoescape handles markup."""
@@ -26,9 +36,27 @@ def _utc(moment: float | datetime) -> str:
     return f"{moment:%Y-%m-%d %H:%M:%S} UTC"
 
 
-def _ago(timestamp: float) -> str:
-    seconds = time.time() - timestamp
-    return "just now" if seconds < 2 else f"{span(seconds)} ago"
+def _ago(moment: float | datetime) -> str:
+    """A moment relative to now, such as "3 min ago" or "in 2 h"."""
+    seconds = time.time() - (moment.timestamp() if isinstance(moment, datetime) else moment)
+    if abs(seconds) < 2:
+        return "just now"
+    return f"{span(seconds)} ago" if seconds > 0 else f"in {span(-seconds)}"
+
+
+def _tone(state: str) -> str:
+    """The CSS class that colours a state or an outcome."""
+    return next((tone for tone, states in _TONES.items() if state in states), "warn")
+
+
+def _excerpt(body: bytes | str) -> str:
+    start = body[:_MAX_EXCERPT]
+    text = start if isinstance(start, str) else start.decode(errors="replace")
+    return text + "…" * (len(body) > _MAX_EXCERPT)
+
+
+def _is_overdue(tick: datetime | None) -> bool:
+    return tick is not None and tick.timestamp() < time.time() - _OVERDUE_AFTER
 
 
 templates = Environment(
@@ -39,10 +67,14 @@ templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
+templates.globals["now"] = time.time
+templates.tests["overdue"] = _is_overdue
 templates.filters |= {
     "span": span,
     "counted": counted,
     "figure": _figure,
     "utc": _utc,
     "ago": _ago,
+    "tone": _tone,
+    "excerpt": _excerpt,
 }

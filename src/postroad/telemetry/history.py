@@ -40,6 +40,9 @@ Ending = Literal[FirstEnding, "cancelled", "skipped", "suspended", "snoozed", "e
 """How an attempt ended. "returned" means that the message went back to its queue unfinished, and
 "skipped" that its record showed it must not run or count, as for a copy of a finished message."""
 
+SubscriptionTimes = dict[str, dict[str, float]]
+"""Since when each queue has received each of its events, as far as history knows."""
+
 _CLOSEST: dict[Ending, FirstEnding] = {
     "cancelled": "returned",
     "skipped": "duplicate",
@@ -117,8 +120,7 @@ def labels_of(record: Sent | Attempt) -> tuple[str | None, ...]:
     return record.tid, record.id, record.key, record.once_value
 
 
-async def read_subscription_times(store: Store) -> dict[str, dict[str, float]]:
-    """Since when each queue has received each of its events, as far as history knows."""
+async def read_subscription_times(store: Store) -> SubscriptionTimes:
     marks = await store.marks(SUBSCRIPTIONS)
     return {queue: msgspec.json.decode(text) for queue, text in marks.values.items()}
 
