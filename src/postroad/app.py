@@ -11,6 +11,7 @@ from postroad.client.registry import Registry
 from postroad.client.results.workflow_run import WorkflowRun
 from postroad.client.send_buffer import DEFAULT_SEND_TIMEOUT
 from postroad.client.transaction import Transaction
+from postroad.core import app_headers
 from postroad.core.durations import Duration, to_seconds
 from postroad.core.envelope import Outgoing, check_label
 from postroad.core.errors import ConfigError
@@ -37,6 +38,7 @@ R = TypeVar("R")
 Subscriber = TypeVar("Subscriber", bound=Callable[[Any], object])
 Lifespan = TypeVar("Lifespan", bound=Callable[[], Iterator[Any] | AsyncIterator[Any]])
 Middleware = TypeVar("Middleware", bound=Callable[[Message], Iterator[Any] | AsyncIterator[Any]])
+HeadersFunction = TypeVar("HeadersFunction", bound=app_headers.HeadersFunction)
 
 
 class App:
@@ -163,7 +165,7 @@ class App:
             TimeoutError: The broker did not confirm in time. It may still have the event.
         """
         producer = self._registry.producer()
-        message = _event_message(event, id, producer.connections.body_limit)
+        message = self._new_message(event, id, producer)
         if run := running_workflow.get():
             return _publish_as_step(run, producer, event, message)
         return producer.send_sync(message)
@@ -176,7 +178,7 @@ class App:
             id: Your own id for the message, by which `once=True` recognises duplicates.
         """
         producer = self._registry.producer()
-        message = _event_message(event, id, producer.connections.body_limit)
+        message = self._new_message(event, id, producer)
         if run := running_workflow.get():
             return _publish_as_step(run, producer, event, message)
         return await producer.send(ASYNC, message)
@@ -221,6 +223,18 @@ class App:
         self._registry.middleware.append(to_hook("middleware", function, "message"))
         return function
 
+    def headers(self, function: HeadersFunction) -> HeadersFunction:
+        """Declare headers for all that this app sends, such as a locale or the acting user.
+
+        A handler reads them as `current().headers`.
+
+        Args:
+            function: Takes no arguments, and returns a `dict[str, str]` of at most 8 KiB. It is
+                called at each send, in the sender's thread and context.
+        """
+        self._registry.header_functions.append(app_headers.check_function(function))
+        return function
+
     def running(self) -> AbstractAsyncContextManager[None]:
         """Run a worker inside this process, for as long as `async with app.running():` lasts.
 
@@ -232,6 +246,12 @@ class App:
 
     def __repr__(self) -> str:
         return f"<App {self._registry.name}>"
+
+    def _new_message(self, event: object, message_id: str | None, producer: Producer) -> Outgoing:
+        message = _event_message(event, message_id, producer.connections.body_limit)
+        if self._registry.header_functions or running_workflow.get():
+            message.envelope.add_headers(self._registry.headers())
+        return message
 
     def _declare(self, kind: type[TaskHandler], name: Any, options: Options) -> Any:
         def declare(function: Callable[P, R]) -> Task[P, R]:

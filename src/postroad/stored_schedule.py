@@ -71,6 +71,7 @@ class StoredSchedule(Generic[P]):
                 f"The arguments of the schedule {self._name!r} are {len(body):,} bytes, over the"
                 f" limit of {limit:,}. Store the data yourself, and give its address."
             )
+        headers |= self._registry.headers()
         return SavedSchedule(
             name=self._name,
             timing=timing,

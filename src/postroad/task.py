@@ -213,6 +213,8 @@ class Task(Generic[P, R]):
         envelope = new_envelope(handler.name, body, key, self._id)
         if handler.options.tenant:
             headers |= handler.tenant_header(arguments)
+        if self._registry.header_functions or running_workflow.get():
+            headers |= self._registry.headers()
         if headers:
             envelope.add_headers(headers)
         due = self._at if self._delay is None else envelope.published_at + self._delay

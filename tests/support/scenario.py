@@ -77,11 +77,14 @@ class Scenario:
         blobs=None,
         tasks=None,
         flow=None,
+        headers=None,
         **options,
     ):
         self.folder = Path(folder)
         self.app = App("shop", broker=url, store=store, blobs=blobs, send_timeout=send_timeout)
         self._database = store or url
+        if headers is not None:
+            self.app.headers(lambda: headers)
         defaults = {"min_backoff": 0.05, "max_backoff": 0.2, "partitions": 4}
         handlers = {"sync": self._sync_handlers, "async": self._async_handlers}
         work, react = handlers[kind]()
@@ -274,6 +277,8 @@ class Scenario:
         message = current()
         for name in ("id", "name", "queue", "key", "tid", "parent_id", "attempt", "redelivered"):
             fields[name] = getattr(message, name)
+        if headers := getattr(message, "headers", None):  # The first release has none.
+            fields["headers"] = headers
         line = json.dumps({"what": what, "at": time.time(), "pid": os.getpid(), **fields})
         with (self.folder / "runs.jsonl").open("ab", buffering=0) as runs:
             runs.write(line.encode() + b"\n")

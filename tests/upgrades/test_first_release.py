@@ -142,3 +142,18 @@ def test_the_releases_tools_read_the_history_and_heartbeats_of_workflows(site, r
     with use_tid("flow"):
         shop.pay.enqueue([3])
     shop.work_until(has_read_both)
+
+
+@pytest.mark.on("sqlite", "rabbitmq")
+def test_a_released_worker_handles_a_message_with_headers_and_keeps_them(site, release):
+    site.deploy(headers={"locale": "fr"}, attempts=2)
+    site.work.enqueue(1)
+    site.work.enqueue(2, script=["fail_until:mended"])
+    site.deploy(attempts=2)
+    command = [*POSTROAD, "worker", "tests.support.scenario:app", "--burst"]
+    assert site.spawn(command, {"PYTHONPATH": str(release)}).wait() == 0
+    assert site.done() == [1]
+    site.open("mended")
+    site.json("dead", "redrive", "shop.work", "--all")
+    site.burst()
+    assert site.runs(n=2, ok=True)[0].headers == {"locale": "fr"}

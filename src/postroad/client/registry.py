@@ -7,10 +7,12 @@ from typing import ClassVar
 
 from postroad.client.connections import BrokerConnection, Connections
 from postroad.client.producer import AmbientTransaction, Producer
+from postroad.core import app_headers
 from postroad.core.errors import ConfigError
 from postroad.core.handler import Handler
 from postroad.core.hooks import Hook
 from postroad.core.log import log
+from postroad.core.message import current, running_workflow
 from postroad.core.specs import QueueSpec
 from postroad.core.urls import ConnectionURLs
 from postroad.telemetry.history import DEFAULT_KEEP, HistoryRecorder
@@ -32,6 +34,7 @@ class Registry:
         """By queue name."""
         self.lifespans: list[Hook] = []
         self.middleware: list[Hook] = []
+        self.header_functions: list[app_headers.HeadersFunction] = []
         self.connection_limit: Callable[[], int | None] | None = None
         """A blocking function that asks the database how many connections it allows. It is set by
         a framework in which each running call holds a database connection."""
@@ -52,6 +55,11 @@ class Registry:
         self.handlers[queue] = handler
         if handler.spec.events:
             self._subscriptions += (handler.spec,)
+
+    def headers(self) -> dict[str, str]:
+        """The user's headers for a send from this context. A step starts with its workflow's."""
+        inherited = current().headers if running_workflow.get() else {}
+        return app_headers.collect(self.header_functions, inherited)
 
     def override(self, urls: ConnectionURLs) -> None:
         """Use the given URLs instead of the app's own, as `--broker` and `--store` do."""

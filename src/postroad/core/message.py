@@ -10,6 +10,7 @@ from decimal import Decimal
 from numbers import Integral, Real
 from typing import Any
 
+from postroad.core import app_headers
 from postroad.core.envelope import Delivery, check_label, new_id
 from postroad.core.errors import ConfigError
 from postroad.core.results.record import ProgressFields
@@ -83,6 +84,11 @@ class Message:
     def parent_id(self) -> str | None:
         """The id of the message whose handler sent this one, or None if no handler sent it."""
         return self._delivery.envelope.parent_id
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """What the sender's `@app.headers` functions returned. Changing this dict has no effect."""
+        return app_headers.from_wire(self._delivery.envelope.headers)
 
     @property
     def attempt(self) -> int:

@@ -67,9 +67,9 @@ def to_record(
     if envelope.parent_id is not None:
         headers[_PARENT_ID] = envelope.parent_id
     key = None if envelope.key is None else envelope.key.encode()
-    return ProducerRecord(
-        topic, envelope.body, key, list((headers | (more or {})).items()), partition
-    )
+    # The client would cut a value that is given as text at its first NUL.
+    pairs = [(name, value.encode()) for name, value in (headers | (more or {})).items()]
+    return ProducerRecord(topic, envelope.body, key, pairs, partition)
 
 
 def attempt_headers(attempt: int) -> Headers:

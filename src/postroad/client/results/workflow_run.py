@@ -12,6 +12,7 @@ from postroad.client.producer import Producer
 from postroad.client.receipt import Receipt, link, refuse_foreign_receipt, source_of
 from postroad.client.results.task_results import TaskResults
 from postroad.client.results.values import load_value, store_value
+from postroad.core import app_headers
 from postroad.core.blob_refs import decode_fields
 from postroad.core.codec import Codec
 from postroad.core.codec.comparison import difference
@@ -129,9 +130,9 @@ class WorkflowRun:
             envelope.add_headers({SEND_HEADER: token})
             expiry = self._connections.features.expiry
             send = task.handler.send_of(envelope, expiry, default_keep=record.keep)
-        arguments = store_value(
-            self._connections.blobs, send.queue, envelope.id, envelope.body, envelope.headers
-        )
+        # These are only compared with later runs' arguments, so they need no user's headers.
+        blobs, headers = self._connections.blobs, app_headers.without(envelope.headers)
+        arguments = store_value(blobs, send.queue, envelope.id, envelope.body, headers)
         step = Step(self._name, record.send, position, message.destination.name, arguments)
         return UnsentStep(message, send, step, is_event=task is None)
 
