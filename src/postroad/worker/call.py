@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from contextvars import copy_context
 from functools import partial
 from inspect import isawaitable, iscoroutinefunction
@@ -32,6 +32,7 @@ from postroad.core.retry import (
 )
 from postroad.core.text import counted, summarise
 from postroad.runtime.threads import run_blocking
+from postroad.telemetry import sentry
 from postroad.telemetry.logs import log_message
 from postroad.worker.bridge import EnteredOnLoop, on_loop, on_thread
 from postroad.worker.context import ExecutionContext
@@ -257,7 +258,9 @@ def decide_outcome(job: Job, options: Options, now: float) -> Outcome:
         level, text = logging.WARNING, f"Failed, to be tried again in {outcome.delay:.3g} s"
     explains_itself = isinstance(job.error, Retry | Reject | PostroadError | TaskFailed)
     shown = None if explains_itself else job.error
-    log_message(level, delivery, f"{text}: {job.error_summary}", shown)
+    reporting = sentry.reporting(outcome, job.error) if isinstance(outcome, Dead) else None
+    with reporting or nullcontext(False) as job.is_reported:
+        log_message(level, delivery, f"{text}: {job.error_summary}", shown)
     return outcome
 
 

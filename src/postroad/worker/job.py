@@ -72,6 +72,7 @@ class Job:
         "interruption",
         "is_finalized",
         "is_healthy",
+        "is_reported",
         "is_stuck",
         "kill",
         "lease_ends",
@@ -125,6 +126,8 @@ class Job:
         self.outcome: Outcome | None = None
         self.dropped_as: Literal["expired", "replaced"] | None = None
         self.is_finalized = False
+        # Whether Sentry has been told of its dead letter.
+        self.is_reported = False
 
     @property
     def is_duplicate(self) -> bool:

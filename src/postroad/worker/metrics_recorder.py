@@ -10,6 +10,7 @@ from postroad.core.envelope import ready_at
 from postroad.core.log import log
 from postroad.core.outcomes import Ack, Dead, RetryLater
 from postroad.runtime import io_thread
+from postroad.telemetry import sentry
 from postroad.telemetry.heartbeats import LastFailure, QueueHeartbeat, RunningCall, Totals
 from postroad.telemetry.history import Attempt, Ending, HistoryRecorder, stored_outcomes
 from postroad.telemetry.logs import log_message
@@ -71,6 +72,8 @@ class MetricsRecorder:
             failed = next(job for job, how in latest_first if how in ("retried", "dead"))
             tid = failed.delivery.envelope.tid
             self._failures[queue] = LastFailure(tid, _error(failed) or "", now + epoch)
+        if counts["dead"]:
+            _report_dead_letters(jobs)
         if not counts.keys().isdisjoint(_LOG_LINES):
             _log_endings(jobs, endings)
         if self._history is not None:
@@ -105,6 +108,13 @@ class MetricsRecorder:
             breaker=None if breaker == "closed" else breaker,
             last_failure=self._failures.get(queue.name),
         )
+
+
+def _report_dead_letters(jobs: list[Job]) -> None:
+    """Tell Sentry of those that were not reported at the end of a call."""
+    for job in jobs:
+        if isinstance(job.outcome, Dead) and not job.is_reported:
+            sentry.report(job.outcome, job.error)
 
 
 def _log_endings(jobs: list[Job], endings: list[Ending | None]) -> None:

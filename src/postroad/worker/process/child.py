@@ -19,6 +19,7 @@ from postroad.client.registry import Registry
 from postroad.core.handler import Handler
 from postroad.core.outcomes import Outcome
 from postroad.core.results.record import ProgressFields
+from postroad.telemetry import sentry
 from postroad.worker.bridge import on_loop
 from postroad.worker.call import LocalCall
 from postroad.worker.context import ExecutionContext, ProcessContext
@@ -166,6 +167,8 @@ class ChildProcess:
                     self._replies.send(True)
                 else:
                     self._replies.send(self._attempt(pending.job, variables))
+                    if pending.job.is_reported:
+                        sentry.flush()  # The next call may have this process killed.
         finally:
             on_done()
 
@@ -186,6 +189,7 @@ class ChildProcess:
             replace(outcome, delivery=None),
             job.error_summary,
             job.is_healthy,
+            job.is_reported,
             job.is_duplicate,
             self._limit_reached,
             job.tracking,

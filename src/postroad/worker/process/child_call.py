@@ -181,6 +181,7 @@ class ChildCall:
         job.ended_at = time.monotonic()
         job.duration = job.ended_at - job.started_at
         job.error_summary, job.is_healthy = reply.error_summary, reply.is_healthy
+        job.is_reported = reply.is_reported
         if job.message._once is not None:
             job.message._once.is_duplicate = reply.is_duplicate
         if job.tracking and reply.tracking:

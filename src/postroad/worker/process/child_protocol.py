@@ -27,6 +27,7 @@ class AttemptReply(Struct):
     """Its `delivery` is left out, so that the body does not travel back."""
     error_summary: str | None
     is_healthy: bool | None
+    is_reported: bool
     is_duplicate: bool
     limit_reached: str | None
     """Why the child should be replaced, if it should."""

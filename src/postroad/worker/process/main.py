@@ -14,6 +14,7 @@ from postroad.core.log import log
 from postroad.runtime import io_thread
 from postroad.runtime.loops import SupervisedLoop
 from postroad.runtime.threads import run_blocking
+from postroad.telemetry import sentry
 from postroad.worker.group import WorkerGroup
 from postroad.worker.process import programs, startup
 from postroad.worker.process.child_pool import ChildPool
@@ -133,7 +134,9 @@ class WorkerProcess:
         """Exit although calls are still running, since their threads cannot be killed."""
         self._may_tear_down.set_result(None)
         await run_blocking(self._torn_down.wait, _TEARDOWN_TIMEOUT)
-        await group.sign_off()  # This comes first, because nothing may delay the exit later.
+        # These come first, because nothing may delay the exit later.
+        await group.sign_off()
+        await run_blocking(sentry.flush)
         started_at = min((job.started_at for job in group.unfinished_jobs()), default=None)
         group.abandon()
         try:
