@@ -43,8 +43,11 @@ class Project:
             settings.write(f"\n{text}\n")
 
     def manage(self, *args, code=0):
+        return self.run("manage.py", *args, code=code)
+
+    def run(self, *args, code=0):
         done = subprocess.run(
-            [self.python, "manage.py", *args],
+            [self.python, *args],
             cwd=self.folder,
             env=os.environ | self.env,
             capture_output=True,
@@ -115,12 +118,59 @@ def test_the_example_under_a_preforked_gunicorn(project, spawn, client_of):
 
 def test_atomic_connections_and_the_kit(project):
     project.configure('INSTALLED_APPS += ["checks"]')
-    assert project.tests_run("orders", "checks.integration") == 13
+    assert project.tests_run("orders", "checks.integration") == 18
 
 
 def test_so_on_django_6_with_its_tasks(project_6):
     project_6.configure('INSTALLED_APPS += ["checks"]')
-    assert project_6.tests_run("orders", "checks.integration", "checks.backend") == 22
+    assert project_6.tests_run("orders", "checks.integration", "checks.backend") == 27
+
+
+UNDER_PYTEST_DJANGO = """
+import pytest
+from django.db import transaction
+from freezegun import freeze_time
+from mysite.bus import app
+from orders.models import Order
+from orders.tasks import charge
+from postroad.core.urls import ConnectionURLs
+
+@freeze_time("2020-01-02")
+def test_inline(db, client, postroad_kit):
+    client.post("/orders?cents=1999")
+    with pytest.warns(RuntimeWarning, match="inline=True"):
+        postroad_kit.drain()
+    postroad_kit.drain(inline=True)
+    assert Order.objects.get().paid == 1999
+
+def test_a_forgotten_kit_is_named(db):
+    with pytest.raises(ValueError, match="db.sqlite3, which is not a test's broker.*postroad_kit"):
+        charge.enqueue(1)
+    with pytest.raises(ValueError, match="postroad_kit"):
+        charge.schedule("daily", every="1d").save(1)
+    with pytest.raises(ValueError, match="postroad_kit"), transaction.atomic():
+        charge.enqueue(1)
+
+@pytest.mark.filterwarnings("error")
+def test_a_named_broker_takes_sends(monkeypatch):
+    app._registry.override(ConnectionURLs("sqlite:///named.db"))
+    charge.enqueue(1)
+    with pytest.warns(RuntimeWarning, match="real broker .*named.db.*postroad_kit"):
+        charge.enqueue(2)
+    monkeypatch.setenv("POSTROAD_BROKER", "sqlite:///named.db")
+    charge.enqueue(3)
+"""
+
+
+def test_under_pytest_django_with_the_kit_and_without(project):
+    (project.folder / "test_shop.py").write_text(UNDER_PYTEST_DJANGO)
+    report = project.run("-m", "pytest", "test_shop.py").stdout
+    assert "3 passed, 1 warning" in report
+    queues = [
+        json.loads(project.run("-m", "postroad", "queues", "--json", f"--broker={url}").stdout)
+        for url in ("sqlite:///db.sqlite3", "sqlite:///named.db")
+    ]
+    assert [sum(queue["ready"] for queue in each) for each in queues] == [0, 3]
 
 
 def test_a_worker_runs_django_tasks_that_committed(project_6):

@@ -53,6 +53,8 @@ class Producer:
         self.connections = connections
         self.history = history
         self.buffer = SendBuffer(connections.connection, timeout, subscriptions, history)
+        self.guard: Callable[[], None] | None = None
+        """See `Registry.guard_sends`."""
         self._origin = Origin.of(app, connections.connection.url)
         self._subscriptions = subscriptions
         self._ambient_transaction = ambient_transaction
@@ -70,6 +72,8 @@ class Producer:
 
         If the message has a record, `source` carries out the methods of its receipt.
         """
+        if self.guard:
+            self.guard()
         connections, transaction, batch = self.connections, open_transaction.get(), None
         buffer = self.buffer if message.send is None else self.results.buffer
         with tracing.sending(connections.backend, message) if tracing.is_set_up() else _NO_SPAN:
@@ -134,6 +138,8 @@ class Producer:
         self, caller: Caller, queue: str, change: records.Change[SavedSchedule]
     ) -> None:
         """Save or delete a schedule. Like a send, this joins the caller's transaction."""
+        if self.guard:
+            self.guard()
         with self._find_ambient(caller) or nullcontext():
             if transaction := open_transaction.get():
                 write = partial(transaction.write_records, caller, self.connections)

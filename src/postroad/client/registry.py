@@ -39,6 +39,7 @@ class Registry:
         """A blocking function that asks the database how many connections it allows. It is set by
         a framework in which each running call holds a database connection."""
         self._ambient_transaction: AmbientTransaction | None = None
+        self._send_guard: Callable[[], None] | None = None
         self._send_timeout = send_timeout
         self._history = history
         self._subscriptions: tuple[QueueSpec, ...] = ()
@@ -70,6 +71,13 @@ class Registry:
         """Have every blocking send join the framework's open transaction."""
         self._ambient_transaction, self._producer = find, None
 
+    def guard_sends(self, guard: Callable[[], None]) -> None:
+        """Have `guard` called before each send outside the test kit. It may refuse by raising."""
+        self._send_guard, self._producer = guard, None
+
+    def names_broker(self) -> bool:
+        return bool(self._urls.broker)
+
     def producer(self) -> Producer:
         """The app's producer in this process. A forked process gets a new one."""
         if override := Registry.producer_override:
@@ -78,6 +86,7 @@ class Registry:
         if producer is None or producer.connections.connection.pid != os.getpid():
             connections = Connections(producer.connections.urls if producer else self._urls)
             fresh = self.new_producer(connections, self._new_history_recorder(connections))
+            fresh.guard = self._send_guard
             if self._producer is producer:  # Another thread may have made one meanwhile.
                 self._producer = fresh
                 if connections.lacks_broker:

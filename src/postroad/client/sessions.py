@@ -34,6 +34,13 @@ class UserSession(ABC):
     @abstractmethod
     async def execute(self, sql: str, parameters: Any = ()) -> list[Row]: ...
 
+    async def execute_if_open(self, sql: str, parameters: Any) -> list[Row]:
+        """After the block: run a query only if the connection is still in a transaction."""
+        return await self.execute(sql, parameters) if self._in_transaction() else []
+
+    @abstractmethod
+    def _in_transaction(self) -> bool: ...
+
     @abstractmethod
     async def save(self) -> None:
         """Set a savepoint."""
@@ -52,9 +59,6 @@ class _Driver(UserSession):
     def __init__(self, db: Any) -> None:
         self._db = db
         self._savepoint = f"postroad_{new_id()}"
-
-    @abstractmethod
-    def _in_transaction(self) -> bool: ...
 
     async def save(self) -> None:
         await self.execute(f"SAVEPOINT {self._savepoint}")
@@ -148,12 +152,20 @@ class _SQLAlchemy(UserSession):
         await self._call(self._begin)
 
     async def execute(self, sql: str, parameters: Any = ()) -> list[Row]:
-        def run(db: Any) -> list[Row]:
-            statement = sql.replace("?", self._placeholder)
-            result = _connection(db).exec_driver_sql(statement, parameters)
-            return list(result) if result.returns_rows else []
+        return await self._call(lambda db: self._run(_connection(db), sql, parameters))
 
-        return await self._call(run)
+    async def execute_if_open(self, sql: str, parameters: Any) -> list[Row]:
+        # A session would begin another transaction, so this uses the connection that it had.
+        if not self._in_transaction():
+            return []
+        return await self._call(lambda _: self._run(self._connection, sql, parameters))
+
+    def _in_transaction(self) -> bool:
+        return bool(self._connection.in_transaction())
+
+    def _run(self, connection: Any, sql: str, parameters: Any) -> list[Row]:
+        result = connection.exec_driver_sql(sql.replace("?", self._placeholder), parameters)
+        return list(result) if result.returns_rows else []
 
     async def save(self) -> None:
         self._nested = await self._call(lambda db: db.begin_nested().__enter__())
@@ -162,7 +174,7 @@ class _SQLAlchemy(UserSession):
         await self._call(lambda _: _exit(self._nested, error))
 
     def _begin(self, db: Any) -> None:
-        connection = _connection(db)
+        connection = self._connection = _connection(db)
         self.dialect = _dialect(connection.dialect.name)
         self._placeholder = {"qmark": "?", "numeric_dollar": "$1"}.get(
             connection.dialect.paramstyle, "%s"
@@ -186,8 +198,11 @@ class _Django(UserSession):
         self.dialect = _dialect(db.vendor)
         self.on_commit = db.on_commit
 
+    def _in_transaction(self) -> bool:
+        return bool(self._db.in_atomic_block)
+
     async def begin(self) -> None:
-        if not self._db.in_atomic_block:
+        if not self._in_transaction():
             raise _autocommit_error("with transaction.atomic()")
 
     async def execute(self, sql: str, parameters: Any = ()) -> list[Row]:

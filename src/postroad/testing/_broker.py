@@ -37,8 +37,9 @@ class KitBroker(SQLiteBroker):
         self.expires: dict[str, float | None] = {}
         """The `expires` option of each queue that has been drained."""
         self._repeated: set[int] = set()
-        self._skips: list[tuple[float, float]] = []
-        """When each skip was made, and its length."""
+        self._skipped = 0.0
+        self._skipped_at_send: dict[tuple[str, float], float] = {}
+        """By a message's id and time. The time alone cannot tell, because a test may freeze it."""
 
     async def open(self) -> None:
         await self._database.read("PRAGMA synchronous = OFF")
@@ -51,6 +52,8 @@ class KitBroker(SQLiteBroker):
         )
 
     async def send(self, messages: Sequence[Outgoing]) -> dict[int, Exception]:
+        for envelope in (each.envelope for each in messages):
+            self._skipped_at_send.setdefault((envelope.id, envelope.published_at), self._skipped)
         refused = await super().send(messages)
         self.sent += [each for each in messages if RUN_HEADER not in (each.envelope.headers or ())]
         return refused
@@ -71,7 +74,7 @@ class KitBroker(SQLiteBroker):
 
     async def skip(self, seconds: float) -> None:
         """Make all messages and records due earlier by the same amount, which keeps their order."""
-        self._skips.append((time.time(), seconds))
+        self._skipped += seconds
         await self._database.change(_BRING_FORWARD, (seconds,))
         await self._database.change(_BRING_RECORDS_FORWARD, (seconds,))
         self._database.notify()
@@ -81,7 +84,8 @@ class KitBroker(SQLiteBroker):
         envelope = delivery.envelope
         expiry = expires_at(envelope, self.expires.get(queue_of(delivery.queue)))
         if expiry < math.inf:
-            skipped = sum(seconds for at, seconds in self._skips if at > envelope.published_at)
+            sent = envelope.id, envelope.published_at
+            skipped = self._skipped - self._skipped_at_send.get(sent, self._skipped)
             envelope.add_headers({EXPIRES_AT: f"{max(expiry - skipped, 0) * 1_000:.0f}"})
 
     def settled_as(self, outcome: Outcome) -> Outcome:

@@ -3,12 +3,15 @@
 import asyncio
 import math
 from collections.abc import Sequence
+from contextlib import AsyncExitStack
 
 from postroad.client.registry import Registry
 from postroad.core.breaker import CircuitBreaker
 from postroad.core.handler import Handler
 from postroad.runtime import io_thread
 from postroad.testing._environment import KitEnvironment
+from postroad.testing._inline import InlineCalls, OwnThread
+from postroad.worker.bridge import is_inline
 from postroad.worker.embedded import stop
 from postroad.worker.group import WorkerGroup
 from postroad.worker.loading import select_handlers
@@ -16,13 +19,23 @@ from postroad.worker.maintenance.due_results import DueResults
 
 _GRACE = 1.0
 _POLL_INTERVAL = 0.001
+_ROUNDING = 0.001
+"""Added to each skip. On a frozen clock, a rounding error would keep a message from being due."""
 
 
 async def drain(
-    environment: KitEnvironment, registries: Sequence[Registry], skip: float, timeout: float
+    environment: KitEnvironment,
+    registries: Sequence[Registry],
+    skip: float,
+    timeout: float,
+    inline_on: OwnThread | None,
 ) -> None:
     group = _KitWorkerGroup(environment, registries)
-    async with group.lifespans():
+    async with AsyncExitStack() as stack:
+        stack.callback(is_inline.reset, is_inline.set(inline_on is not None))
+        await stack.enter_async_context(group.lifespans())
+        if inline_on is not None:
+            await stack.enter_async_context(group.call_inline(inline_on).serving(registries))
         try:
             await io_thread.arun(group.work(skip, timeout))
         finally:
@@ -36,16 +49,23 @@ class _KitWorkerGroup(WorkerGroup):
         super().__init__(select_handlers(registries), _GRACE)
         self._environment = environment
         self._registries = registries
+        self._inline: InlineCalls | None = None
         self._queues = [queue for registry in registries for queue in registry.handlers]
         for registry in registries:
             for queue, handler in registry.handlers.items():
                 environment.broker.expires[queue] = handler.options.expires
+
+    def call_inline(self, thread: OwnThread) -> InlineCalls:
+        self._process.threads = self._inline = InlineCalls(thread, self._environment)
+        return self._inline
 
     def _start_maintenance(self, registry: Registry, handlers: list[Handler]) -> None:
         """Start none, because a cron tick would make a test depend on the time of day."""
 
     async def work(self, may_skip: float, timeout: float) -> None:
         """Run until no message is left, skipping at most `may_skip` seconds of waiting in all."""
+        if self._inline:  # What the test has sent goes before what handlers will send.
+            await self._inline.commit()
         await self.start()
         try:
             async with asyncio.timeout(timeout):
@@ -67,7 +87,7 @@ class _KitWorkerGroup(WorkerGroup):
         while True:
             activity = environment.activity()
             if await self._workers_are_idle():
-                await environment.relay()
+                await (self._inline.commit() if self._inline else environment.relay())
                 wait = min([await self._fire_timers(), *(await self._waits()).values()])
                 # A message that was fetched during these checks may have been missed by each.
                 if (
@@ -101,6 +121,7 @@ class _KitWorkerGroup(WorkerGroup):
         return {queue: waits[queue] for queue in self._queues if queue in waits}
 
     async def _skip(self, seconds: float) -> None:
+        seconds += _ROUNDING
         for breaker in self._breakers().values():
             breaker.skip(seconds)
         await self._environment.skip(seconds)

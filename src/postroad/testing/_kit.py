@@ -2,9 +2,11 @@
 
 import asyncio
 import math
+import sys
 from contextlib import ExitStack
 from contextvars import copy_context
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self, TypeVar, overload
@@ -25,6 +27,8 @@ from postroad.runtime import io_thread
 from postroad.task import Task
 from postroad.testing._drain import drain
 from postroad.testing._environment import KitEnvironment
+from postroad.testing._freezegun import consistent_clocks
+from postroad.testing._inline import OwnThread
 
 E = TypeVar("E")
 
@@ -65,6 +69,7 @@ class Kit:
         if self._open is not None:
             raise ConfigError("This Kit is open already. Make a new one for another block.")
         with ExitStack() as stack:
+            stack.enter_context(consistent_clocks())
             folder = TemporaryDirectory(prefix="postroad-kit-", ignore_cleanup_errors=True)
             environment = KitEnvironment(Path(stack.enter_context(folder)), self._store)
             stack.callback(lambda: io_thread.run(environment.close()))
@@ -74,6 +79,7 @@ class Kit:
             # All drains share one loop, because what handlers keep between them may be bound to it.
             self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
             stack.callback(self._runner.close)
+            self._thread = _own_thread(self._runner, stack)
             self._open, self._closing = environment, stack.pop_all()
         return self
 
@@ -82,7 +88,12 @@ class Kit:
         self._closing.close()
 
     def drain(
-        self, *apps: App, twice: bool = False, skip: Duration | None = None, timeout: Duration = 30
+        self,
+        *apps: App,
+        twice: bool = False,
+        skip: Duration | None = None,
+        timeout: Duration = 30,
+        inline: bool = False,
     ) -> None:
         """Run the apps' handlers until nothing is left, skipping delays, backoffs and timers.
 
@@ -91,6 +102,8 @@ class Kit:
             twice: Deliver each handled message a second time, to test that repeats are harmless.
             skip: How much simulated time may pass. Messages due after that stay queued.
             timeout: How much real time the drain may take before it raises `TimeoutError`.
+            inline: Call handlers on the test's own thread, one at a time, so that they see its open
+                transaction. What was sent in that transaction counts as committed.
         """
         try:
             asyncio.get_running_loop()
@@ -98,17 +111,42 @@ class Kit:
             pass
         else:
             raise ConfigError("drain() would block this event loop. Use `await kit.adrain()`.")
-        _ = self._environment
-        work = self.adrain(*apps, twice=twice, skip=skip, timeout=timeout)
-        self._runner.run(work, context=copy_context())
+        environment, work = self._environment, partial(self._drain, apps, twice, skip, timeout)
+        if inline:
+            self._thread.run(partial(work, self._thread))
+        else:
+            with self._thread.watch_plain_drain(environment):
+                self._runner.run(work(None), context=copy_context())
 
     async def adrain(
-        self, *apps: App, twice: bool = False, skip: Duration | None = None, timeout: Duration = 30
+        self,
+        *apps: App,
+        twice: bool = False,
+        skip: Duration | None = None,
+        timeout: Duration = 30,
+        inline: bool = False,
     ) -> None:
         """Like `drain`, with the same arguments. Async handlers run on the test's event loop."""
+        environment, work = self._environment, partial(self._drain, apps, twice, skip, timeout)
+        if inline:
+            await work(self._thread)
+        else:
+            with await self._thread.call(partial(self._thread.watch_plain_drain, environment)):
+                await work(None)
+
+    async def _drain(
+        self,
+        apps: tuple[App, ...],
+        twice: bool,
+        skip: Duration | None,
+        timeout: Duration,
+        inline_on: OwnThread | None,
+    ) -> None:
         environment = self._environment
         may_skip = math.inf if skip is None else to_seconds("skip", skip)
         time_limit = to_seconds("timeout", timeout, least=0.001)
+        if inline_on is not None:  # The first send of an app may be waiting in one of these.
+            await inline_on.call(inline_on.run_commit_hooks)
         named = dict.fromkeys(map(_registry_of, apps)) or list(environment.producers)
         registries = [registry for registry in named if registry.handlers]
         if named and not registries:
@@ -120,7 +158,7 @@ class Kit:
         environment.drains += 1
         try:
             if registries:
-                await drain(environment, registries, may_skip, time_limit)
+                await drain(environment, registries, may_skip, time_limit, inline_on)
         finally:
             environment.drains -= 1
             environment.broker.twice = False
@@ -188,6 +226,16 @@ class Kit:
             return handler.decode(envelope, envelope.body)
         except InvalidMessage:
             return None
+
+
+def _own_thread(runner: asyncio.Runner, stack: ExitStack) -> OwnThread:
+    if "django.db" not in sys.modules or not sys.modules["django.conf"].settings.configured:
+        return OwnThread(runner)
+    from postroad.testing._django import DjangoThread
+
+    thread = DjangoThread(runner)
+    stack.enter_context(thread.noting_commit_hooks())
+    return thread
 
 
 def _registry_of(app: object) -> Registry:

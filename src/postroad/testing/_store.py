@@ -3,7 +3,8 @@
 That database may outlive the test, so each kit puts a prefix of its own on the names there.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -28,6 +29,7 @@ from postroad.ports.store import (
 )
 from postroad.runtime import io_thread
 from postroad.testing._results import KitRecords, PendingChange, PendingWrite
+from postroad.testing._uncommitted import Uncommitted
 
 _HAS_ENTRY = {
     "SQLite": "SELECT 1 FROM postroad_outbox WHERE backend = ? AND CAST(content AS TEXT) = ?",
@@ -43,13 +45,15 @@ class KitStore(Store):
     """
 
     enforces_rates = False
+    is_inline = False
+    """In an inline drain the test may have locked its database, so `own` holds all locks."""
 
     def __init__(self, broker: SQLiteBroker, own: Store, shared: Store) -> None:
         self._own = own
         self._shared = shared
         self._prefix = f"test-{new_id()}:"
         self.records: KitRecords = KitRecords(own.records)
-        self.outbox: KitOutbox = KitOutbox(broker, shared, self._prefix)
+        self.outbox: KitOutbox = KitOutbox(broker, self, shared, self._prefix)
 
     async def lock(self, owner: str, leases: dict[str, float]) -> list[LockResult]:
         return await self._store_for(leases).lock(owner, self._prefixed(leases))
@@ -79,7 +83,8 @@ class KitStore(Store):
         await self._own.prune()
 
     def _store_for(self, names: dict[str, Any]) -> Store:
-        return self._own if all(name.startswith("relay to ") for name in names) else self._shared
+        is_own = self.is_inline or all(name.startswith("relay to ") for name in names)
+        return self._own if is_own else self._shared
 
     def _prefixed(self, names: dict[str, Any]) -> dict[str, Any]:
         return {self._prefix + name: value for name, value in names.items()}
@@ -94,14 +99,16 @@ class KitOutbox(Outbox):
 
     dialect = None
 
-    def __init__(self, broker: SQLiteBroker, store: Store, prefix: str) -> None:
-        assert store.outbox is not None
+    def __init__(self, broker: SQLiteBroker, store: KitStore, shared: Store, prefix: str) -> None:
+        assert shared.outbox is not None
         self._broker = broker
         self._store = store
-        self._outbox = store.outbox
+        self._outbox = shared.outbox
         self._prefix = prefix
         self._relayed: dict[int, OutboxEntry] = {}
         self._changes_in_table: dict[str, PendingChange] = {}
+        self._once_records_in_table: dict[str, Callable[[], Awaitable[None]]] = {}
+        self.uncommitted = Uncommitted(prefix, self._deliver)
         # Django drops its commit hooks when the transaction ends, which removes them here too.
         self._changes_in_hooks: WeakValueDictionary[str, PendingChange] = WeakValueDictionary()
 
@@ -116,12 +123,16 @@ class KitOutbox(Outbox):
         )
 
     async def record(self, session: Session, name: str, keep: float, token: str) -> bool:
-        name = self._prefix + name
+        # The worker holds the name's lock, and found it not done.
+        record = partial(self._store.unlock, token, {name: keep})
         if on_commit := _commit_hook(session):
-            # The worker holds the name's lock, and found it not done.
-            on_commit(lambda: io_thread.run(self._store.unlock(token, {name: keep})))
-            return True
-        return await self._outbox.record(session, name, keep, token)
+            on_commit(lambda: io_thread.run(record()))
+        elif self._store.is_inline:
+            self._once_records_in_table[record_id := new_id()] = record
+            await self._add_entry(session, record_id.encode())
+        else:
+            return await self._outbox.record(session, self._prefix + name, keep, token)
+        return True
 
     async def write_records(self, session: Session, writes: Sequence[RecordWrite]) -> Conflicts:
         (write,) = writes
@@ -139,7 +150,7 @@ class KitOutbox(Outbox):
             if await session.execute(_HAS_ENTRY[session.dialect], (self._prefix, its_id))
         ]
         self._changes_in_table[change_id] = pending
-        await self._outbox.add(session, self._prefix, change_id.encode())
+        await self._add_entry(session, change_id.encode())
         return {}
 
     async def send(
@@ -149,24 +160,41 @@ class KitOutbox(Outbox):
 
     async def add(self, session: Session, backend: str, content: bytes) -> None:
         if on_commit := _commit_hook(session):
-            message = msgspec.json.decode(content, type=OutboxMessage).message()
-            on_commit(
-                lambda: io_thread.run(self._broker.send([route(message, self._broker.features)]))
-            )
+            on_commit(lambda: io_thread.run(self._deliver(content)))
         else:
-            await self._outbox.add(session, self._prefix, content)
+            await self._add_entry(session, content)
 
     async def read(self, backend: str, skip: Collection[int] = ()) -> list[OutboxEntry]:
         """Apply the committed changes to records, and return the messages."""
         messages = []
         for entry in await self._outbox.read(self._prefix, [*skip, *self._relayed]):
-            if pending := self._changes_in_table.get(change_id := entry.content.decode()):
-                await pending.apply()
-                self._relayed[entry.seq] = entry
-                del self._changes_in_table[change_id]
-            else:
+            if self.uncommitted.take_committed(entry.content) and not await self._apply(
+                entry.content
+            ):
                 messages.append(entry)
+            else:
+                self._relayed[entry.seq] = entry
         return messages
+
+    async def _add_entry(self, session: Session, content: bytes) -> None:
+        await self._outbox.add(session, self._prefix, content)
+        self.uncommitted.add(session, content)
+
+    async def _apply(self, content: bytes) -> bool:
+        """Make the change that an entry stands for. Returns False if it is a message."""
+        if pending := self._changes_in_table.get(its_id := content.decode()):
+            await pending.apply()
+            self._changes_in_table.pop(its_id, None)
+        elif record := self._once_records_in_table.pop(its_id, None):
+            await record()
+        else:
+            return False
+        return True
+
+    async def _deliver(self, content: bytes) -> None:
+        if not await self._apply(content):
+            message = msgspec.json.decode(content, type=OutboxMessage).message()
+            await self._broker.send([route(message, self._broker.features)])
 
     async def delete(self, backend: str, entries: Sequence[OutboxEntry]) -> None:
         """Only remember the entries as relayed.

@@ -4,12 +4,16 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, suppress
-from contextvars import Context, copy_context
+from contextvars import Context, ContextVar, copy_context
 from typing import Any, TypeVar
 
+from postroad.core.errors import ConfigError
 from postroad.runtime.threads import ThreadPool
 
 T = TypeVar("T")
+
+is_inline: ContextVar[bool] = ContextVar("postroad.is_inline", default=False)
+"""Whether the test kit calls handlers on the test's own thread."""
 
 
 def on_loop(loop: asyncio.AbstractEventLoop, work: Awaitable[T], context: Context) -> T:
@@ -33,7 +37,16 @@ def on_loop(loop: asyncio.AbstractEventLoop, work: Awaitable[T], context: Contex
                 result.set_result(_raiser(error))
 
     tasks: list[asyncio.Task[None]] = []  # The loop itself keeps only weak references.
+    if is_inline.get() and asyncio._get_running_loop() is loop:
+        if asyncio.iscoroutine(work):
+            work.close()  # Otherwise Python warns that it was never awaited.
+        raise ConfigError(
+            "In adrain(inline=True), a sync handler blocks the test's event loop, so it cannot have"
+            " async middleware or return an awaitable. Call drain(inline=True) from a sync test."
+        )
     loop.call_soon_threadsafe(start)
+    if is_inline.get() and not loop.is_running():  # The kit has paused it for this very call.
+        loop.run_until_complete(asyncio.wrap_future(result, loop=loop))
     return result.result()()
 
 

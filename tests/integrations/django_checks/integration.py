@@ -1,11 +1,13 @@
 import sqlite3
+import warnings
 from contextlib import suppress
 
-from checks.tasks import Approved, approval, aquery, fail_after_the_commit, note, query, seen
+from checks.tasks import Approved, approval, aquery, count, fail_after_the_commit, note, query, seen
 from django.db import transaction
 from django.test import TestCase, TransactionTestCase
 from mysite.bus import app
 from orders.models import Order
+from orders.tasks import charge
 
 from postroad import TaskFailed
 from postroad.testing import Kit
@@ -101,7 +103,8 @@ class Connections(WithKit, TransactionTestCase):
 class NeverCommitted(WithKit, TestCase):
     def test_a_plain_send_counts_at_once(self):
         note.enqueue(1)
-        self.kit.drain()
+        with warnings.catch_warnings(action="error"):
+            self.kit.drain()
         assert seen == [1]
 
     def test_a_send_in_atomic_counts_with_the_callbacks(self):
@@ -114,9 +117,50 @@ class NeverCommitted(WithKit, TestCase):
         with transaction.atomic():
             note.enqueue(1)
         assert self.noted() == []
+        with self.assertWarnsRegex(RuntimeWarning, "not handled. Drain with inline=True"):
+            self.kit.drain()
+
+    def test_a_plain_drain_warns_that_handlers_do_not_see_the_tests_rows(self):
+        query.enqueue(fail=False)
+        with self.assertWarnsRegex(RuntimeWarning, "the test's rows. Drain with inline=True"):
+            self.kit.drain()
 
     async def test_an_async_drain_leaves_the_tests_connection_open(self):
         await Order.objects.acreate(cents=1)
         await aquery.aenqueue()
         await self.kit.adrain()
         assert (len(seen), await Order.objects.acount()) == (1, 1)
+
+
+class Inline(WithKit, TestCase):
+    def test_handlers_see_the_tests_rows_and_the_test_sees_theirs(self):
+        order = Order.objects.create(cents=5)
+        with transaction.atomic():
+            charge.enqueue(order.pk)
+        count.enqueue()
+        self.kit.drain(inline=True, twice=True)
+        assert (Order.objects.get().paid, seen, self.kit.dead()) == (5, [1, 1], [])
+
+    def test_each_commit_hook_runs_once_unless_it_was_rolled_back(self):
+        with self.captureOnCommitCallbacks(execute=True):
+            transaction.on_commit(lambda: note.enqueue(1))
+        with suppress(KeyError), transaction.atomic():
+            transaction.on_commit(lambda: note.enqueue(0))
+            note.enqueue(0)
+            raise KeyError
+        with self.captureOnCommitCallbacks(execute=True) as callbacks:
+            transaction.on_commit(send := lambda: note.enqueue(2))
+            self.kit.drain(inline=True)
+        assert (sorted(seen), self.noted(), callbacks) == ([1, 2], [1, 2], [send])
+
+    def test_a_handlers_transaction_counts_before_its_retry(self):
+        fail_after_the_commit.enqueue(explicit=True)
+        self.kit.drain(inline=True)
+        assert (seen, self.kit.dead()) == ([1, 0], [])
+
+    async def test_in_an_async_test(self):
+        order = await Order.objects.acreate(cents=5)
+        await charge.aenqueue(order.pk)
+        await count.aenqueue()
+        await self.kit.adrain(inline=True)
+        assert ((await Order.objects.aget()).paid, seen) == (5, [1])

@@ -58,6 +58,11 @@ async def aquery():
     await sync_to_async(_note_connection)()
 
 
+@app.task
+async def count():
+    seen.append(await Order.objects.acount())
+
+
 @app.task(attempts=1, concurrency=1)
 def outlive_a_restart(n: int):
     """Leaves its thread with a connection that the server has ended."""

@@ -36,8 +36,8 @@ _CONVERSIONS: dict[Any, Callable[[Any], Any]] = {
     float: float.__float__,
     bytes: memoryview,
     Decimal: Decimal,
-    datetime: lambda value: datetime.combine(value, datetime.timetz(value)),
-    date: lambda value: date.fromordinal(value.toordinal()),
+    datetime: lambda value: _standard_class(value).combine(value, datetime.timetz(value)),
+    date: lambda value: _standard_class(value).fromordinal(value.toordinal()),
     time: time.isoformat,
     timedelta: timedelta.__pos__,
     TEXT_TYPES: str,
@@ -56,6 +56,11 @@ def to_json_value(value: Any) -> Any:
             return str(value)
 
     return msgspec.to_builtins(value, enc_hook=simplify_or_str)
+
+
+def _standard_class(value: date) -> Any:
+    """`date` or `datetime`. Under freezegun, those names mean its subclasses in every module."""
+    return next(cls for cls in type(value).__mro__ if cls.__module__ == "datetime")
 
 
 def _simplify(value: Any) -> Any:

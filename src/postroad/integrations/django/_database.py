@@ -8,6 +8,7 @@ from contextlib import (
     ExitStack,
     asynccontextmanager,
     contextmanager,
+    nullcontext,
 )
 from typing import Any
 
@@ -19,6 +20,8 @@ from postroad.client.registry import Registry
 from postroad.client.transaction import Transaction
 from postroad.core.errors import ConfigError
 from postroad.core.message import Message
+from postroad.integrations.django._guard import USE_THE_KIT, is_testing
+from postroad.worker.bridge import is_inline
 
 _CONNECTION_LIMIT = """
 SELECT current_setting('max_connections')::int
@@ -69,6 +72,11 @@ def _joined(registry: Registry, db: Any) -> Iterator[None]:
             # No `once` record is written, because the handler may have more to do after this block.
             stack.enter_context(Transaction(registry.connections, db, records_once=False))
         except ConfigError as error:
+            if is_testing() and Registry.producer_override is None:
+                raise ConfigError(
+                    f"This test's database is not the app's store, so a send cannot join atomic()."
+                    f" {USE_THE_KIT}"
+                ) from error
             raise ConfigError(
                 "A send inside atomic() joins that transaction, so the app's store must be Django's"
                 f" {db.alias} database. Make it that, or send after the commit with"
@@ -96,6 +104,8 @@ def manage_connections(
     registry: Registry, message: Message
 ) -> AbstractContextManager[None] | AbstractAsyncContextManager[None]:
     """Treat a handler's call as Django treats a request."""
+    if is_inline.get():  # The connections are the test's, and closing would end its transaction.
+        return nullcontext()
     return _around_async() if registry.handlers[message.queue].is_async else _around_sync()
 
 

@@ -13,6 +13,7 @@ from postroad.integrations.django._database import (
     manage_connections,
     note_request,
 )
+from postroad.integrations.django._guard import SendGuard
 from postroad.integrations.django._settings import project_app
 
 __all__: list[str] = []
@@ -24,6 +25,7 @@ class _Config(AppConfig):  # type: ignore[misc]
 
     def ready(self) -> None:
         registry = project_app()._registry
+        registry.guard_sends(SendGuard(registry))
         registry.join_transactions(partial(join_atomic, registry))
         registry.connection_limit = connection_limit
         request_started.connect(note_request)
