@@ -60,7 +60,7 @@ def test_a_tenant_at_its_limit_holds_up_nobody_and_a_killed_workers_slots_become
     site.deploy(tenant="pad", tenant_concurrency=2, concurrency=4, lease=2, attempts=1)
     doomed = site.worker()
     send(site, "slow", range(25), "wait:go")
-    send(site, "quick", range(100, 105))
+    send(site, "brisk", range(100, 105))  # Its name puts it in the same sub-queue.
     site.wait_done(range(100, 105))
     until(lambda: len([run for run in site.runs() if run.n < 100]) >= 2)
     assert len({run.n for run in site.runs() if run.n < 100}) == 2

@@ -209,8 +209,11 @@ class UnorderedQueue(QueueReader):
         occupied = self._pending_copies - self._inherited_copies
         if occupied * 2 >= self._prefetch and self._session.cannot_republish:
             return self._pending_copies < self._estimator.within_bytes(_MAX_PENDING_COPIES)
-        # Changing the prefetch count takes a new consumer, so small changes are not worth it.
         wanted = self._target_prefetch()
+        # Jobs that wait at a gate may use up the prefetch for long, while the worker wants more.
+        if wanted > self._in_flight >= self._prefetch:
+            return True
+        # Changing the prefetch count takes a new consumer, so small changes are not worth it.
         return wanted >= 2 * self._prefetch or self._prefetch >= 2 * wanted
 
     def _receive(self, message: Incoming) -> None:
