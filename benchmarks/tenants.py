@@ -7,7 +7,7 @@ from benchmarks.scheduling import fresh_settings
 
 MODULE = "postroad_tenants"
 TURNS = {"tenant": "customer"}
-NEWCOMERS = 50
+NEWCOMERS = 120
 
 
 def tenants(backend, server, rounds, scale):
@@ -41,7 +41,7 @@ def _many_tenants(backend, server, rounds, scale):
 
 def _limited_tenant(backend, server, rounds, scale):
     backlog, options = int(100_000 * scale), TURNS | {"tenant_concurrency": 2}
-    drain = partial(_drain, backend, server, options, count=int(20_000 * scale), tenants=100)
+    drain = partial(_drain, backend, server, options, count=int(40_000 * scale), tenants=100)
     rates = interleaved(rounds, {"alone": drain, "beside": partial(drain, backlog=backlog)})
     alone, beside = rates["alone"]["drain"], rates["beside"]["drain"]
     yield (
