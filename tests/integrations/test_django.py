@@ -123,7 +123,7 @@ def test_atomic_connections_and_the_kit(project):
 
 def test_so_on_django_6_with_its_tasks(project_6):
     project_6.configure('INSTALLED_APPS += ["checks"]')
-    assert project_6.tests_run("orders", "checks.integration", "checks.backend") == 27
+    assert project_6.tests_run("orders", "checks.integration", "checks.backend") == 31
 
 
 UNDER_PYTEST_DJANGO = """
@@ -174,6 +174,7 @@ def test_under_pytest_django_with_the_kit_and_without(project):
 
 
 def test_a_worker_runs_django_tasks_that_committed(project_6):
+    project_6.configure('TASKS["default"]["OPTIONS"]["keep_result"] = True')
     script = """
 from contextlib import suppress
 from django.db import transaction
@@ -182,10 +183,18 @@ with suppress(KeyError), transaction.atomic():
     say.enqueue("rolled back")
     raise KeyError
 with transaction.atomic():
-    say.using(queue_name="mail").enqueue("committed")
+    result = say.using(queue_name="mail").enqueue("committed")
+    result.refresh()
+    print(result.id)
 """
-    project_6.manage("shell", "-c", script)
+    result_id = project_6.manage("shell", "-v0", "-c", script).stdout.strip()
     assert project_6.manage("postroad", "worker", "--burst").stdout == "committed\n"
+    script = f"""
+from checks.elsewhere import say
+result = say.get_result({result_id!r})
+print(result.status, result.args)
+"""
+    assert project_6.manage("shell", "-v0", "-c", script).stdout == "SUCCESSFUL ['committed']\n"
 
 
 def use_postgresql(project, postgres_url):

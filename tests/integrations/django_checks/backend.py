@@ -1,16 +1,19 @@
 # These run under Django, without pytest.
 # ruff: noqa: PT027
+from contextlib import suppress
 from datetime import timedelta
 
-from checks.elsewhere import create, fail, note, seen
+from checks.elsewhere import create, fail, note, now, seen
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
+from django.db import transaction
 from django.tasks import default_task_backend, signals
-from django.tasks.exceptions import InvalidTask
-from django.test import TransactionTestCase
+from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist
+from django.test import TestCase, TransactionTestCase, override_settings
 from django.utils import timezone
 from orders.models import Order
 
+from postroad import TaskFailed
 from postroad.integrations.django.backend import _declare_queues, _queue_tasks
 from postroad.testing import Kit
 
@@ -87,14 +90,6 @@ class Backend(TransactionTestCase):
             self.kit.drain()
         assert recovered == [KeyError]
 
-    def test_a_queue_may_keep_results(self):
-        kept = settings.TASKS["default"] | {"QUEUES": ["kept"], "OPTIONS": {"keep_result": True}}
-        with self.settings(TASKS=settings.TASKS | {"kept": kept}):
-            result = note.using(backend="kept", queue_name="kept").enqueue(1)
-            self.kit.drain()
-        assert seen == [((1,), {})]
-        assert _queue_tasks["kept", "kept"].receipt(result.id).status().state == "done"
-
     def test_wrong_settings_name_their_remedy(self):
         for change, remedy in (
             ({"QUEUES": []}, "List them"),
@@ -109,3 +104,60 @@ class Backend(TransactionTestCase):
                 self.assertRaisesMessage(ImproperlyConfigured, remedy),
             ):
                 _declare_queues()
+
+
+KEPT = settings.TASKS["default"] | {
+    "QUEUES": ["kept", "too"],
+    "OPTIONS": {"keep_result": True, "attempts": 2},
+}
+
+
+def kept(task):
+    return task.using(backend="kept", queue_name="too")
+
+
+@override_settings(TASKS=settings.TASKS | {"kept": KEPT})
+class Results(TestCase):
+    def setUp(self):
+        self.kit = self.enterContext(Kit())
+
+    def test_a_result_follows_its_task(self):
+        later = timezone.now() + timedelta(hours=1)
+        result = kept(note).using(run_after=later).enqueue(1, two=(2,))
+        found = kept(note).get_result(result.id)
+        assert (found.status, found.args, found.kwargs) == ("READY", [1], {"two": [2]})
+        assert (found.task, found.attempts) == (result.task, 0)
+        self.kit.drain(inline=True)
+        result.refresh()
+        assert (result.status, result.return_value, result.attempts) == ("SUCCESSFUL", "noted", 1)
+        assert result.enqueued_at <= result.started_at <= result.finished_at
+
+    def test_it_is_found_in_its_own_transaction_and_not_after_a_rollback(self):
+        with suppress(KeyError), transaction.atomic():
+            result = kept(note).enqueue()
+            result.refresh()
+            raise KeyError
+        for result_id in (result.id, "", "a\nb", "x" * 1_000):
+            with self.assertRaises(TaskResultDoesNotExist):
+                kept(note).get_result(result_id)
+
+    def test_a_failure_keeps_its_error(self):
+        failed, unfit = kept(fail).enqueue(), kept(now).enqueue()
+        self.kit.drain(inline=True)
+        failed.refresh(), unfit.refresh()
+        (error,) = failed.errors
+        assert (failed.status, failed.attempts, error.exception_class) == ("FAILED", 2, KeyError)
+        assert 'raise KeyError("gone")' in error.traceback
+        assert (unfit.status, unfit.attempts) == ("FAILED", 1)
+
+    def test_a_cancelled_task_has_failed(self):
+        result = kept(note).enqueue()
+        _queue_tasks["kept", "too"].receipt(result.id).cancel()
+        result.refresh()
+        assert (result.status, result.errors[0].exception_class) == ("FAILED", TaskFailed)
+
+    async def test_an_async_task_sees_the_tests_transaction(self):
+        result = await kept(create).aenqueue(5)
+        await self.kit.adrain(inline=True)
+        await result.arefresh()
+        assert (result.status, await Order.objects.acount()) == ("SUCCESSFUL", 1)

@@ -1,6 +1,7 @@
 """Tasks in a module that nothing discovers."""
 
 from django.tasks import task
+from django.utils import timezone
 from orders.models import Order
 
 seen = []
@@ -15,6 +16,11 @@ def say(text):
 def note(*args, **kwargs):
     seen.append((args, kwargs))
     return "noted"
+
+
+@task
+def now():
+    return timezone.now()
 
 
 @task(queue_name="mail")

@@ -96,6 +96,25 @@ class TaskResults:
             for source, receipt in zip(sources, receipts, strict=True)
         ]
 
+    async def attach(self, caller: Caller, receipt: Receipt[Any], name: str, body: bytes) -> None:
+        """Keep a JSON body in the message's record. This joins the caller's transaction."""
+        producer, record = await self._producer(caller, "attach()"), self._name(receipt)
+        blobs = producer.connections.blobs
+        value = await caller.run_blocking(store_value, blobs, self._queue, record, body, None)
+        await producer.change_record(caller, (record, partial(transitions.attach, name, value)))
+
+    async def status_and_attachments(
+        self, caller: Caller, receipt: Receipt[Any]
+    ) -> tuple[Status[Any], dict[str, bytes]]:
+        """Unlike `status`, this also finds a send of the caller's own open transaction."""
+        producer, name = await self._producer(caller, "get_result()"), self._name(receipt)
+        record = await _read_with_own_writes(caller, producer, name)
+        bodies = {
+            label: await caller.run_blocking(load_value, producer.connections.blobs, value)
+            for label, value in (record.attachments if record else {}).items()
+        }
+        return await self._status(caller, record), bodies
+
     def decode(self, record: Result) -> Any:
         """The return value in a done record. This blocks if the value is in a blob."""
         codec = self.handler.result_codec
@@ -148,6 +167,19 @@ class TaskResults:
 
     def _describe(self, receipt: Receipt[Any]) -> str:
         return f"{self._queue} {receipt.id}"
+
+
+async def _read_with_own_writes(caller: Caller, producer: Producer, name: str) -> Result | None:
+    outbox, record = producer.connections.outbox, None
+    with suppress(ConfigError):  # The transaction is on another database than the store.
+        if producer.is_in_transaction(caller):
+            # On SQLite, the transaction may hold a lock that our own connection would wait for.
+            # On PostgreSQL it is asked last, because its snapshot may be old.
+            if not outbox or outbox.dialect != "SQLite":
+                (record,) = await caller.on_io_thread(producer.results.read([name]))
+            return record or await producer.change_record(caller, (name, lambda found, _: found))
+    (record,) = await caller.on_io_thread(producer.results.read([name]))
+    return record
 
 
 async def _confirm_open_batches(caller: Caller) -> None:

@@ -241,6 +241,8 @@ class Result(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
     progress: ProgressFields | None = None
     value: StoredValue | None = None
     """A done record lacks this only if a crash lost the return value."""
+    attachments: dict[str, StoredValue] = {}
+    """What an integration keeps for as long as the result, by name."""
     error: str | None = None
     started_at: float | None = None
     finished_at: float | None = None

@@ -83,6 +83,10 @@ def cancel(record: Result | None, now: float) -> Result | None:
     return wake(record, now) if workflow.is_suspended else schedule_follow_up(record, now)
 
 
+def attach(name: str, value: StoredValue, record: Result | None, now: float) -> Result | None:
+    return record and replace(record, attachments=record.attachments | {name: value})
+
+
 def hand_over_follow_up(record: Result | None, now: float) -> Result | None:
     """Leave the follow-up to the workers, without the usual wait."""
     return replace(record, follow_up_at=now) if record and record.follow_up_at else record
