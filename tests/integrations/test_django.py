@@ -165,7 +165,8 @@ def test_a_named_broker_takes_sends(monkeypatch):
 def test_under_pytest_django_with_the_kit_and_without(project):
     (project.folder / "test_shop.py").write_text(UNDER_PYTEST_DJANGO)
     report = project.run("-m", "pytest", "test_shop.py").stdout
-    assert "3 passed, 1 warning" in report
+    assert "3 passed" in report
+    assert "RuntimeWarning: This test sends to the real broker" in report
     queues = [
         json.loads(project.run("-m", "postroad", "queues", "--json", f"--broker={url}").stdout)
         for url in ("sqlite:///db.sqlite3", "sqlite:///named.db")

@@ -77,6 +77,16 @@ def test_moving_the_clock_makes_messages_due(app, frozen):
     assert seen == [later]
 
 
+def test_skipping_exactly_a_delay_is_enough(app, frozen):
+    kit, *_ = frozen
+    seen = []
+    note = app.task("note")(lambda delay: seen.append(delay))
+    for delay in (60.1, 60.2, 60.3, 60.4):  # Some of them round up when added to the time.
+        note.using(delay=delay).enqueue(delay)
+        kit.drain(skip=delay)
+        assert seen.pop() == delay
+
+
 def test_a_handlers_timeout_still_fires(app, frozen):
     kit, *_ = frozen
 

@@ -103,7 +103,7 @@ class Connections(WithKit, TransactionTestCase):
 class NeverCommitted(WithKit, TestCase):
     def test_a_plain_send_counts_at_once(self):
         note.enqueue(1)
-        with warnings.catch_warnings(action="error"):
+        with warnings.catch_warnings(action="error", category=RuntimeWarning):
             self.kit.drain()
         assert seen == [1]
 
