@@ -25,6 +25,7 @@ from postroad.core.options import (
     Options,
     SubscriptionOptions,
     TaskOptions,
+    UnbatchedOptions,
     WorkflowOptions,
     read_options,
 )
@@ -35,7 +36,9 @@ from postroad.telemetry.history import DEFAULT_KEEP
 
 P = ParamSpec("P")
 R = TypeVar("R")
+E = TypeVar("E")
 Subscriber = TypeVar("Subscriber", bound=Callable[[Any], object])
+BatchSubscriber = TypeVar("BatchSubscriber", bound=Callable[[list[Any]], object])
 Lifespan = TypeVar("Lifespan", bound=Callable[[], Iterator[Any] | AsyncIterator[Any]])
 Middleware = TypeVar("Middleware", bound=Callable[[Message], Iterator[Any] | AsyncIterator[Any]])
 HeadersFunction = TypeVar("HeadersFunction", bound=app_headers.HeadersFunction)
@@ -119,9 +122,38 @@ class App:
         checked = read_options({"keep_result": "7d", **options}, WorkflowOptions)
         return self._declare(WorkflowHandler, name, checked)
 
+    @overload
     def on(
-        self, *events: type, group: str | None = None, **options: Unpack[SubscriptionOptions]
-    ) -> Callable[[Subscriber], Subscriber]:
+        self,
+        *events: type,
+        group: str | None = None,
+        batch_size: None = None,
+        **options: Unpack[UnbatchedOptions],
+    ) -> Callable[[Subscriber], Subscriber]: ...
+
+    @overload
+    def on(
+        self,
+        event: type[E],
+        /,
+        *,
+        group: str | None = None,
+        batch_size: int,
+        batch_wait: Duration = ...,
+        **options: Unpack[UnbatchedOptions],
+    ) -> Callable[[Callable[[list[E]], R]], Callable[[list[E]], R]]: ...
+
+    @overload
+    def on(
+        self,
+        *events: type,
+        group: str | None = None,
+        batch_size: int,
+        batch_wait: Duration = ...,
+        **options: Unpack[UnbatchedOptions],
+    ) -> Callable[[BatchSubscriber], BatchSubscriber]: ...
+
+    def on(self, *events: Any, group: str | None = None, **options: Any) -> Any:
         """Subscribe a function to events. Workers call it with each event that is published.
 
         Args:
@@ -129,7 +161,8 @@ class App:
             group: Names the subscription's queue, `<app>.<group>`. Defaults to the event's name,
                 and is required when there are several events.
             **options: How events are retried, limited and ordered. Among them are `attempts`,
-                `timeout`, `concurrency`, `ordered`, `start`, `once` and `rate`.
+                `timeout`, `concurrency`, `ordered`, `start`, `once` and `rate`. With `batch_size`,
+                the function takes a list of up to that many events, gathered for `batch_wait`.
 
         Raises:
             ValueError: A class is not an event, an option is invalid, or the queue has a handler.

@@ -1,4 +1,4 @@
-"""What mypy knows about results."""
+"""What mypy knows about results and batches."""
 
 import re
 import subprocess
@@ -30,6 +30,12 @@ def flow(n: int) -> list[str]:
 @app.workflow("order.named", attempts=3)
 def named() -> None: ...
 
+@app.on(Approved, batch_size=500, batch_wait="1s")
+def record(approvals: list[Approved]) -> int: return 1
+
+def one(approval: Approved) -> None: ...
+def others(texts: list[str]) -> None: ...
+
 async def main(bare: Receipt) -> None:
     assert_type(count.enqueue("a"), Receipt[int])
     assert_type(count.enqueue("a").result(), int)
@@ -43,6 +49,9 @@ async def main(bare: Receipt) -> None:
     assert_type(count.receipt("id").cancel().result, int | None)
     assert_type(flow.enqueue(1).result(), list[str])
     assert_type(named.enqueue(), Receipt[None])
+    assert_type(record([Approved("ann")]), int)
+    app.on(Approved, batch_size=2)(one)  # wrong
+    app.on(Approved, batch_size=2)(others)  # wrong
     count.enqueue(1)  # wrong
     count.enqueue()  # wrong
     name.enqueue("1")  # wrong

@@ -101,7 +101,8 @@ class Scenario:
             own = defaults | given
             if own.get("start", "now") not in ("now", "earliest"):
                 own["start"] = datetime.fromisoformat(own["start"])
-            self.app.on(Changed, Removed, group=group, **own)(react)
+            function = self._batch_handler(kind) if "batch_size" in own else react
+            self.app.on(Changed, Removed, group=group, **self._from_json(own))(function)
 
     def _from_json(self, options):
         """Build the values of the options that JSON cannot carry."""
@@ -137,6 +138,27 @@ class Scenario:
             await work(thing.n, script=thing.script)
 
         return work, react
+
+    def _batch_handler(self, kind):
+        """A handler of batches. It runs each event's script, and a run's `n` lists them all."""
+
+        def pauses(things):
+            for thing in things:
+                yield from self._steps(thing.n, thing.script)
+
+        def react(things):
+            with self._recorded([thing.n for thing in things]):
+                for pause in pauses(things):
+                    if current().cancelled:
+                        raise InterruptedError("cancelled")
+                    time.sleep(pause)
+
+        async def react_async(things):
+            with self._recorded([thing.n for thing in things]):
+                for pause in pauses(things):
+                    await asyncio.sleep(pause)
+
+        return react if kind == "sync" else react_async
 
     def _flow(self, n: int, script: tuple[str, ...]) -> list:
         """Returns what its waits gave. Its steps get the numbers from `n` on.

@@ -72,6 +72,8 @@ class TracedAttempt(Struct):
     """Whether the attempt before this one made a dead letter."""
     repeated: bool = False
     """Whether the message was sent or replayed again after it had been handled."""
+    batch_size: int | None = None
+    """How many events the call took, if it took several."""
 
 
 class TracedDelivery(Struct):
@@ -246,6 +248,7 @@ def _trace_delivery(
             a.error,
             a.redelivered,
             worker,
+            batch_size=a.batch_size,
         )
         for worker, a in records
     ]

@@ -113,12 +113,13 @@ def _delivery_line(line: Line, delivery: TracedDelivery) -> Text:
 
 def _attempt_line(line: Line, run: TracedAttempt, start: datetime) -> Text:
     redelivered = ", redelivered" if run.redelivered else ""
+    batch = f", in a batch of {run.batch_size:,}" if run.batch_size else ""
     style = _STYLES.get(run.outcome, "yellow")
     return _line(
         (f"  {line.name_of(run)}  ", ""),
         (run.outcome, style),
         (f"  {_since(start, run.started_at)}, for {span(run.duration)}", "dim"),
-        (f" on {run.worker}{redelivered}", "dim"),
+        (f" on {run.worker}{batch}{redelivered}", "dim"),
         (f"  {run.error}" if run.error else "", style),
     )
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from postroad.core.batches import check_parameter
 from postroad.core.blob_refs import digest_of_fields
 from postroad.core.codec import ArgumentsCodec, ReturnCodec, signatures
 from postroad.core.envelope import NOT_BEFORE, SCHEDULE, Envelope, ready_at
@@ -292,8 +293,10 @@ class EventHandler(Handler):
         if not signatures.takes_one_argument(function):
             raise ConfigError(
                 f"The handler of {queue} takes {signature}, but is called with"
-                " the event alone. Give it one parameter."
+                f" the {'list of events' if options.batch_size else 'event'} alone."
+                " Give it one parameter."
             )
+        check_parameter(queue, function, [each.cls for each in event_types], options.batch_size)
         self.event_types = event_types
         self._codecs = {each.spec.name: each.codec for each in event_types}
         if isinstance(once := options.once, str):

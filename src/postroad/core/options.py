@@ -108,13 +108,22 @@ class TaskOptions(_HandlerOptions, WorkflowOptions, total=False):
     """Whether a send to a full queue raises `QueueFull` at once, or first waits for room."""
 
 
-class SubscriptionOptions(_HandlerOptions, total=False):
-    """The keyword arguments of `@app.on`. Their defaults are in `Options`."""
+class UnbatchedOptions(_HandlerOptions, total=False):
+    """The keyword arguments of `@app.on` that do not decide what its function takes."""
 
     ordered: bool
     """A subscription is ordered if its event has a key. False opts out."""
     start: Literal["now", "earliest"] | datetime
     """Where in the event log a new subscription begins. The default is "now"."""
+
+
+class SubscriptionOptions(UnbatchedOptions, total=False):
+    """The keyword arguments of `@app.on`. Their defaults are in `Options`."""
+
+    batch_size: int | None
+    """Call the function with a list of up to this many events."""
+    batch_wait: Duration
+    """How long events wait for their batch to fill, 1 s by default."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,6 +161,8 @@ class Options:
     keep_result: float | None = None
     debounce: float | None = None
     priority: Priority | None = None
+    batch_size: int | None = None
+    batch_wait: float = 1
     is_workflow: bool = False
 
 
@@ -159,6 +170,7 @@ _REQUIRES = {
     "once_for": "once",
     "when_full": "max_depth",
     "timezone": "cron",
+    "batch_wait": "batch_size",
     "tenant_concurrency": "tenant",
     "tenant_rate": "tenant",
 }
@@ -179,6 +191,9 @@ CONFLICTS = {
     ("priority", "key"): "whose messages run in the order in which they were sent",
     ("cron", "every"): "which also says when to run",
     ("once", "debounce"): "whose last send would be lost if it were skipped as a duplicate",
+    ("batch_size", "ack"): "with which the parts of a failed batch could not run again",
+    ("batch_size", "once"): "which records one message as done for each call",
+    ("batch_size", "tenant"): "since a batch holds the events of many tenants",
 }
 """The pairs of options that are refused together, with the reason. All other pairs combine, except
 that a subscription's key comes from its events, so `EventHandler` checks that one. "ack" here means
@@ -221,7 +236,13 @@ def read_options(
             f"min_backoff={given['min_backoff']!r} is longer than"
             f" max_backoff={given['max_backoff']!r}. Swap them, or raise the maximum."
         )
-    return Options(**values, is_workflow=kind is WorkflowOptions)
+    options = Options(**values, is_workflow=kind is WorkflowOptions)
+    if options.batch_size and options.expires and options.expires <= options.batch_wait:
+        raise ConfigError(
+            f"With expires={given['expires']!r}, events would expire while they wait"
+            f" {options.batch_wait:g} s for their batch to fill. Give a shorter batch_wait."
+        )
+    return options
 
 
 def to_count(name: str, value: object, maximum: int | None = None) -> int:
@@ -239,6 +260,8 @@ def _unknown(name: str, kind: type) -> ConfigError:
     known = kind.__annotations__
     if kind is WorkflowOptions and name in TaskOptions.__annotations__:
         remedy = " Put it on the tasks that the workflow enqueues."
+    elif name in ("batch_size", "batch_wait"):
+        remedy = " Only a subscription takes batches. Publish events, and handle them with @app.on."
     elif name == "key":
         remedy = " A subscription takes its key from @event(..., key=...)."
     elif "retr" in name:
@@ -341,6 +364,8 @@ _READERS: dict[str, _Reader] = {
     "expires": _optional(lambda name, value: to_seconds(name, value, least=0.001)),
     "debounce": _optional(to_seconds),
     "priority": _optional(to_priority),
+    "batch_size": _optional(lambda name, value: to_count(name, value, maximum=10_000)),
+    "batch_wait": to_seconds,
     "every": lambda _, value: value,  # `to_schedule` checks it.
     "recover": _optional(_to_recover),
     "timeout": _optional(lambda name, value: to_seconds(name, value, least=0.001)),

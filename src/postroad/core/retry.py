@@ -9,6 +9,7 @@ from postroad.core.errors import (
     ChildDied,
     InvalidMessage,
     InvalidResult,
+    PostroadError,
     QueueFull,
     Reject,
     Unavailable,
@@ -148,6 +149,11 @@ def wait_for_room(delivery: Delivery) -> Release:
     age = time.time() - ready_at(delivery.envelope)
     wait = min(max(age / 2, _MIN_WAIT_FOR_ROOM), _MAX_WAIT_FOR_ROOM)
     return Release(delivery, wait * (1 + rng.random() / 4))
+
+
+def explains_itself(error: BaseException | None) -> bool:
+    """Whether the error's text is enough for the log, without a traceback."""
+    return isinstance(error, Retry | Reject | PostroadError | TaskFailed)
 
 
 def is_healthy(error: BaseException | None) -> bool | None:

@@ -60,7 +60,7 @@ class Totals(Struct, omit_defaults=True):
     worker_wait: Histogram = field(default_factory=Histogram)
     """From when a worker received a message until its call started."""
     handling: Histogram = field(default_factory=Histogram)
-    """How long the call took."""
+    """How long the call took. A batch counts once here, and once for each event in the others."""
     to_ack: Histogram = field(default_factory=Histogram)
     """From when a worker received a message until the broker stored its outcome."""
 
@@ -70,6 +70,12 @@ class Totals(Struct, omit_defaults=True):
         for part in parts:
             totals.add(part)
         return totals
+
+    @property
+    def time_per_message(self) -> float | None:
+        """The mean time of a call, shared among the events of its batch."""
+        messages = max(self.to_ack.count, self.handling.count)
+        return self.handling.total / messages if messages else None
 
     def count(self, *outcomes: str) -> int:
         return sum(self.outcomes.get(outcome, 0) for outcome in outcomes)
@@ -115,6 +121,8 @@ class QueueHeartbeat(Struct, omit_defaults=True):
     breaker: str | None = None
     """The state of the circuit breaker, unless it is closed."""
     last_failure: LastFailure | None = None
+    batch_size: int = 1
+    """The most messages that one call takes."""
 
 
 class Heartbeat(Struct):

@@ -95,6 +95,8 @@ class Attempt(HistoryRecord, tag="a", omit_defaults=True):
     """Set if `outcome` is only the closest that the first release knows."""
     once_value: str | None = None
     tenant: str | None = None
+    batch_size: int | None = None
+    """How many events the call took, if it took several."""
 
     @property
     def ending(self) -> Ending:

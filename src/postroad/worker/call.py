@@ -16,12 +16,12 @@ from postroad.core.handler import Handler
 from postroad.core.log import log
 from postroad.core.message import handled_message
 from postroad.core.options import Options
-from postroad.core.outcomes import Ack, Dead, Outcome, Release
-from postroad.core.results.status import TaskFailed
+from postroad.core.outcomes import Ack, Dead, Outcome, Release, RetryLater
 from postroad.core.retry import (
     Retry,
     Snooze,
     after_failure,
+    explains_itself,
     has_expired_by,
     is_broker_full,
     is_healthy,
@@ -36,7 +36,7 @@ from postroad.telemetry import sentry
 from postroad.telemetry.logs import log_message
 from postroad.worker.bridge import EnteredOnLoop, on_loop, on_thread
 from postroad.worker.context import ExecutionContext
-from postroad.worker.job import Interruption, Job
+from postroad.worker.job import BatchJob, Interruption, Job
 from postroad.worker.process import programs
 from postroad.worker.results.calls import TrackedCall
 
@@ -69,12 +69,15 @@ class LocalCall:
         try:
             if envelope.body.startswith(PREFIX):
                 self._fetch_blob(job)
-            message._payload = self._handler.decode(envelope, message._body)
+            if self._options.batch_size:
+                job.argument = self._decode_batch(job)
+            else:
+                job.argument = message._payload = self._handler.decode(envelope, message._body)
             if job.error is None and not (job.interruption and message.cancelled):
                 if self._middleware or job.tracking:
                     self._call_in_middleware(job)
                 else:
-                    self._await_if_needed(job, self._handler.call(message._payload))
+                    self._await_if_needed(job, self._handler.call(job.argument))
         except BaseException as error:
             job.error = unwrap_group(_original(error))
         return self._end(job)
@@ -87,12 +90,15 @@ class LocalCall:
         try:
             if envelope.body.startswith(PREFIX):
                 await run_blocking(self._fetch_blob, job)
-            message._payload = self._handler.decode(envelope, message._body)
+            if self._options.batch_size:
+                job.argument = self._decode_batch(job)
+            else:
+                job.argument = message._payload = self._handler.decode(envelope, message._body)
             if job.error is None and not (job.interruption and message.cancelled):
                 if self._middleware or job.tracking:
                     await self._call_in_middleware_async(job)
                 else:
-                    await self._handler.call(message._payload)
+                    await self._handler.call(job.argument)
         except BaseException as error:
             job.error = unwrap_group(_original(error))
         job.cancel = None
@@ -142,6 +148,22 @@ class LocalCall:
             job.interrupt(Interruption.TIMEOUT, now)
         return decide_outcome(job, self._options, now)
 
+    def _decode_batch(self, job: Job) -> list[object]:
+        """The events of a batch. If some cannot be decoded, the call fails before it begins."""
+        decode = self._handler.decode
+        if not isinstance(job, BatchJob):
+            events = [decode(job.delivery.envelope, job.message._body)]
+        else:
+            events = []
+            for position, member in enumerate(job.members):
+                try:
+                    events.append(decode(member.delivery.envelope, member.message._body))
+                except Exception as error:
+                    job.error = error
+                    job.undecodable.add(position)
+        job.message._payload = events[0] if events else None
+        return events
+
     def _fetch_blob(self, job: Job) -> None:
         if job.error is not None:  # The job has failed already, perhaps because of this very blob.
             raise job.error
@@ -155,7 +177,7 @@ class LocalCall:
             if tracking and self._handler.is_workflow:
                 self._tracked.run_workflow(job, tracking)
                 return
-            value = self._await_if_needed(job, self._handler.call(job.message._payload))
+            value = self._await_if_needed(job, self._handler.call(job.argument))
             if tracking:
                 self._tracked.keep(tracking, value)
             return
@@ -168,7 +190,7 @@ class LocalCall:
 
     async def _call_in_middleware_async(self, job: Job, index: int = 0) -> None:
         if index == len(self._middleware):
-            value = await self._handler.call(job.message._payload)
+            value = await self._handler.call(job.argument)
             if job.tracking:
                 await self._tracked.keep_async(job.tracking, value)
             return
@@ -243,12 +265,18 @@ def decide_outcome(job: Job, options: Options, now: float) -> Outcome:
         return Ack(delivery)
     if isinstance(job.error, Snooze):
         if job.can_be_released:
-            return snooze(delivery, options, job.error._retry_after)
+            delay = job.error._retry_after
+            if job.members:  # `BatchGate` shortens the delay for each event that expires sooner.
+                return RetryLater(delivery, delay, is_snooze=True)
+            return snooze(delivery, options, delay)
         job.error = refuse_snooze(job.error)
     if _may_be_due_to_a_stop_signal(job):
         return Release(delivery)
-    job.is_healthy, job.error_summary = is_healthy(job.error), summarise(job.error)
+    job.error_summary = summarise(job.error)
     waits = job.can_be_released and is_broker_full(job.error)
+    if job.members and not waits:  # No event is to blame yet, so `BatchGate` splits the batch.
+        return RetryLater(delivery, 0)
+    job.is_healthy = is_healthy(job.error)
     outcome = wait_for_room(delivery) if waits else after_failure(delivery, options, job.error)
     if isinstance(outcome, Dead):
         level, text = logging.ERROR, f"Dead-lettered after {counted(outcome.attempts, 'attempt')}"
@@ -256,8 +284,7 @@ def decide_outcome(job: Job, options: Options, now: float) -> Outcome:
         level, text = logging.WARNING, "Failed, and expires before its next attempt"
     else:
         level, text = logging.WARNING, f"Failed, to be tried again in {outcome.delay:.3g} s"
-    explains_itself = isinstance(job.error, Retry | Reject | PostroadError | TaskFailed)
-    shown = None if explains_itself else job.error
+    shown = None if explains_itself(job.error) else job.error
     reporting = sentry.reporting(outcome, job.error) if isinstance(outcome, Dead) else None
     with reporting or nullcontext(False) as job.is_reported:
         log_message(level, delivery, f"{text}: {job.error_summary}", shown)

@@ -57,6 +57,8 @@ class Fetcher:
         self._finished: deque[Job] = deque()
         self._settling: list[Job] = []
         self._to_renew: set[LocalQueue] = set()
+        self.observers: list[Callable[[set[str], set[str]], None]] = []
+        """After each request, these get the queues that it asked for, and those that delivered."""
 
     @cached_property
     def _consumer(self) -> Consumer:
@@ -158,7 +160,8 @@ class Fetcher:
         # We count leases from before the request, so ours end no later than the broker's.
         asked_at = time.monotonic()
         try:
-            deliveries = await self._consumer.settle_and_fetch(outcomes, self._credits())
+            credits = self._credits()
+            deliveries = await self._consumer.settle_and_fetch(outcomes, credits)
         except BaseException:
             self._settle_later(finished)
             raise
@@ -168,6 +171,8 @@ class Fetcher:
             self._dispatch(deliveries, asked_at)
         for name, jobs in by_queue.items():
             self._on_settled(name, jobs)
+        for observe in self.observers:
+            observe({each.queue for each in credits}, {each.queue for each in deliveries})
 
     def _take_finished(self) -> dict[str, list[Job]]:
         finished = defaultdict(list)

@@ -1,9 +1,10 @@
 """A job is a message while a worker holds it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -58,6 +59,8 @@ class Job:
 
     __slots__ = (
         "_on_finish",
+        "argument",
+        "batch_size",
         "cancel",
         "dead_letter",
         "delivery",
@@ -80,10 +83,14 @@ class Job:
         "message",
         "outcome",
         "received_at",
+        "shares_call",
         "started_at",
         "tracking",
         "uses_loop",
     )
+
+    members: Sequence["Job"] = ()
+    """The jobs that this one stands for, if it is a `BatchJob`."""
 
     def __init__(
         self,
@@ -102,6 +109,11 @@ class Job:
         self.expires_at = math.inf
 
         self.tracking: Tracking | None = None
+        # What the handler is called with: the payload, or a list of them.
+        self.argument: Any = None
+        # For an event in a `BatchJob`: the size of that batch, and whether another event is first.
+        self.batch_size = 0
+        self.shares_call = False
         self.in_child = False
         # Whether the call depends on the handlers' event loop, which another call may block.
         self.uses_loop = False
@@ -186,3 +198,49 @@ class Job:
         self.started_at, self.interrupted_at = now, math.inf
         self.message._cancelled = self.is_stuck = False
         self.interruption = None
+
+
+class BatchJob(Job):
+    """One call for several events. It passes the gates and runs in their place.
+
+    Its message is the first event's. The worker holds and settles only the members.
+    """
+
+    members: list[Job]
+
+    def __init__(
+        self, members: list[Job], on_finish: Callable[[Job], None], is_part: bool = False
+    ) -> None:
+        super().__init__(members[0].delivery, members[0].received_at, math.inf, on_finish)
+        self.members = members
+        self.is_part = is_part
+        """Whether these events were in a larger batch, which failed."""
+        self.undecodable: set[int] = set()
+        """The positions of the events that kept the handler from being called."""
+        self.expires_at = min(job.expires_at for job in members)
+        for job in members:
+            job.batch_size, job.cancel = len(members), partial(self._interrupt_with, job)
+
+    @property
+    def lease_ends(self) -> float:
+        return min(job.lease_ends for job in self.members)
+
+    @lease_ends.setter
+    def lease_ends(self, _: float) -> None:
+        """Do nothing, because only the members have leases."""
+
+    def finish_members(self, outcome_of: Callable[[Job], Outcome]) -> None:
+        for job in self.members:
+            job.started_at, job.ended_at = self.started_at, self.ended_at
+            job.duration, job.shares_call = self.duration, job is not self.members[0]
+            job.cancel = None
+            job.finish(outcome_of(job))
+
+    def disband(self) -> None:
+        """Make the members jobs of their own again, as if they had not been in this batch."""
+        for job in self.members:
+            job.batch_size, job.cancel = 0, None
+
+    def _interrupt_with(self, member: Job) -> None:
+        if member.interruption is not None:
+            self.interrupt(member.interruption, member.interrupted_at)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 from postroad.core.breaker import CircuitBreaker
@@ -12,7 +12,7 @@ from postroad.core.options import Options
 from postroad.core.outcomes import RetryLater
 from postroad.core.prefetch import MAX_PREFETCH, RATE_HORIZON, prefetch_depth
 from postroad.ports.broker import ConsumerSpec, Credit
-from postroad.worker.job import Job
+from postroad.worker.job import BatchJob, Job
 from postroad.worker.process.limits import ProcessLimits
 from postroad.worker.ready_by_priority import ReadyByPriority
 
@@ -54,6 +54,8 @@ class LocalQueue:
         self.ready: deque[Job] | ReadyByPriority = (
             ReadyByPriority(options.priority) if options.priority else deque()
         )
+        self.batches: set[BatchJob] = set()
+        """Each stands for its members in `gated` and `ready`, but not in `held`."""
         self.running = 0
         self.is_paused = False
         self.is_fetching = True
@@ -125,14 +127,20 @@ class LocalQueue:
             count = room = 1
         return Credit(self.name, count, room, depth, self.skipped_tenants, self.per_tenant)
 
+    def calls(self) -> Iterable[Job]:
+        """The held jobs, with each batch in place of its members."""
+        if not self.batches:
+            return self.held.values()
+        return [*self.batches, *(job for job in self.held.values() if not job.batch_size)]
+
     def running_jobs(self, now: float) -> list[Job]:
-        return [job for job in self.held.values() if job.started_at <= now and job.outcome is None]
+        return [job for job in self.calls() if job.started_at <= now and job.outcome is None]
 
     def has_free_slot(self) -> bool:
         """Whether a slot is free, and no job is still waiting for a slot, a thread or a child."""
         return self.running < self.options.concurrency and not any(
             job.started_at == math.inf and job.outcome is None and job not in self.gated
-            for job in self.held.values()
+            for job in self.calls()
         )
 
     def next_job(self) -> Job | None:
@@ -168,6 +176,6 @@ class LocalQueue:
         if self.breaker and self.breaker.state == "probing":
             return 1
         depth = prefetch_depth(self.options, self.handler_time)
-        if rate := self.options.rate:
+        if (rate := self.options.rate) and not self.options.batch_size:
             depth = min(depth, len(self.held) - len(self.gated) + math.ceil(rate * RATE_HORIZON))
         return depth + min(self._blocked.total() + self._extra_depth, MAX_PREFETCH)

@@ -107,6 +107,7 @@ class MetricsRecorder:
             limited_tenants=nsmallest(_MAX_TENANTS_SHOWN, queue.limited_tenants),
             breaker=None if breaker == "closed" else breaker,
             last_failure=self._failures.get(queue.name),
+            batch_size=queue.options.batch_size or 1,
         )
 
 
@@ -125,7 +126,7 @@ def _log_endings(jobs: list[Job], endings: list[Ending | None]) -> None:
 
 def _observe_times(totals: Totals, jobs: list[Job], now: float, epoch: float) -> None:
     ran = [(job, job.duration) for job in jobs if job.duration is not None]
-    totals.handling.observe([duration for _, duration in ran])
+    totals.handling.observe([took for job, took in ran if not job.shares_call])
     totals.worker_wait.observe([job.ended_at - took - job.received_at for job, took in ran])
     totals.to_ack.observe([now - job.received_at for job, _ in ran])
     # Retries are left out, because their wait is a backoff. A negative wait is clock skew.
@@ -199,4 +200,5 @@ def _attempt(job: Job, ending: Ending, now: float, epoch: float, tenant: str | N
         exact_outcome,
         once.value if (once := job.message._once) else None,
         tenant=tenant,
+        batch_size=job.batch_size or None,
     )

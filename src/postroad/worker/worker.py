@@ -26,6 +26,7 @@ from postroad.worker.call import interruption_error
 from postroad.worker.context import ExecutionContext, ProcessContext
 from postroad.worker.executor import Executor, Finalizer, Gate
 from postroad.worker.fetcher import Fetcher
+from postroad.worker.gates.batching import BatchGate
 from postroad.worker.gates.debounce import DebounceGate
 from postroad.worker.gates.expiry import ExpiryGate
 from postroad.worker.gates.once import OnceGate
@@ -33,7 +34,7 @@ from postroad.worker.gates.pause import PausePoller
 from postroad.worker.gates.rate_limit import RateLimitGate
 from postroad.worker.gates.suspects import SuspectGate
 from postroad.worker.gates.tenant_limits import TenantLimitGate
-from postroad.worker.job import Interruption, Job
+from postroad.worker.job import BatchJob, Interruption, Job
 from postroad.worker.local_queue import LocalQueue
 from postroad.worker.metrics_recorder import MetricsRecorder
 from postroad.worker.process.child_pool import ChildPool
@@ -87,6 +88,12 @@ class Worker:
             finalizers.append(self._results.finalizer)
             self._loops += self._results.loops
         gates.append(ExpiryGate())
+        pushes = broker.features.partitioned
+        self._batching = [BatchGate(queue, pushes) for queue in queues if queue.options.batch_size]
+        for gate in self._batching:
+            fetcher.observers.append(gate.note_request)
+            finalizers.append(gate)
+            self._loops.append(gate.loop)
         self._blob_finalizer = connections.blobs and BlobFinalizer(connections.blobs)
         if self._blob_finalizer:
             finalizers.append(self._blob_finalizer)
@@ -96,15 +103,16 @@ class Worker:
             if store and (queue.options.tenant_concurrency or queue.options.tenant_rate)
         ]
         self._loops += [gate.loop for gate in tenants]
+        rate_limits = []
         if store:
             once = OnceGate(store, fetcher.lost)
             rate_limits = [RateLimitGate(store, queue) for queue in queues if queue.options.rate]
             debounce = DebounceGate(store.records, self.queues, fetcher.lost)
-            gates += [debounce, once, *tenants, *rate_limits]
+            gates += [debounce, once, *tenants]
             finalizers += [once, debounce, *tenants]
             self._loops += [*debounce.loops, once.loop, *(gate.loop for gate in rate_limits)]
         suspects = SuspectGate(children, fetcher.jobs)
-        gates.append(suspects)
+        gates += [*self._batching, *rate_limits, suspects]
         self._loops.append(suspects.loop)
         if self._results:
             gates.append(self._results.gate)
@@ -143,10 +151,14 @@ class Worker:
         return next(filter(None, troubles), None if self._is_started else "It is starting.")
 
     async def is_drained(self, horizon: float) -> bool:
+        """For a worker that stops once this is true. It no longer waits for batches to fill."""
+        for gate in self._batching:
+            gate.hurry()
         return not self._is_following_up() and await self._fetcher.is_drained(horizon)
 
     def unfinished_jobs(self) -> list[Job]:
-        return [job for job in self._fetcher.jobs() if job.outcome is None]
+        batches = [batch for queue in self.queues.values() for batch in queue.batches]
+        return [job for job in (*batches, *self._fetcher.jobs()) if job.outcome is None]
 
     def stop_taking(self) -> None:
         for queue in self.queues.values():
@@ -172,6 +184,9 @@ class Worker:
         """Settle the jobs that still run. The process must exit right after `close`."""
         for gate in self._tenant_gates if self.unfinished_jobs() else ():
             gate.abandon()
+        for queue in self.queues.values():
+            for batch in queue.batches:
+                _abandon_batch(queue, batch)
         for job in self.unfinished_jobs():
             # The finalizers are skipped, so that a `once` lock stays until the process has gone.
             job.outcome = self._outcome_of_abandoned(job)
@@ -243,6 +258,17 @@ class Worker:
             delay = 0 if is_last else backoff(delivery.attempt, options, jitter=0)
             return RetryLater(delivery, max(delay, _EXIT_MARGIN))
         return Release(delivery, _EXIT_MARGIN)
+
+
+def _abandon_batch(queue: LocalQueue, batch: BatchJob) -> None:
+    if batch.outcome is not None:
+        return
+    batch.outcome = Release(batch.delivery, _EXIT_MARGIN)
+    if batch.interruption is Interruption.TIMEOUT:
+        # The batch cannot be split while it runs, and would hang again if it were only given back.
+        # Left unsettled, its events count a crash, so they become suspects and then run alone.
+        for job in queue.drop(batch.members):
+            job.outcome = Release(job.delivery)
 
 
 async def _until(condition: Callable[[], bool], timeout: float = math.inf) -> bool:

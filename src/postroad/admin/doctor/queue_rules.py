@@ -172,6 +172,10 @@ def _slowing(queue: QueueActivity) -> Iterator[Finding]:
     now, before = queue.recent.handling, queue.before.handling
     if min(now.count, before.count) < _MIN_CALLS or now.mean is None or before.mean is None:
         return
+    # A call takes longer for a larger batch, which is no slowdown unless each event does too.
+    each_now, each_before = queue.recent.time_per_message or 0, queue.before.time_per_message or 0
+    if each_now <= _SLOWDOWN_FACTOR * each_before:
+        return
     if now.mean > max(_SLOWDOWN_FACTOR * before.mean, before.mean + _MIN_SLOWDOWN_SECONDS):
         yield Finding(
             "problem" if _is_rising(queue) else "warning",
@@ -204,7 +208,7 @@ def _capacity_remedy(queue: QueueActivity, arriving: float) -> str:
     if not queue.done_rate:
         return "Add workers, or raise concurrency=. There are no figures yet to say by how much."
     limit = min(worker.rate or math.inf for worker in queue.workers)
-    if queue.done_rate > 0.8 * limit:
+    if queue.done_rate > 0.8 * limit * queue.workers[0].batch_size:
         return f"Its rate= of {limit:g}/s is the limit. Raise that, or send less."
     workers = len(queue.workers)
     each = queue.done_rate / workers
@@ -214,7 +218,7 @@ def _capacity_remedy(queue: QueueActivity, arriving: float) -> str:
         f" drains in about {span(queue.depth / (needed * each - arriving))}."
     )
     slots = sum(worker.concurrency for worker in queue.workers)
-    if queue.spec.ordered and queue.done_rate * (queue.recent.handling.mean or 0) < slots / 2:
+    if queue.spec.ordered and queue.done_rate * (queue.recent.time_per_message or 0) < slots / 2:
         remedy += " But most slots are idle: if a few keys have most messages, use a finer key."
     return remedy
 
@@ -222,13 +226,15 @@ def _capacity_remedy(queue: QueueActivity, arriving: float) -> str:
 def _prefetch_too_high(queue: QueueActivity) -> Iterator[Finding]:
     mean = _lifetime_totals(queue).handling.mean or 0
     worker = max(queue.workers, key=lambda each: each.held / each.concurrency)
-    waiting = worker.held - worker.concurrency
-    if (seconds := waiting * mean / worker.concurrency) > _MAX_PREFETCHED_SECONDS and waiting > 0:
+    at_once = worker.concurrency * worker.batch_size
+    # A worker gathers its next batch while the others run.
+    waiting = worker.held - at_once - (worker.batch_size if worker.batch_size > 1 else 0)
+    if (seconds := waiting * mean / at_once) > _MAX_PREFETCHED_SECONDS and waiting > 0:
         yield Finding(
             "warning",
             "prefetch-too-high",
             "A worker holds far more than it can start, which other workers cannot take.",
-            f"{worker.held:,} unacked in one worker that runs {worker.concurrency} at a time:"
+            f"{worker.held:,} unacked in one worker that runs {at_once:,} at a time:"
             f" {span(seconds)} of work.",
             "Remove prefetch= so that it follows the handler, or lower it.",
             queue.name,
@@ -244,7 +250,8 @@ def _many_unacked(queue: QueueActivity) -> Iterator[Finding]:
             "many-unacked",
             "Workers hold many messages and seem to finish none.",
             f"{unacked:,} unacked, the same as {span(queue.seconds)} before.",
-            "Look for stuck handlers, or remove a high prefetch=.",
+            "Look for stuck handlers, or remove a high prefetch=. Events that wait for their batch"
+            " to fill count too, and are no fault.",
             queue.name,
         )
 

@@ -47,6 +47,10 @@ out a moment before the others' would go first every time."""
 _POLL_INTERVAL = 0.02
 
 
+def is_suspect(job: Job) -> bool:
+    return job.delivery.crashes >= _SUSPECT_AT
+
+
 class _Waiting(NamedTuple):
     """A staggered suspect that has not started yet."""
 

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from postroad.client.registry import Registry
+from postroad.core.envelope import Delivery
 from postroad.core.handler import Handler
 from postroad.core.outcomes import Outcome
 from postroad.core.results.record import ProgressFields
@@ -23,7 +24,7 @@ from postroad.telemetry import sentry
 from postroad.worker.bridge import on_loop
 from postroad.worker.call import LocalCall
 from postroad.worker.context import ExecutionContext, ProcessContext
-from postroad.worker.job import Job
+from postroad.worker.job import BatchJob, Job
 from postroad.worker.lifespans import lifespans
 from postroad.worker.process import programs, startup
 from postroad.worker.process.child_protocol import (
@@ -193,6 +194,7 @@ class ChildProcess:
             job.is_duplicate,
             self._limit_reached,
             job.tracking,
+            job.undecodable if isinstance(job, BatchJob) else set(),
         )
 
     def _recover(self, job: Job, variables: Context) -> None:
@@ -205,13 +207,19 @@ class ChildProcess:
             variables.run(call.recover, job)
 
     def _new_job(self, request: AttemptRequest) -> Job:
-        job = self._job = Job(request.delivery, time.monotonic(), math.inf, lambda _: None)
+        members = list(map(_job_of, request.members))
+        job = BatchJob(members, lambda _: None) if members else _job_of(request.delivery)
+        self._job = job
         job.message._once, job.error = request.once, request.error
         job.tracking = request.tracking
         return job
 
     def _note_limit(self, reason: str) -> None:
         self._limit_reached = reason
+
+
+def _job_of(delivery: Delivery) -> Job:
+    return Job(delivery, time.monotonic(), math.inf, lambda _: None)
 
 
 def _start_thread(target: Callable[[], None]) -> threading.Thread:

@@ -18,7 +18,7 @@ from postroad.runtime import io_thread
 from postroad.runtime.threads import run_blocking
 from postroad.telemetry.logs import log_message
 from postroad.worker.call import decide_outcome, interruption_error, log_failed_recovery
-from postroad.worker.job import Interruption, Job
+from postroad.worker.job import BatchJob, Interruption, Job
 from postroad.worker.local_queue import LocalQueue
 from postroad.worker.process.child_pool import ChildPool
 from postroad.worker.process.child_protocol import (
@@ -135,7 +135,8 @@ class ChildCall:
         # Each call gets a new token. With the old one, it would take the record that a dead child
         # committed for its own, and repeat that transaction.
         once = job.message._once and dataclasses.replace(job.message._once, token=new_id())
-        return AttemptRequest(delivery, once, job.error, job.tracking)
+        members = [replace(member.delivery, receipt=True) for member in job.members]
+        return AttemptRequest(delivery, once, job.error, job.tracking, members)
 
     def _ask(self, request: AttemptRequest | RecoverRequest) -> Any:
         """Send a request and wait for the reply. Returns None if the child died first."""
@@ -186,6 +187,8 @@ class ChildCall:
             job.message._once.is_duplicate = reply.is_duplicate
         if job.tracking and reply.tracking:
             job.tracking.value, job.tracking.run = reply.tracking.value, reply.tracking.run
+        if isinstance(job, BatchJob):
+            job.undecodable = reply.undecodable
         self._limit_reached = reply.limit_reached
         return replace(reply.outcome, delivery=job.delivery)
 

@@ -18,6 +18,8 @@ class AttemptRequest(Struct):
     error: BaseException | None
     """If this is set, the attempt fails with it and the handler is not called."""
     tracking: Tracking | None
+    members: list[Delivery] = []
+    """The deliveries of all the events, if the job is a batch."""
 
 
 class AttemptReply(Struct):
@@ -32,6 +34,7 @@ class AttemptReply(Struct):
     limit_reached: str | None
     """Why the child should be replaced, if it should."""
     tracking: Tracking | None
+    undecodable: set[int]
 
 
 class ProgressNotice(Struct):
