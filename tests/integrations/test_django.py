@@ -123,7 +123,7 @@ def test_atomic_connections_and_the_kit(project):
 
 def test_so_on_django_6_with_its_tasks(project_6):
     project_6.configure('INSTALLED_APPS += ["checks"]')
-    assert project_6.tests_run("orders", "checks.integration", "checks.backend") == 31
+    assert project_6.tests_run("orders", "checks.integration", "checks.backend") == 32
 
 
 UNDER_PYTEST_DJANGO = """

@@ -81,6 +81,17 @@ class Backend(TransactionTestCase):
         ends = [(letter.error.partition(":")[0], letter.attempts) for letter in self.kit.dead()]
         assert ends == [("Reject", 1), ("Reject", 1), ("ImportError", 3)]
 
+    def test_the_priority_option_gives_three_levels(self):
+        options = {"priority": "normal", "concurrency": 1, "prefetch": 1}
+        levels = settings.TASKS["default"] | {"QUEUES": ["levels"], "OPTIONS": options}
+        with self.settings(TASKS=settings.TASKS | {"levels": levels}):
+            for priority in (-1, -100, 0, 1, 100):
+                note.using(backend="levels", queue_name="levels", priority=priority).enqueue(
+                    priority
+                )
+            self.kit.drain()
+        assert [priority for (priority,), _ in seen] == [1, 100, 0, -1, -100]
+
     def test_a_recover_option_is_kept(self):
         recovered = []
         options = {"attempts": 1, "recover": lambda message, error: recovered.append(type(error))}

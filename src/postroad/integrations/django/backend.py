@@ -16,6 +16,7 @@ from django.utils.module_loading import import_string
 from postroad.core.envelope import new_id
 from postroad.core.errors import ConfigError, PostroadError, Reject
 from postroad.core.message import Message, current
+from postroad.core.priorities import Priority
 from postroad.core.text import format_traceback
 from postroad.integrations.django import _results
 from postroad.integrations.django._settings import project_app
@@ -38,14 +39,18 @@ class TaskBackend(BaseTaskBackend):  # type: ignore[misc]
 
     supports_defer = True
     supports_async_task = True
-    supports_priority = False
+
+    @property
+    def supports_priority(self) -> bool:
+        return self.options.get("priority") is not None
 
     def enqueue(self, task: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.validate_task(task)
         result = self._result(task, new_id(), args, kwargs)
         # Without USE_TZ, `run_after` is a naive local time.
         at = task.run_after and task.run_after.astimezone()
-        queue_task = self._queue_task(task.queue_name).using(id=result.id, at=at)
+        level = _level_of(task.priority)
+        queue_task = self._queue_task(task.queue_name).using(id=result.id, at=at, priority=level)
         queue_task.enqueue(task.module_path, result.args, result.kwargs)
         if self.supports_get_result:
             _results.keep_call(queue_task, result)
@@ -167,6 +172,13 @@ def _declare_queues() -> None:
                 backend._queue_task(queue)
         except ConfigError as error:
             raise ImproperlyConfigured(f"{where} cannot be used. {error}") from None
+
+
+def _level_of(priority: int) -> Priority | None:
+    """The level for one of Django's priorities. Its default of 0 gets the level in `OPTIONS`."""
+    if priority == 0:
+        return None
+    return "high" if priority > 0 else "low"
 
 
 def _load(path: str) -> Any:
