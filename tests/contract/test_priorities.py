@@ -4,7 +4,12 @@ from itertools import pairwise
 
 import pytest
 
+from postroad.admin import dead_letters
+from postroad.core.priorities import LEVELS
+from postroad.runtime import io_thread
+from tests.contract.test_peek import ids, locate
 from tests.support import ledger
+from tests.support.stored_schedules import set_back
 from tests.support.waiting import until
 
 HIGH, NORMAL, LOW = range(100, 200), range(200, 300), range(300, 400)
@@ -109,6 +114,51 @@ def test_a_send_in_a_transaction_has_its_level(site):
         site.work.using(priority="high").enqueue(1)
     site.burst()
     assert site.done() == [1, 2, 3]
+
+
+@pytest.mark.on("sqlite")
+def test_a_stored_schedule_has_its_level(site):
+    site.deploy(priority="low", concurrency=1, prefetch=1, tasks={"other": {}})
+    site.work.enqueue(2)
+    site.work.using(priority="high").schedule("hourly", every="1h").save(1)
+    set_back(site.work, 3_600)
+    site.worker("--only", "shop.other")
+    until(lambda: site.stats().ready == 2)
+    site.burst()
+    assert site.done() == [1, 2]
+
+
+@pytest.mark.on("sqlite")
+def test_a_pause_a_search_and_a_trace_cover_every_level(site):
+    site.deploy(priority="normal", attempts=1)
+    sent = [site.work.using(priority=level).enqueue(1, script=["reject:no"]).id for level in LEVELS]
+    assert site.cli("pause", "shop.work").returncode == 0
+    site.worker()
+    assert ids(site) == sent
+    assert ids(site, label=sent[2]) == sent[2:]
+    assert not site.runs()
+    site.cli("resume", "shop.work")
+    until(lambda: site.stats().dead == 3)
+    [letter] = io_thread.run(dead_letters.find(*locate(site), sent[0], 10))
+    assert letter.envelope.id == sent[0]
+    shown = until(lambda: "Reject" in (text := site.cli("trace", sent[0]).stdout) and text)
+    assert "shop.work" in shown
+    assert ":high" not in shown
+
+
+@pytest.mark.on("sqlite", "postgres", "redis")
+def test_a_tenant_at_its_limit_keeps_the_order_of_its_levels(site):
+    site.deploy(priority="normal", tenant="pad", tenant_concurrency=1)
+    with site.app.batch():
+        for n in [*LOW[:15], *HIGH[:40]]:
+            task = site.work.using(priority="high" if n in HIGH else "low")
+            task.enqueue(n, script=["sleep:0.1"], pad="acme")
+    inspector = site.app._registry.connection().broker.inspector
+    [tenant] = io_thread.run(inspector.tenants(site.work._handler.spec, 9))
+    assert (tenant.name, tenant.ready) == ("acme", 55)
+    site.worker()
+    site.wait_started(30)
+    assert 1 <= sum(run.n in LOW for run in site.runs()[:30]) <= 5, site.done()
 
 
 def test_a_deploy_that_removes_the_option_still_runs_every_level(site):

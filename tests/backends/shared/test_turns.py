@@ -53,6 +53,17 @@ def test_a_trickle_of_high_messages_leaves_the_rest_of_the_credit_to_lower_level
     assert order.count("low") >= 900
 
 
+@pytest.mark.parametrize("count", [1, 10, 100])
+def test_a_level_keeps_its_share_while_its_only_tenant_is_often_skipped(count):
+    turns, order = levels(), []
+    for _ in range(1_000):
+        while not turns.are_all_empty:
+            turns.record({}, turns.divide(count), has_skipped=True)
+        turns.start_round()
+        order += serve(turns, Counter(high=9, low=9), count, calls=2, most={"high": 1, "low": 1})
+    assert 0.04 < order.count("low") / len(order) < 0.06
+
+
 @pytest.mark.parametrize("count", [1, 2, 100])
 def test_the_sub_queues_of_one_level_share_its_turns_equally(count):
     backlogs = Counter(a=10**6, b=10**6, d=10**6)

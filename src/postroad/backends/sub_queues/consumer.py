@@ -115,7 +115,11 @@ class _SplitQueue:
         self._backend = backend
         self._reads_ahead = reads_ahead
         self._asked: dict[str, int] = {}
-        self._max_bytes = 0
+        self._credit = Credit("", 0, 0, 0)
+        """The latest credit, as far as it is the same for each sub-queue."""
+        self._freed_tenants = frozenset[str]()
+        """Tenants that the worker no longer skips, but that wait for the next round. Otherwise a
+        low level would serve them before the higher ones are asked again."""
         self._waiting_since: dict[str, float] = {}
 
     def divide(self, credit: Credit | None) -> list[Credit]:
@@ -123,14 +127,22 @@ class _SplitQueue:
             self._asked = {}
             self._turns.start_round()  # Messages may arrive while the worker is busy.
             return []
+        freed = self._credit.skip_tenants - credit.skip_tenants
+        if freed and self._turns.are_all_empty:
+            self._turns.start_round()
+        self._freed_tenants = freed if self._turns.empty else frozenset()
+        self._credit = replace(
+            credit,
+            bytes=max(credit.bytes // len(self._names), 1),
+            skip_tenants=credit.skip_tenants | self._freed_tenants,
+        )
         self._asked = self._turns.divide(credit.count)
-        self._max_bytes = max(credit.bytes // len(self._names), 1)
         # A backend watches only the queues that have credit, so an empty one keeps a credit of 1.
         # If several then deliver at once, the worker gets a few more than it asked for.
         counts = dict.fromkeys(self._names if self._reads_ahead else (), 0)
         counts |= dict.fromkeys(self._turns.empty, 1) | self._asked
         return [
-            replace(credit, queue=name, count=counts[name], bytes=self._max_bytes)
+            replace(self._credit, queue=name, count=counts[name])
             for name in self._names
             if name in counts
         ]
@@ -144,12 +156,17 @@ class _SplitQueue:
         own = {name: taken[name] for name in self._names if name in taken}
         for name in own:
             self._waiting_since.pop(name, None)
-        large = min(self._max_bytes, _LARGE_REPLY)
-        short = [name for name, n in self._asked.items() if taken[name] < n and sizes[name] < large]
+        # A reply that has reached one of the credit's other limits may have left messages behind.
+        large, per_tenant = min(self._credit.bytes, _LARGE_REPLY), self._credit.per_tenant
+        short = [
+            name
+            for name, count in self._asked.items()
+            if taken[name] < min(count, per_tenant or count) and sizes[name] < large
+        ]
         empty = [name for name in short if not self._is_worth_waiting_for(name)]
-        self._turns.record(own, empty)
+        self._turns.record(own, empty, has_skipped=bool(self._credit.skip_tenants))
         if empty:
-            return math.inf if self._turns.are_all_empty else 0
+            return math.inf if self._turns.are_all_empty and not self._freed_tenants else 0
         return _WAIT_INTERVAL if short else math.inf
 
     def _is_worth_waiting_for(self, name: str) -> bool:

@@ -50,14 +50,22 @@ class Turns:
             turns |= {name: each + (at < extra) for at, name in enumerate(candidates[level])}
         return {name: count for name, count in turns.items() if count}
 
-    def record(self, taken: Mapping[str, int], found_empty: Collection[str]) -> None:
-        """Note how many messages each sub-queue has just given, and which ones have no more."""
+    def record(
+        self, taken: Mapping[str, int], found_empty: Collection[str], *, has_skipped: bool = False
+    ) -> None:
+        """Note how many messages each sub-queue has just given, and which ones have no more.
+
+        `has_skipped` says that some tenants were left out, so an empty level may still have work.
+        """
         self.empty.update(found_empty)
         total = sum(taken.values())
         for level, names in enumerate(self._levels):
             own = sum(taken.get(name, 0) for name in names)
             self._waited[level] += total - own * TURN_EVERY
-            if level == self._highest or self.empty.issuperset(names):
+            is_empty = self.empty.issuperset(names)
+            if is_empty and has_skipped and not own:
+                self._waited[level] = min(self._waited[level], TURN_EVERY)
+            elif is_empty or level == self._highest:
                 self._waited[level] = 0
             names.sort(key=lambda name: taken.get(name, 0))
         if total and (self.are_all_empty or not found_empty):
