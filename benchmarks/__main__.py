@@ -8,7 +8,7 @@ from benchmarks import chart, comparisons, lookups, scheduling, stress, tenants,
 from benchmarks.kafka_server import KafkaServer
 from tests.support.rigs import start_server
 
-SUITES = [comparisons.peers, comparisons.latency, comparisons.features]
+SUITES = [comparisons.peers, comparisons.latency, comparisons.features, comparisons.priorities]
 SUITES += [comparisons.isolation, comparisons.release, workflows.workflows]
 SUITES += [scheduling.debounce, scheduling.schedules, tenants.tenants, lookups.lookups]
 SUITES += [stress.idle, stress.memory, stress.fairness, stress.backlogs, stress.tuning]

@@ -97,6 +97,19 @@ def features(backend, server, rounds):
         yield f"{name:<12} {each['drain']:>7,.0f}/s, {each['drain'] / found['plain']['drain']:.0%}"
 
 
+def priorities(_, server, rounds, count=60_000):
+    """The drain rate of a task with `priority`, by the levels that have a backlog."""
+
+    def trial(*levels):
+        options = {"priority": "normal"} if levels else {}
+        return partial(fill_and_drain, server, count, options=options, levels=levels)
+
+    trials = {"plain": trial(), "all levels": trial("high", "normal", "low")}
+    found = interleaved(rounds, trials | {"only low": trial("low")})
+    for name, each in found.items():
+        yield f"{name:<12} {each['drain']:>7,.0f}/s, {each['drain'] / found['plain']['drain']:.0%}"
+
+
 def isolation(backend, server, rounds):
     def trial(count, implementation="postroad_app", isolate=True, **settings):
         options = {"concurrency": 2, "isolate": isolate}

@@ -4,6 +4,7 @@ import asyncio
 import os
 import sys
 from dataclasses import dataclass
+from itertools import cycle
 
 from benchmarks.runner import PAD, SETTINGS, URL, on_handled
 from postroad import App, Retry, event
@@ -59,7 +60,11 @@ def send_singly(numbers):
 
 def send_in_bulk(numbers):
     with app.batch():
-        send_singly(numbers)
+        if levels := SETTINGS.get("levels"):
+            for n, task in zip(numbers, cycle(count.using(priority=each) for each in levels)):
+                task.enqueue(n, PAD)
+        else:
+            send_singly(numbers)
 
 
 def drain():
