@@ -70,6 +70,7 @@ class LocalQueue:
         self._blocked = Counter[object]()
         self.handler_time: float | None = None
         """The average duration of a call, once one has ended."""
+        self._last_call_ended_at = -math.inf
 
     def stop(self) -> None:
         # Messages that were acked on receipt cannot go back, so they may still start.
@@ -98,6 +99,7 @@ class LocalQueue:
         average, passed_over = self.handler_time, 0
         for job in dropped:
             if (duration := job.duration) is not None:
+                self._last_call_ended_at = job.ended_at
                 average = (
                     duration if average is None else average + (duration - average) * _SMOOTHING
                 )
@@ -157,6 +159,13 @@ class LocalQueue:
             except ValueError:
                 return False
         return True
+
+    def time_without_progress(self, running: list[Job], now: float) -> float:
+        """For how long these calls have run while no other call has started or ended.
+
+        The running calls alone would mislead: beside a few slow ones, quick ones are rarely seen.
+        """
+        return now - max(self._last_call_ended_at, *(job.started_at for job in running))
 
     def note_slow_calls(self, seconds: float) -> None:
         """Raise `handler_time` to `seconds`, because every running call has taken that long."""

@@ -120,7 +120,7 @@ class Watchdog:
     def _release_surplus(self, queue: LocalQueue, running: list[Job], now: float) -> None:
         """Give back prefetched jobs when calls have become slow, so that other workers get them."""
         if running and queue.ready and not queue.spec.ack_first:
-            shortest = now - max(job.started_at for job in running)
+            shortest = queue.time_without_progress(running, now)
             if shortest > _SLOW_CALL:
                 for job in queue.take_surplus(shortest):
                     job.release()

@@ -284,7 +284,7 @@ def _capacity(queue: LocalQueue) -> int:
 def _release_surplus(queue: LocalQueue, state: _QueueState, now: float) -> None:
     """When a quick handler turns slow, give back the jobs that were claimed or fetched ahead."""
     running = queue.running_jobs(now)
-    if not running or (shortest := now - max(job.started_at for job in running)) < _TICK:
+    if not running or (shortest := queue.time_without_progress(running, now)) < _TICK:
         return
     queue.note_slow_calls(shortest)
     unfinished = [each.job for each in state.admitted if each.job.outcome is None]
