@@ -34,9 +34,15 @@ def _newcomers(backend, server, rounds, scale):
 
 def _many_tenants(backend, server, rounds, scale):
     drain = partial(_drain, backend, server, count=int(100_000 * scale), tenants=10_000)
-    rates = interleaved(rounds, {"plain": partial(drain, {}), "turns": partial(drain, TURNS)})
-    plain, turns = rates["plain"]["drain"], rates["turns"]["drain"]
-    yield f"{turns:,.0f}/s with 10,000 tenants, which is {turns / plain:.0%} of {plain:,.0f}/s"
+    layouts = {
+        "interleaved": partial(drain, TURNS),
+        "sent one after another": partial(drain, TURNS, together=True),
+    }
+    rates = interleaved(rounds, {"plain": partial(drain, {})} | layouts)
+    plain = rates["plain"]["drain"]
+    for layout in layouts:
+        rate = rates[layout]["drain"]
+        yield f"{rate:,.0f}/s with 10,000 tenants {layout}, {rate / plain:.0%} of {plain:,.0f}/s"
 
 
 def _limited_tenant(backend, server, rounds, scale):
@@ -51,12 +57,12 @@ def _limited_tenant(backend, server, rounds, scale):
     )
 
 
-def _drain(backend, server, options, count, tenants, backlog=0):
+def _drain(backend, server, options, count, tenants, backlog=0, together=False):
     with fresh_settings(backend, server) as settings:
         settings |= {"options": options, "backlog_hangs": True}
         if backlog:
             measure(MODULE, "fill", **settings, count=backlog)
-        measure(MODULE, "fill", **settings, count=count, tenants=tenants)
+        measure(MODULE, "fill", **settings, count=count, tenants=tenants, together=together)
         with RunnerProcess(MODULE, "drain", **settings, count=count) as worker:
             rate = worker.result()["drain"]
             return {"drain": rate, "idle": worker.cpu_share(seconds=4) if backlog else 0}

@@ -24,11 +24,12 @@ def send_singly(numbers):
 
 
 def send_in_bulk(numbers):
-    """Each tenant's messages are sent together, so that turns are far from the order of storage."""
+    """If each tenant's messages are sent together, turns are far from the order of storage."""
     tenants = SETTINGS.get("tenants", 0)
     with app.batch():
         for n in numbers:
-            count.enqueue(n, tenants and 1 + n * tenants // len(numbers), PAD)
+            place = n * tenants // len(numbers) if SETTINGS.get("together") else n
+            count.enqueue(n, tenants and 1 + place % tenants, PAD)
 
 
 def drain():
