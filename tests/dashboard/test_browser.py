@@ -3,30 +3,14 @@
 from urllib.parse import urlencode
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from postroad import use_tid
-from tests.support.programs import installed
 from tests.support.scenario import Changed
-from tests.support.waiting import TIMEOUT, until
+from tests.support.waiting import until
 from tests.support.web import start_dashboard
 
 pytestmark = pytest.mark.on("sqlite")
-
-expect.set_options(timeout=TIMEOUT * 1000)
-
-
-@pytest.fixture
-def page():
-    program = installed("chromium")
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=program).new_page()
-        page.set_default_timeout(TIMEOUT * 1000)
-        errors = []
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("console", lambda line: line.type == "error" and errors.append(line.text))
-        yield page
-        assert errors == []
 
 
 def test_a_failed_order_is_found_traced_redriven_and_seen_to_succeed(site, page):

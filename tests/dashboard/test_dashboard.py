@@ -1,34 +1,26 @@
-import html
 import re
 import socket
 import threading
+import time
+from copy import deepcopy
+from types import SimpleNamespace
 
 import pytest
 import uvicorn
 from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.responses import RedirectResponse
 from starlette.routing import Mount
 
 from postroad.core.errors import ConfigError
-from postroad.dashboard import create_app
+from postroad.dashboard import create_app, sessions
 from tests.support.scenario import Changed
 from tests.support.waiting import until
-from tests.support.web import Client, start_dashboard
+from tests.support.web import Client, forms, start_dashboard
 
 on_sqlite = pytest.mark.on("sqlite")
 PAGES = ["/", "/doctor", "/dead", "/workers", "/trace", "/trace?q=x", "/map"]
 TOKEN = "0123456789abcdef"
-
-
-def forms(page, action):
-    """The hidden fields of each form that posts there."""
-    return [
-        {
-            name: html.unescape(value)
-            for name, value in re.findall(r'name="(\w+)" value="(.*?)"', form)
-        }
-        for form in re.findall(r"<form .*?</form>", page.text, re.S)
-        if re.search(f'action="{action}"', form.partition(">")[0])
-    ]
 
 
 def failed_site(site, *scripts):
@@ -179,6 +171,50 @@ def test_another_address_needs_a_token(site):
     assert client.post("/login", {"token": f" {TOKEN}\n"}).status == 303
     assert "shop.work" in client.get("/", Host="queues.example").text
     assert TOKEN not in client.cookies.output()
+
+
+@on_sqlite
+def test_a_session_ends_in_every_process_at_its_logout_or_after_its_time(rig, mount, monkeypatch):
+    root, tokens = "/admin/queues", [TOKEN, TOKEN, TOKEN[::-1]]
+    one, twin, other = (mount(create_app(token=each, broker=rig.url)) for each in tokens)
+    twin.cookies = other.cookies = one.cookies  # A browser shares them between ports.
+
+    def log_in(client, token=TOKEN, link=""):
+        assert client.get(f"{root}/login").status == 200
+        return client.post(f"{root}/login", {"token": token, "next": link}).headers["location"]
+
+    assert log_in(one, link="//shop.example/") == f"{root}/"
+    assert log_in(other, tokens[2], "/%2e%2e/users") == f"{root}/"
+    assert [each.get(f"{root}/").status for each in (one, twin, other)] == [200] * 3
+    for path in ("/nothing", "/static/nothing.css"):
+        lost = one.get(root + path)
+        assert (lost.status, f'href="{root}/"' in lost.text) == (404, True)
+
+    twin.cookies = deepcopy(one.cookies)
+    one.post(f"{root}/logout")
+    until(lambda: twin.get(f"{root}/").status == 401)
+    assert log_in(one, link="/dead?page=2") == f"{root}/dead?page=2"
+    assert [each.get(f"{root}/").status for each in (one, twin, other)] == [200, 401, 200]
+    monkeypatch.setattr(sessions, "time", SimpleNamespace(time=lambda: time.time() + 13 * 3_600))
+    assert one.get(f"{root}/").status == 401
+
+
+@on_sqlite
+def test_a_refusal_by_the_hosts_authentication_keeps_its_headers(rig, mount):
+    def authorize(request):
+        match request.query_params["by"]:
+            case "challenge":
+                raise HTTPException(401, headers={"WWW-Authenticate": "Basic"})
+            case "raising":
+                raise HTTPException(303, headers={"Location": "/sign-in"})
+        return RedirectResponse("/sign-in", 303)
+
+    client = mount(create_app(authorize=authorize, broker=rig.url))
+    challenge = client.get("/admin/queues/?by=challenge")
+    assert (challenge.status, challenge.headers["www-authenticate"]) == (401, "Basic")
+    for way in ("raising", "returning"):
+        redirect = client.get(f"/admin/queues/?by={way}")
+        assert (redirect.status, redirect.headers["location"]) == (303, "/sign-in")
 
 
 def test_mounting_needs_a_choice_of_authentication():

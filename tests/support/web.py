@@ -1,5 +1,6 @@
 """A plain HTTP client for servers on loopback, and the dashboard as a process."""
 
+import html
 import re
 from contextlib import closing
 from http.client import HTTPConnection
@@ -37,6 +38,18 @@ class Client:
         for line in response.headers.get_all("set-cookie", ()):
             self.cookies.load(line)
         return response
+
+
+def forms(page, action):
+    """The hidden fields of each form that posts there."""
+    return [
+        {
+            name: html.unescape(value)
+            for name, value in re.findall(r'name="(\w+)" value="(.*?)"', form, re.S)
+        }
+        for form in re.findall(r"<form .*?</form>", page.text, re.S)
+        if re.search(f'action="{action}"', form.partition(">")[0])
+    ]
 
 
 def start_dashboard(site, *flags, env=None):

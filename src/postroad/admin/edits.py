@@ -35,6 +35,7 @@ async def headers_after_edit(
     headers = dict(before.headers or {})
     if ORIGINAL_HEADER not in headers:
         headers[ORIGINAL_HEADER] = await _save_original(connections, queue, before.body)
+    headers.pop(TENANT, None)  # The edit may change the tenant, which a worker finds in the body.
     if UNSET_HEADER in headers:
         headers[UNSET_HEADER] = _still_unset(headers[UNSET_HEADER], before.body, body)
     headers.pop(TENANT, None)  # The edit may change the tenant, so the worker must read the body.

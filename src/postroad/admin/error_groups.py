@@ -25,6 +25,7 @@ _FAILURE_STATUS = re.compile(r"[45][0-9][0-9]")
 _BEFORE_CODE = re.compile(
     r"https?|smtp|(\w*_)?(status|code|errno|error)|exit|signal|sqlstate", re.IGNORECASE
 )
+_GROUP_ID = re.compile(r"([0-9a-f]{1,40})-[0-9a-f]{16}")
 
 _Parts = tuple[str | None, ...]
 """An error's punctuation at the even positions, and its words between. None stands for any word."""
@@ -83,9 +84,13 @@ class ErrorGrouper:
         return sorted(groups, key=lambda group: -group.count)
 
 
+def is_group_id(text: str) -> bool:
+    return _GROUP_ID.fullmatch(text) is not None
+
+
 def is_in_group(error: str, group_id: str) -> bool:
-    mask = re.match(r"[0-9a-f]{1,40}(?=-)", group_id)
-    open_positions = int(mask[0], 16) if mask else 0
+    mask = _GROUP_ID.fullmatch(group_id)
+    open_positions = int(mask[1], 16) if mask else 0
     parts = (None if open_positions >> at & 1 else part for at, part in enumerate(_split(error)))
     return _group_id(tuple(parts)) == group_id
 

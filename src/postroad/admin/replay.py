@@ -101,12 +101,13 @@ async def _read_period(
             tally.last_at = max([tally.last_at, *times])
             if store and fresh and rules.once is not None:
                 names = [_once_name(queue, rules.once, each) for each in fresh]
-                tally.duplicates += await _count_done(store, names)
+                with suppress(Unavailable):  # The replay itself needs no store.
+                    tally.duplicates += await _count_done(store, names)
             yield page
 
 
 async def _skip_rules(store: Store, queue: QueueSpec) -> SkipRules:
-    with suppress(Unavailable):  # The replay itself needs no store.
+    with suppress(Unavailable):
         if mark := (await store.marks(SKIP_RULES)).values.get(queue.name):
             return msgspec.json.decode(mark, type=SkipRules)
     return SkipRules()

@@ -11,6 +11,7 @@ from starlette.responses import Response
 
 from postroad.admin import dead_letters
 from postroad.admin.edits import ORIGINAL_HEADER, read_original
+from postroad.admin.error_groups import is_group_id
 from postroad.admin.letter_summaries import LetterFilter
 from postroad.core.blob_refs import PREFIX
 from postroad.core.envelope import DeadLetter, expires_at, new_id
@@ -66,8 +67,11 @@ def filter_of(context: RequestContext) -> LetterFilter:
     try:
         until = float(context.value("until") or "inf")
     except ValueError:
-        raise ConfigError("The form names no dead letters. Reload the page.") from None
+        until = math.nan
     search, group = context.value("search"), context.value("group")
+    # A page of an earlier release may still be open, whose groups hid some of their errors.
+    if math.isnan(until) or (group and not is_group_id(group)):
+        raise ConfigError("Nothing was changed, since that page is out of date. Reload it.")
     return LetterFilter(search, bool(search and context.value("exact")), group, until)
 
 

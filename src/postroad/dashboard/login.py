@@ -8,7 +8,7 @@ from starlette.responses import Response
 from postroad.dashboard.access import AccessPolicy, TokenAccess
 from postroad.dashboard.context import RequestContext
 
-_LOCAL_LINK = re.compile(r"(/[\w%~-][\w%.~-]*)*/?(\?[!-~]*)?", re.ASCII)
+_LOCAL_LINK = re.compile(r"(/[\w~-][\w%.~-]*)*/?(\?[!-~]*)?", re.ASCII)
 """A path and query that cannot lead to another site, or above the dashboard's own path."""
 
 

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Mount, Route
+from starlette.routing import Route
 from starlette.staticfiles import StaticFiles
 
 from postroad.core.errors import PostroadError
@@ -62,6 +62,7 @@ _ACTIONS: dict[str, View] = {
     "/dead/{queue}/delete": actions.delete,
 }
 
+_STATIC_FILES = StaticFiles(packages=[(__package__, "static")])
 _MAX_FORM_BYTES = 2 * 2**20
 _HEADERS = {
     "Content-Security-Policy": (
@@ -87,7 +88,7 @@ def build(urls: ConnectionURLs, access: AccessPolicy, read_only: bool) -> Starle
             for path, view in _ACTIONS.items()
         ),
         route("/login", "GET", partial(login.show_form, access)),
-        Mount("/static", StaticFiles(packages=[(__package__, "static")])),
+        Route("/static/{name}", _static_file),
     ]
     if isinstance(access, TokenAccess):
         for path, view in (("/login", login.log_in), ("/logout", login.log_out)):
@@ -101,6 +102,11 @@ def build(urls: ConnectionURLs, access: AccessPolicy, read_only: bool) -> Starle
         middleware=[Middleware(ForwardedPrefix)],
         exception_handlers={404: no_route, 405: no_route},
     )
+
+
+async def _static_file(request: Request) -> Response:
+    """A `Mount` would change the root path, and so every link on the page for a missing file."""
+    return await _STATIC_FILES.get_response(request.path_params["name"], request.scope)
 
 
 async def _respond(state: DashboardState, view: View, request: Request) -> Response:
