@@ -128,9 +128,10 @@ def test_a_form_acts_once_and_says_so_when_its_letter_is_gone(site):
     shown = html.unescape(re.search(r"<textarea.*?>(.*)</textarea>", pages[1].text, re.S)[1])
     as_sent = unchanged | {"payload": shown.replace("\n", "\r\n")}
     assert "Redrove 1 dead letter." in submit(client, edit, as_sent)
-    assert "Deleted 1" in submit(client, f"{DEAD}/delete", {"id": ids[2]})
-    late = client.post(edit, deleted | {"payload": '{"n": 8}'})
-    assert (late.status, '{"n": 8}' in words(late)) == (409, True)
+    client.post(f"{DEAD}/delete", {"id": ids[2]})
+    late = client.post(edit, deleted | {"payload": '{"n": 8}'})  # This is another tab.
+    assert (late.status, '{"n": 8}' in words(late), "Deleted 1" in late.text) == (409, True, False)
+    assert "Deleted 1" in client.get(DEAD).text
     assert "Nothing was changed." in submit(client, f"{DEAD}/redrive", {"id": ids[2]})
     assert (site.stats().ready, site.stats().dead) == (2, 0)
 

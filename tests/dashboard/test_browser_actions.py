@@ -15,6 +15,9 @@ from tests.support.web import start_dashboard
 
 TOKEN = "0123456789abcdef"
 PREFIX = "/ops/postroad"
+# Unlike Playwright's own clicks, these wait for no response, and cannot land on the next page.
+CLICK = "button => button.click()"
+DOUBLE_CLICK = "button => { button.click(); setTimeout(() => button.click(), 20); }"
 
 
 def press(within, name):
@@ -30,11 +33,12 @@ def test_each_action_does_what_the_page_says_once(site, rig, page):
     kept = site.work.enqueue(5, script=["reject:HTTP 503"])
     site.app.publish(Changed(9))
     until(lambda: site.stats().dead == 5 and site.done() == [9])
-    url, notice = start_dashboard(site).url, page.get_by_role("status")
+    client, notice = start_dashboard(site), page.get_by_role("status")
+    url, letter = client.url, f"/dead/shop.work/letter?id={kept.id}"
 
     page.goto(f"{url}/dead/shop.work")
     press(page.locator(".group", has_text="HTTP 400"), "Delete 2")
-    page.get_by_role("button", name="Delete 2 dead letters").dblclick()
+    page.get_by_role("button", name="Delete 2 dead letters").evaluate(DOUBLE_CLICK)
     expect(notice).to_have_text("Deleted 2 dead letters.")
     site.open("fixed")
     press(page.locator(".group", has_text="fails for now"), "Redrive 2")
@@ -45,15 +49,15 @@ def test_each_action_does_what_the_page_says_once(site, rig, page):
     page.get_by_label("Payload").fill(json.dumps({"n": 6, "script": ["reject:still wrong"]}))
     press(page, "Redrive")
     expect(notice).to_have_text("Edited and redrove 1 dead letter.")
-    until(lambda: site.runs(n=6) and site.stats().dead == 1)
+    until(lambda: "still wrong" in client.get(letter).text)
 
     tabs = [page, page.context.new_page()]
     for tab in tabs:
-        tab.goto(f"{url}/dead/shop.work/letter?id={kept.id}")
+        tab.goto(url + letter)
         expect(tab.locator("section", has_text="Original payload")).to_contain_text("HTTP 503")
         tab.get_by_label("Payload").fill('{"n": 7}')
-    for tab in tabs:  # Unlike Playwright's own click, this does not wait for the response.
-        tab.get_by_role("button", name="Redrive as edited").evaluate("b => void b.click()")
+    for tab in tabs:
+        tab.get_by_role("button", name="Redrive as edited").evaluate(CLICK)
     answers = [
         tab.get_by_text("Edited and redrove").or_(tab.get_by_text("since you opened it"))
         for tab in tabs

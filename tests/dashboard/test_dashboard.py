@@ -91,7 +91,7 @@ def test_pages_say_when_the_broker_is_down(site, rig):
 def test_deleting_a_group_spares_letters_that_failed_after_the_page_was_drawn(site):
     failed_site(site, "fail:1")
     client = start_dashboard(site)
-    [form] = forms(client.get("/dead/shop.work"), ".*?delete")
+    [form] = until(lambda: forms(client.get("/dead/shop.work"), ".*?delete"))
     late = site.work.enqueue(5, script=["fail:1"])
     site.burst()
     client.post("/dead/shop.work/delete", form)

@@ -1,6 +1,7 @@
 """What a page or an action is given: the request, and the state that requests share."""
 
 import re
+import zlib
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -23,7 +24,6 @@ from postroad.dashboard.submissions import Submissions, Tone
 from postroad.dashboard.templating import templates
 from postroad.runtime import io_thread
 
-_NOTICE = "postroad_notice"
 _MAX_NOTICE_LENGTH = 600
 
 
@@ -103,7 +103,8 @@ class RequestContext:
         return "?" + urlencode({name: value for name, value in query.items() if value})
 
     def render(self, template: str, status: int = 200, **values: Any) -> Response:
-        csrf, notice = csrf_token(self.request), unquote(self.request.cookies.get(_NOTICE, ""))
+        csrf, cookie = csrf_token(self.request), self._notice_cookie(self.request.scope["path"])
+        notice = unquote(self.request.cookies.get(cookie, ""))
         # A notice is shown once, so a background refresh must leave it for the next real page.
         notice = "" if self.is_refresh else notice
         tone, _, notice = notice.partition(" ")
@@ -125,7 +126,7 @@ class RequestContext:
         response = HTMLResponse(page, status)
         set_csrf_cookie(self.request, response, csrf)
         if notice:
-            set_cookie(self.request, response, _NOTICE, "")
+            set_cookie(self.request, response, cookie, "")
         return response
 
     def _has_store(self) -> bool:
@@ -137,7 +138,13 @@ class RequestContext:
         """Redirect to a page, which shows `notice` in a banner."""
         response = RedirectResponse(url, 303)
         if notice:
+            cookie = self._notice_cookie(unquote(url.partition("?")[0]))
             set_cookie(
-                self.request, response, _NOTICE, quote(f"{tone} {notice[:_MAX_NOTICE_LENGTH]}")
+                self.request, response, cookie, quote(f"{tone} {notice[:_MAX_NOTICE_LENGTH]}")
             )
         return response
+
+    def _notice_cookie(self, path: str) -> str:
+        """Tabs share cookies. Each page has its own, so that it never shows another's notice."""
+        page = path.removeprefix(self.request.scope.get("root_path", ""))
+        return f"postroad_notice_{zlib.crc32(page.encode()):x}"
