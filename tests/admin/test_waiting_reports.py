@@ -29,6 +29,6 @@ def test_snoozed_expired_and_replaced_show_as_what_they_are(site, caplog, keep_r
     assert outcomes(shop, snoozed) == ("snoozed", ["snoozed"])
     assert outcomes(shop, expired) == ("expired", ["expired"])
     assert outcomes(shop, replaced) == ("replaced", ["replaced"])
-    assert outcomes(shop, delayed) == ("waiting", [])
+    assert outcomes(shop, delayed) == ("snoozed", [])
     assert shop.json("doctor", "--window=0.1s") == []
     assert [each for each in caplog.records if each.levelno >= logging.WARNING] == []

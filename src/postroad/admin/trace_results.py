@@ -20,6 +20,7 @@ from postroad.admin.trace import (
 from postroad.admin.trace_letters import check_letters
 from postroad.admin.workflows import describe_wait, read_steps, workflow_status
 from postroad.client.connections import Connections
+from postroad.client.debounce import key_name, key_store
 from postroad.client.results.store import ResultStore
 from postroad.core.envelope import is_label
 from postroad.core.results.record import Result, is_step_id, record_name
@@ -70,6 +71,7 @@ class _RecordReader:
     def __init__(self, connections: Connections) -> None:
         self._connection = connections.connection
         self._store = ResultStore(connections.require_store("Tracing").records)
+        self._debounced_keys = key_store(self._store.records)
 
     async def find_workflows(self, ids: Collection[str]) -> list[Result]:
         """The records with these ids, in whichever queue."""
@@ -102,7 +104,18 @@ class _RecordReader:
             if record.is_workflow:
                 summary = workflows[message.id] = await self._summary(record)
                 delivery.due = delivery.due or summary.until
+        await self._note_debounced([(m, each) for m, each in tasks if each.state == "waiting"])
         return Trace(flow, workflows, await check_letters(self._connection, flow))
+
+    async def _note_debounced(self, waiting: list[tuple[TracedMessage, TracedDelivery]]) -> None:
+        """History does not have the snoozes of `debounce`, so they are read from the keys."""
+        keys = await self._debounced_keys.read([key_name(d.queue, m.key) for m, d in waiting])
+        for (message, delivery), key in zip(waiting, keys, strict=True):
+            if key and key.pending and key.pending[1] == message.id:
+                is_quiet = key.due <= self._debounced_keys.now()
+                if key.claim or not is_quiet:
+                    delivery.state = "snoozed"
+                    delivery.due = None if is_quiet else to_datetime(key.due)
 
     def _state(self, delivery: TracedDelivery, record: Result) -> State:
         if record.workflow and record.workflow.is_suspended:

@@ -127,7 +127,7 @@ def is_replaced(arrival: Arrival, state: KeyState) -> bool:
 
 
 def expire(stamp: Stamp, state: KeyState, now: float) -> KeyState:
-    """Forget a pending message that has expired, so that it replaces no further messages."""
+    """Forget a pending message that will not run, so that it replaces no further messages."""
     return _without_pending(state) if stamp == state.pending else state
 
 

@@ -127,9 +127,7 @@ def claim(
     is_ours = record.send == send.token
     if is_ours and record.has_ended:
         return record
-    # A higher crash count means that the broker has taken the message from the claim's owner.
-    has_lost_it = is_ours and record.claim is not None and crashes > record.claim.crashes
-    if record.is_claimed(now) and not has_lost_it:
+    if _is_claim_live(send, crashes, record, now):
         return record
     if record.is_cancel_requested and not record.has_ended and not record.has_begun:
         # The job that was asked to stop has died. A send that came after the request still runs.
@@ -158,6 +156,20 @@ def claim(
         is_workflow=send.is_workflow,
         workflow=workflow,
     )
+
+
+def revoke_lost_claim(send: Send, crashes: int, record: Result | None, now: float) -> Result | None:
+    """Take the claim from a job that has lost this message, so that it cannot store an end."""
+    if record is None or record.claim is None or record.send != send.token:
+        return record
+    if _is_claim_live(send, crashes, record, now):
+        return record
+    return fail(record.claim.owner, None, 0, None, record, now)
+
+
+def is_over(send: Send, record: Result, now: float) -> bool:
+    """Whether the record rules out any further call for this send."""
+    return _is_obsolete(send, record, now) or (record.send == send.token and record.has_ended)
 
 
 def verdict(send: Send, owner: str, record: Result | None, now: float) -> Verdict:
@@ -241,6 +253,12 @@ def skip_if_cancelled(send: Send, record: Result | None, now: float) -> Result |
     if record is None or send.token not in record.cancelled_sends:
         return record
     return forget(send.token, record, now)
+
+
+def _is_claim_live(send: Send, crashes: int, record: Result, now: float) -> bool:
+    # A higher crash count means that the broker has taken the message from the claim's owner.
+    has_lost_it = record.send == send.token and record.claim and crashes > record.claim.crashes
+    return record.is_claimed(now) and not has_lost_it
 
 
 def _is_obsolete(send: Send, record: Result, now: float) -> bool:

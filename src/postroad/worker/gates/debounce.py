@@ -8,10 +8,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from postroad.client.records import Placement, RecordStore
+from postroad.client.debounce import key_name, key_store
+from postroad.client.results.store import ResultStore
 from postroad.core import debounce
 from postroad.core.debounce import Arrival, KeyState
 from postroad.core.envelope import Delivery, new_id
+from postroad.core.outcomes import Release
+from postroad.core.results import transitions
 from postroad.core.results.record import Claim
 from postroad.core.retry import snooze
 from postroad.ports.records import Records
@@ -21,8 +24,10 @@ from postroad.worker.job import Job
 from postroad.worker.local_queue import LocalQueue
 from postroad.worker.results.gate import retry_after_error
 
-_KEEP = 86_400.0
 _TICK = 0.1
+_COPY_DELAY = 1.0
+"""How long a message is snoozed while another job runs a copy of it."""
+_MAX_RELEASE_DELAY = 30.0
 
 _KeyChange = Callable[[KeyState, float], KeyState]
 
@@ -40,8 +45,7 @@ class _DebouncedJob(NamedTuple):
     def of(cls, job: Job, queue: LocalQueue) -> "_DebouncedJob":
         envelope = job.delivery.envelope
         claim = Claim(new_id(), 0, queue.options.lease, job.delivery.crashes)
-        key = envelope.key if queue.options.key else None
-        name = f"debounce {queue.name} {key or ''}"
+        name = key_name(queue.name, envelope.key if queue.options.key else None)
         return cls(job, queue, name, debounce.arrival_of(envelope, claim))
 
     @property
@@ -63,7 +67,8 @@ class DebounceGate:
         on_lost: Callable[[Sequence[Delivery]], None],
     ) -> None:
         self._queues = queues
-        self._store = RecordStore(records, KeyState, _place)
+        self._store = key_store(records)
+        self._results = ResultStore(records)
         self._on_lost = on_lost
         self._claimed: dict[Job, tuple[_DebouncedJob, float]] = {}
         """Each job that has its key, with the time of the latest renewal."""
@@ -94,6 +99,7 @@ class DebounceGate:
             proceed(job)
 
     async def _decide(self, arriving: list[_Arriving]) -> None:
+        arriving = await self._those_that_can_run(arriving)
         by_key = defaultdict(list)
         for entry, _ in arriving:
             by_key[entry.name].append(entry)
@@ -115,7 +121,33 @@ class DebounceGate:
             elif debounce.is_replaced(entry.arrival, state):
                 job.drop("replaced")
             else:
-                job.finish(snooze(job.delivery, entry.queue.options, debounce.wait_of(state, now)))
+                _hold_back(entry, state, now)
+
+    async def _those_that_can_run(self, arriving: list[_Arriving]) -> list[_Arriving]:
+        """Finish the jobs that their results could make unnecessary, and return the others.
+
+        A message may replace another only if a new call will be made for it. There is none if it
+        was cancelled or has ended, and may be none while another job runs a copy of it.
+        """
+        tracked = [(entry, entry.job.tracking.send) for entry, _ in arriving if entry.job.tracking]
+        records = await self._results.update(
+            (send.name, partial(transitions.revoke_lost_claim, send, entry.job.delivery.crashes))
+            for entry, send in tracked
+        )
+        now, ended, copies = self._results.now(), [], []
+        for entry, send in tracked:
+            record = records[send.name]
+            if record and transitions.is_over(send, record, now):
+                ended.append(entry)
+            elif record and record.send == send.token and record.claim:
+                copies.append(entry)
+        await self._update((each, partial(debounce.expire, each.arrival.stamp)) for each in ended)
+        for entry in ended:
+            entry.job.drop("replaced")  # Its record keeps the end that it has.
+        for entry in copies:
+            entry.job.finish(snooze(entry.job.delivery, entry.queue.options, _COPY_DELAY))
+        finished = {entry.job for entry in ended + copies}
+        return [(entry, proceed) for entry, proceed in arriving if entry.job not in finished]
 
     def _hold(self, entry: _DebouncedJob, since: float) -> None:
         self._claimed[entry.job] = entry, since
@@ -174,9 +206,14 @@ def _is_ours(entry: _DebouncedJob, state: KeyState) -> bool:
     return state.claim is not None and state.claim.owner == entry.owner
 
 
-def _place(before: KeyState | None, state: KeyState, now: float) -> Placement:
-    until = max(state.due, state.claim.until if state.claim else 0, now)
-    return Placement(state.queue.partition(".")[0], state.queue, keep=until - now + _KEEP)
+def _hold_back(entry: _DebouncedJob, state: KeyState, now: float) -> None:
+    delivery = entry.job.delivery
+    later = snooze(delivery, entry.queue.options, debounce.wait_of(state, now))
+    if delivery.crashes and entry.arrival.stamp in (state.started, *state.overtaken):
+        # Its call may be what killed a worker, and a snooze would set its crash count to 0.
+        entry.job.finish(Release(delivery, min(later.delay, _MAX_RELEASE_DELAY)))
+    else:
+        entry.job.finish(later)
 
 
 def _retry_later(arriving: _Arriving, error: BaseException) -> None:
