@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Generic, ParamSpec
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec
 
 from postroad.client import schedules
 from postroad.client.blobs import OFFLOAD_OVER
@@ -59,6 +59,15 @@ class StoredSchedule(Generic[P]):
 
     def __repr__(self) -> str:
         return f"<Schedule {self._name!r} of {self._handler.spec.name}>"
+
+    if not TYPE_CHECKING:  # A type checker that saw this would accept any attribute.
+
+        def __getattr__(self, name):
+            remedy = (
+                "Store it with .save(...), and each tick enqueues the task. To run the task once,"
+                " later, use task.using(delay=...).enqueue(...)."
+            )
+            raise AttributeError(f"A schedule has no attribute {name!r}. {remedy}", name="")
 
     def _describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> SavedSchedule:
         handler, timing = self._handler, self._timing()

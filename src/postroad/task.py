@@ -16,7 +16,7 @@ from postroad.client.schedules import Timing
 from postroad.core.debounce import SendClock
 from postroad.core.durations import Duration, to_seconds, to_timestamp
 from postroad.core.envelope import EXPIRES_AT, NOT_BEFORE, Outgoing, check_label, new_id, ready_at
-from postroad.core.errors import ConfigError
+from postroad.core.errors import ConfigError, did_you_mean
 from postroad.core.fields import as_given
 from postroad.core.handler import TaskHandler
 from postroad.core.message import handled_message, refuse_in_workflow, running_workflow
@@ -30,6 +30,25 @@ P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
 T = TypeVar("T")
+
+_CELERY_NAMES = {"countdown": "delay", "eta": "at", "task_id": "id"}
+
+
+def _explain_unknown_options(using: Callable[Q, T]) -> Callable[Q, T]:
+    """Name the right option where Python would say only that a keyword is unexpected."""
+    known = list(using.__kwdefaults__ or ())
+
+    @functools.wraps(using)
+    def checked(*args: Q.args, **options: Q.kwargs) -> T:
+        for name in options.keys() - known:
+            if name in _CELERY_NAMES:
+                remedy = f" Give {_CELERY_NAMES[name]}= instead."
+            else:
+                remedy = did_you_mean(name, known) or f" The options are {', '.join(known)}."
+            raise TypeError(f"{name!r} is not an option of using().{remedy}")
+        return using(*args, **options)
+
+    return checked
 
 
 class Task(Generic[P, R]):
@@ -114,6 +133,7 @@ class Task(Generic[P, R]):
         # A workflow's step has a record even if its task has no `keep_result`.
         return link(receipt, self._results) if self._source or is_step_id(id) else receipt
 
+    @_explain_unknown_options
     def using(
         self,
         *,

@@ -90,6 +90,27 @@ def test_a_celery_call_leads_to_enqueue(app):
 
 
 @pytest.mark.parametrize(
+    ("name", "remedy"),
+    [("countdown", "Give delay="), ("eta", "Give at="), ("dely", "'delay'"), ("queue", "expires")],
+)
+def test_an_unknown_option_of_a_send_leads_to_the_right_one(app, name, remedy):
+    with pytest.raises(TypeError, match=f"'{name}' is not an option of using.*{remedy}"):
+        app.task(charge).using(**{name: 5})
+
+
+def test_enqueueing_a_schedule_leads_to_save_or_using(app):
+    task = app.task(charge)
+    with pytest.raises(AttributeError, match=r"no attribute 'enqueue'.*\.save\(.*using\(delay="):
+        task.schedule("acme", every="1h").enqueue(7)
+
+
+def test_an_option_that_is_turned_off_is_as_if_it_were_not_given(app):
+    app.task(ack="before", retry_on=None, once=False, key=None, debounce=None)(charge)
+    with pytest.raises(ValueError, match="attempts=None cannot go with ack="):
+        app.task(ack="before", attempts=None)
+
+
+@pytest.mark.parametrize(
     ("mistake", "told"),
     [
         (lambda app: App("my shop"), "cannot name an app"),

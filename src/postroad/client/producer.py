@@ -144,16 +144,13 @@ class Producer:
             if transaction := open_transaction.get():
                 write = partial(transaction.write_records, caller, self.connections)
                 await self.schedules.update_in_transaction(change, write)
-            else:
-                await caller.on_io_thread(self._change_schedule(queue, change))
-
-    async def _change_schedule(self, queue: str, change: records.Change[SavedSchedule]) -> None:
+                return
         # The mark lets `postroad schedules` find the queue before any worker has declared it.
         if queue not in self._scheduled_queues:
             store = self.connections.require_store("task.schedule()")
-            await store.mark(SCHEDULED_QUEUES, queue, "")
+            await caller.on_io_thread(store.mark(SCHEDULED_QUEUES, queue, ""))
             self._scheduled_queues.add(queue)
-        await self.schedules.update([change])
+        await caller.on_io_thread(self.schedules.update([change]))
 
     def is_in_transaction(self, caller: Caller) -> bool:
         return bool(open_transaction.get() or self._find_ambient(caller))

@@ -56,8 +56,6 @@ def once_name(queue: str, message_id: str, name: str, field: str | None, value: 
 class Handler(ABC):
     """What a worker needs to run a task or a subscription: its queue, options and function."""
 
-    is_workflow = False
-
     def __init__(self, function: Callable[..., Any], spec: QueueSpec, options: Options) -> None:
         check_name("a queue", spec.name)
         if signatures.is_generator(function):
@@ -205,7 +203,7 @@ class TaskHandler(Handler):
             expiry=expiry,
             once=once and once.name,
             once_for=options.once_for,
-            is_workflow=self.is_workflow,
+            is_workflow=self.options.is_workflow,
         )
 
     def name_of(self, envelope: Envelope) -> str:
@@ -235,8 +233,6 @@ class TaskHandler(Handler):
 
 class WorkflowHandler(TaskHandler):
     """The handler of a workflow. Each of its messages is one run of the function."""
-
-    is_workflow = True
 
     def __init__(self, app: str, name: str, function: Callable[..., Any], options: Options) -> None:
         super().__init__(app, name, function, options)

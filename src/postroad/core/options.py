@@ -164,8 +164,10 @@ class Options:
     batch_size: int | None = None
     batch_wait: float = 1
     is_workflow: bool = False
+    """Whether these were given to `@app.workflow`."""
 
 
+_DEFAULTS = Options()
 _REQUIRES = {
     "once_for": "once",
     "when_full": "max_depth",
@@ -201,9 +203,12 @@ ack="before"."""
 
 
 def _is_in_use(name: str, value: object) -> bool:
+    """False for the value that turns an option off, which is the same as not giving the option."""
+    default = getattr(_DEFAULTS, name, None)
     if name == "ack":
-        return value == "before"
-    return name == "attempts" or (value is not None and value is not False)
+        return value != default
+    # Any other option can be off only if it is off by default. So `attempts=None` is a setting.
+    return value is not default or default not in (None, False)
 
 
 def read_options(
@@ -213,10 +218,10 @@ def read_options(
     for name in given.keys() - kind.__annotations__.keys():
         raise _unknown(name, kind)
     values = {name: _READERS[name](name, value) for name, value in given.items()}
-    for name, main in _REQUIRES.items():
-        if values.get(name) is not None and not values.get(main):
-            raise ConfigError(f"{name}={given[name]!r} means nothing without {main}=. Add that.")
     in_use = {name for name, value in values.items() if _is_in_use(name, value)}
+    for name, main in _REQUIRES.items():
+        if name in in_use and main not in in_use:
+            raise ConfigError(f"{name}={given[name]!r} means nothing without {main}=. Add that.")
     for (first, second), reason in CONFLICTS.items():
         if first in in_use and second in in_use:
             raise ConfigError(
@@ -227,11 +232,10 @@ def read_options(
         values["attempts"] = 1
     timing = values.pop("cron", None), values.pop("every", None), values.pop("timezone", None)
     values["schedule"] = to_schedule(*timing)
-    defaults = Options()
     shortest = values.setdefault(
-        "min_backoff", min(defaults.min_backoff, values.get("max_backoff", defaults.max_backoff))
+        "min_backoff", min(_DEFAULTS.min_backoff, values.get("max_backoff", _DEFAULTS.max_backoff))
     )
-    if values.setdefault("max_backoff", max(defaults.max_backoff, shortest)) < shortest:
+    if values.setdefault("max_backoff", max(_DEFAULTS.max_backoff, shortest)) < shortest:
         raise ConfigError(
             f"min_backoff={given['min_backoff']!r} is longer than"
             f" max_backoff={given['max_backoff']!r}. Swap them, or raise the maximum."

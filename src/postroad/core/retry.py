@@ -115,12 +115,17 @@ def after_failure(delivery: Delivery, options: Options, error: BaseException) ->
 
 
 def _is_worth_retrying(error: BaseException, options: Options) -> bool:
-    if isinstance(error, _PERMANENT):
+    return not isinstance(error, _PERMANENT) and not is_outside_retry_on(error, options)
+
+
+def is_outside_retry_on(error: BaseException, options: Options) -> bool:
+    """Whether `retry_on` is what keeps this error from being tried again."""
+    if options.retry_on is None or isinstance(error, _PERMANENT):
         return False
-    if options.retry_on is None:
-        return True
     kinds = options.retry_on + _ALWAYS_RETRIED
-    return isinstance(error, kinds) or all(isinstance(leaf, kinds) for leaf in leaves_of(error))
+    return not isinstance(error, kinds) and not all(
+        isinstance(leaf, kinds) for leaf in leaves_of(error)
+    )
 
 
 def _until_expiry(delay: float, delivery: Delivery, options: Options) -> float:

@@ -25,6 +25,7 @@ from postroad.core.retry import (
     has_expired_by,
     is_broker_full,
     is_healthy,
+    is_outside_retry_on,
     refuse_snooze,
     snooze,
     unwrap_group,
@@ -174,7 +175,7 @@ class LocalCall:
     def _call_in_middleware(self, job: Job, index: int = 0) -> None:
         if index == len(self._middleware):
             tracking = job.tracking
-            if tracking and self._handler.is_workflow:
+            if tracking and self._options.is_workflow:
                 self._tracked.run_workflow(job, tracking)
                 return
             value = self._await_if_needed(job, self._handler.call(job.argument))
@@ -280,6 +281,8 @@ def decide_outcome(job: Job, options: Options, now: float) -> Outcome:
     outcome = wait_for_room(delivery) if waits else after_failure(delivery, options, job.error)
     if isinstance(outcome, Dead):
         level, text = logging.ERROR, f"Dead-lettered after {counted(outcome.attempts, 'attempt')}"
+        if is_outside_retry_on(job.error, options):
+            text += ", since retry_on= does not list the error"
     elif has_expired_by(time() + outcome.delay, delivery, options):
         level, text = logging.WARNING, "Failed, and expires before its next attempt"
     else:

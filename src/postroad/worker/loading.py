@@ -96,7 +96,7 @@ def _check(registry: Registry, handler: Handler) -> None:
     handler.check()
     connections = registry.connections()
     for other in registry.handlers.values():
-        if other.is_workflow:  # Any of the app's tasks may be one of its steps.
+        if other.options.is_workflow:  # Any of the app's tasks may be one of its steps.
             connections.require_store(f"The workflow {other.spec.name}")
     if handler.spec.start is not None:
         connections.require_log(f"{handler.spec.name} has start=, which")

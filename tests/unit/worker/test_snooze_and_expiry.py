@@ -157,7 +157,7 @@ def test_an_isolated_call_snoozes_and_obeys_retry_on_and_expires(site):
     ],
     ids=repr,
 )
-def test_retry_on_dead_letters_other_errors_at_once(app, settle_all, error, attempts):
+def test_retry_on_dead_letters_other_errors_at_once(app, settle_all, caplog, error, attempts):
     recovered = []
 
     @app.task(
@@ -172,6 +172,8 @@ def test_retry_on_dead_letters_other_errors_at_once(app, settle_all, error, atte
     work.enqueue()
     settle_all()
     assert ([each.attempts for each in dead_letters(app)], recovered) == ([attempts], [error])
+    is_left_out = attempts == 1 and not isinstance(unwrap_group(error), Reject)
+    assert ("since retry_on= does not list the error" in caplog.text) == is_left_out
 
 
 def test_retry_on_does_not_give_a_message_up_for_a_fault_of_the_worker(

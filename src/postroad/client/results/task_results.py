@@ -50,7 +50,7 @@ class TaskResults:
 
     async def signal(self, caller: Caller, receipt: Receipt[Any], event: object) -> None:
         producer, name = await self._producer(caller, "signal()"), self._name(receipt)
-        if not self.handler.is_workflow:
+        if not self.handler.options.is_workflow:
             raise ConfigError(
                 f"{self._queue} is a task, and only a workflow takes signals. Declare it with"
                 " @app.workflow."

@@ -20,7 +20,7 @@ class ExpiryGate:
         now, epoch, fresh = time.monotonic(), time.time() - time.monotonic(), []
         # An old message must not count as expired if its work is done, or if it is a workflow that
         # has begun. Only later gates can tell that, so the executor drops such a job instead.
-        may_drop = not (queue.options.once or queue.handler.is_workflow)
+        may_drop = not (queue.options.once or queue.options.is_workflow)
         for job in jobs:
             job.expires_at = expires_at(job.delivery.envelope, queue.options.expires) - epoch
             if may_drop and job.expires_at < now:

@@ -53,7 +53,7 @@ class OnceGate:
 
     def applies_to(self, queue: LocalQueue, has_headers: bool) -> bool:
         # A workflow's duplicates are found through its record, in `ResultGate`.
-        if queue.handler.is_workflow or queue.spec.ack_first:
+        if queue.options.is_workflow or queue.spec.ack_first:
             return False
         return has_headers or bool(queue.options.once or queue.options.schedule)
 

@@ -3,10 +3,9 @@
 from postroad.client.records import PAGE
 from postroad.client.results.tracker import ResultTracker
 from postroad.core.results import upkeep
-from postroad.worker.maintenance.task import MaintenanceTask
+from postroad.worker.maintenance.task import MIN_INTERVAL, MaintenanceTask, time_to_next_poll
 
 _POLL_INTERVAL = 0.5
-_MIN_INTERVAL = 0.01
 
 
 class DueResults(MaintenanceTask):
@@ -32,10 +31,8 @@ class DueResults(MaintenanceTask):
         if due.names:
             updated = await store.update((name, upkeep.fall_due) for name in due.names)
             await self._tracker.follow_up(updated.to_follow_up)
-            return _MIN_INTERVAL
-        if due.next_at is None:
-            return _POLL_INTERVAL
-        return min(max(due.next_at - due.now, _MIN_INTERVAL), _POLL_INTERVAL)
+            return MIN_INTERVAL
+        return time_to_next_poll(due, _POLL_INTERVAL)
 
     async def is_done(self) -> bool:
         due = await self._tracker.store.records.due(self._app, 1)

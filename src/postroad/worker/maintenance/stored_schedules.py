@@ -14,10 +14,9 @@ from postroad.core.handler import Handler, TaskHandler
 from postroad.core.log import log
 from postroad.core.text import counted, summarise
 from postroad.runtime.callers import ASYNC
-from postroad.worker.maintenance.task import MaintenanceTask
+from postroad.worker.maintenance.task import MIN_INTERVAL, MaintenanceTask, time_to_next_poll
 
 _POLL_INTERVAL = 2.0
-_MIN_INTERVAL = 0.01
 _LOCKED_INTERVAL = 0.1
 
 
@@ -38,11 +37,9 @@ class StoredSchedules(MaintenanceTask):
     async def step(self) -> float:
         due = await self._store.records.due(self._listing, PAGE)
         if due.names:
-            return _MIN_INTERVAL if await self._send_ticks(due.names) else _LOCKED_INTERVAL
+            return MIN_INTERVAL if await self._send_ticks(due.names) else _LOCKED_INTERVAL
         self._has_caught_up = True
-        if due.next_at is None:
-            return _POLL_INTERVAL
-        return min(max(due.next_at - due.now, _MIN_INTERVAL), _POLL_INTERVAL)
+        return time_to_next_poll(due, _POLL_INTERVAL)
 
     async def is_done(self) -> bool:
         return self._has_caught_up

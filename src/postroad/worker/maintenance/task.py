@@ -1,4 +1,4 @@
-"""What all maintenance tasks share: a supervised loop, and leader election."""
+"""What all maintenance tasks share: a supervised loop, its timing, and leader election."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -7,10 +7,19 @@ from contextlib import asynccontextmanager, suppress
 
 from postroad.core.envelope import new_id
 from postroad.core.errors import Unavailable
+from postroad.ports.records import DueRecords
 from postroad.ports.store import LockResult, Store
 from postroad.runtime.loops import SupervisedLoop, spawn
 
 LEADER_LEASE = 5.0
+MIN_INTERVAL = 0.01
+
+
+def time_to_next_poll(due: DueRecords, longest: float) -> float:
+    """Wait until the next record is due, but at most `longest`, as an earlier one may be added."""
+    if due.next_at is None:
+        return longest
+    return min(max(due.next_at - due.now, MIN_INTERVAL), longest)
 
 
 class MaintenanceTask(ABC):
