@@ -6,11 +6,12 @@ import json
 import os
 import re
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 from urllib.parse import urlencode
 
 import pytest
 
-from postroad.admin import dead_letters
+from postroad.admin import dead_letters, locks
 from postroad.client.connections import Connections
 from postroad.core.urls import ConnectionURLs
 from postroad.runtime import io_thread
@@ -137,19 +138,17 @@ def test_a_form_acts_once_and_says_so_when_its_letter_is_gone(site):
 
 
 @pytest.mark.on("sqlite", "postgres", "redis")
-def test_of_two_processes_that_edit_a_letter_at_once_one_sends_it(site, rig):
+def test_of_two_processes_that_edit_a_letter_at_once_one_sends_it(site, rig, monkeypatch):
     [message_id] = fail_with(site, ["no"])
-    operators = [Connections(ConnectionURLs(rig.url, None)) for _ in range(2)]
-    spec = site.work._handler.spec
+    connections, spec = Connections(ConnectionURLs(rig.url, None)), site.work._handler.spec
+    # As in separate processes, the edits share no lock but the one in the store.
+    monkeypatch.setattr(locks, "_local_locks", SimpleNamespace(setdefault=lambda _, new: new))
 
     async def edit_at_once():
-        for each in operators:  # Connect first, so that neither has a head start.
-            await each.connection.broker.inspector.catalog()
-        edits = (
-            dead_letters.redrive_edited(each, spec, dead_letters.Selection([message_id]), b"{}")
-            for each in operators
+        selections = (dead_letters.Selection([message_id]) for _ in range(2))
+        return await asyncio.gather(
+            *(dead_letters.redrive_edited(connections, spec, each, b"{}") for each in selections)
         )
-        return await asyncio.gather(*edits)
 
     assert sorted(io_thread.run(edit_at_once())) == [0, 1]
     assert site.stats().ready == 1
