@@ -110,7 +110,7 @@ async def redrive(
             obsolete -= {identity_of(queue.name, letter) for letter in letters}
         return await connection.broker.inspector.redrive(queue, letters) if letters else 0
 
-    async with _exclusive(connections, queue):
+    async with lock_letters(connections, queue):
         moved = await _apply(connection, queue, selection, move, progress)
     await _discard_obsolete(connections, records.obsolete)
     return Redriven(moved, records.refusals)
@@ -165,7 +165,7 @@ async def redrive_edited(
             raise error
         return await _delete(connections, queue, letters)
 
-    async with _exclusive(connections, queue):
+    async with lock_letters(connections, queue):
         return await _apply(connections.connection, queue, selection, resend, no_progress)
 
 
@@ -179,11 +179,11 @@ async def discard(
         await records.discard(letters)
         return await _delete(connections, queue, letters)
 
-    async with _exclusive(connections, queue):
+    async with lock_letters(connections, queue):
         return await _apply(connections.connection, queue, selection, delete, progress)
 
 
-def _exclusive(connections: Connections, queue: QueueSpec) -> AbstractAsyncContextManager[Turn]:
+def lock_letters(connections: Connections, queue: QueueSpec) -> AbstractAsyncContextManager[Turn]:
     """Reading a letter and acting on it are two steps, between which nobody else may act on it."""
     return exclusive(connections, f"dead letters of {queue.name}")
 

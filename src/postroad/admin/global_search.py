@@ -1,19 +1,23 @@
-"""Looks for a text everywhere at once: in every queue, among dead letters, and in history."""
+"""Looks for a text everywhere at once: in queues, dead letters, records and history."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterable, Iterator
-from contextlib import aclosing, suppress
+from contextlib import aclosing, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from postroad.admin import workflows
+from postroad.admin.dead_letters import lock_letters
 from postroad.admin.messages import lookup_of
 from postroad.admin.search import Match, Search
+from postroad.admin.statuses import find_records
 from postroad.admin.trace_results import Trace, find_traces
 from postroad.client.connections import Connections
 from postroad.core.envelope import Envelope
 from postroad.core.errors import Unavailable
+from postroad.core.results.record import Result
 from postroad.core.specs import QueueSpec
-from postroad.ports.broker import Inspector, Lookup, MessageState, QueueStats
+from postroad.ports.broker import Lookup, MessageState, QueueStats
 
 MAX_HITS = 50
 """The most exact matches that are kept, and also the most partial ones."""
@@ -21,7 +25,7 @@ _TIMEOUT = 4.0
 """How long the lookups of ids and keys may take together, and then the scans of payloads."""
 _CONCURRENT_READS = 4
 
-PlaceState = Literal[MessageState, "dead"]
+PlaceState = Literal[MessageState, "dead", "suspended"]
 
 
 class Place(NamedTuple):
@@ -46,9 +50,11 @@ class SearchResult:
 
     exact: list[Hit] = field(default_factory=list)
     partial: list[Hit] = field(default_factory=list)
+    ended: list[Result] = field(default_factory=list)
+    """The kept results of the messages that have this id and have ended."""
     traces: list[Trace] = field(default_factory=list)
     unfinished: list[Place] = field(default_factory=list)
-    """The places that were not read to their end, for lack of time or because of `MAX_HITS`."""
+    """The places that were not read to their end, for lack of time or of room for their matches."""
 
 
 async def search_everywhere(connections: Connections, text: str) -> SearchResult:
@@ -60,13 +66,16 @@ async def search_everywhere(connections: Connections, text: str) -> SearchResult
         for each in stats
         for state in _states_to_search(each, connections.features.peek)
     ]
-    searcher = _Searcher(inspector, Search(text))
+    searcher = _Searcher(connections, Search(text))
     if connections.features.peek:  # The other brokers have no faster way than the scan.
         await searcher.read_all(places, lookup_of([text], text))
+    if connections.store is not None:
+        places += (Place(queue, "suspended") for queue in queues.values() if not queue.events)
     result = searcher.result
     result.unfinished = await searcher.read_all(places, None)
     if connections.store is not None:
         with suppress(Unavailable):  # The messages in the broker are still worth showing.
+            result.ended = [r for r in await find_records(connections, [text]) if r.has_ended]
             result.traces = await find_traces(connections, text)
             if not result.traces and (value := searcher.search.field_value):
                 result.traces = await find_traces(connections, value)
@@ -85,10 +94,12 @@ def _states_to_search(stats: QueueStats, can_peek: bool) -> Iterator[PlaceState]
 class _Searcher:
     """Collects the messages that match a search, each one once."""
 
-    def __init__(self, inspector: Inspector, search: Search) -> None:
-        self._inspector = inspector
+    def __init__(self, connections: Connections, search: Search) -> None:
+        self._connections = connections
+        self._inspector = connections.connection.broker.inspector
         self.search = search
         self.result = SearchResult()
+        self._overflowing: set[Place] = set()
         self._seen: set[tuple[str, str, float, float | None]] = set()
 
     async def read_all(self, places: list[Place], lookup: Lookup | None) -> list[Place]:
@@ -100,7 +111,7 @@ class _Searcher:
 
         async def read(place: Place) -> None:
             async with aclosing(self._pages(place, lookup)) as pages:
-                while len(self.result.exact) < MAX_HITS:
+                while place not in self._overflowing:
                     async with turns:
                         page = await anext(pages, None)
                     if page is None:
@@ -113,19 +124,40 @@ class _Searcher:
                 outcomes = await asyncio.gather(*map(read, places), return_exceptions=True)
             for error in filter(None, outcomes):
                 raise error
-        is_full = len(self.result.exact) == MAX_HITS
-        return places if is_full else [place for place in places if place not in finished]
+        return [p for p in places if p not in finished or p in self._overflowing]
 
-    async def _pages(self, place: Place, lookup: Lookup | None) -> AsyncGenerator[list[Hit], None]:
+    def _pages(self, place: Place, lookup: Lookup | None) -> AsyncGenerator[list[Hit], None]:
         queue, state = place
         if state == "dead":
-            async with aclosing(self._inspector.dead_letters(queue, lookup)) as letters:
-                async for page in letters:
-                    yield [Hit(place, each.envelope, each.error, each.failed_at) for each in page]
-        else:
-            async with aclosing(self._inspector.peek(queue, state, lookup)) as queued:
-                async for messages in queued:
-                    yield [Hit(place, message.envelope) for message in messages]
+            return self._dead_letters(queue, lookup)
+        if state == "suspended":
+            return self._suspended_workflows(queue)
+        return self._messages(queue, state, lookup)
+
+    async def _messages(
+        self, queue: QueueSpec, state: MessageState, lookup: Lookup | None
+    ) -> AsyncGenerator[list[Hit], None]:
+        async with aclosing(self._inspector.peek(queue, state, lookup)) as pages:
+            async for page in pages:
+                yield [Hit(Place(queue, state), message.envelope) for message in page]
+
+    async def _dead_letters(
+        self, queue: QueueSpec, lookup: Lookup | None
+    ) -> AsyncGenerator[list[Hit], None]:
+        # Where a broker cannot peek, reading a letter hides it, and a redrive would then miss it.
+        can_peek, place = self._connections.features.peek, Place(queue, "dead")
+        lock = nullcontext() if can_peek else lock_letters(self._connections, queue)
+        async with lock, aclosing(self._inspector.dead_letters(queue, lookup)) as pages:
+            async for page in pages:
+                yield [Hit(place, each.envelope, each.error, each.failed_at) for each in page]
+
+    async def _suspended_workflows(self, queue: QueueSpec) -> AsyncGenerator[list[Hit], None]:
+        """A suspended workflow has no message in the broker, so its record stands in for one."""
+        with suppress(Unavailable):
+            async with aclosing(workflows.scan_open(self._connections, queue.name)) as pages:
+                async for page in pages:
+                    envelopes = filter(None, map(_message_if_suspended, page))
+                    yield [Hit(Place(queue, "suspended"), each) for each in envelopes]
 
     def _add(self, candidates: Iterable[Hit]) -> None:
         for hit in candidates:
@@ -133,6 +165,18 @@ class _Searcher:
                 hits = self.result.exact if match is Match.EXACT else self.result.partial
                 envelope = hit.envelope
                 identity = hit.place.queue.name, envelope.id, envelope.published_at, hit.failed_at
-                if len(hits) < MAX_HITS and identity not in self._seen:
+                if identity in self._seen:
+                    continue
+                if len(hits) < MAX_HITS:
                     self._seen.add(identity)
                     hits.append(hit)
+                elif match is Match.EXACT:
+                    self._overflowing.add(hit.place)
+
+
+def _message_if_suspended(record: Result) -> Envelope | None:
+    workflow = record.workflow
+    if not (workflow and workflow.is_suspended and (start := workflow.start)):
+        return None
+    body = start.arguments.body.encode()
+    return Envelope(record.id, start.name, None, start.tid, None, record.enqueued_at, body)

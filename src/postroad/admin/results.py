@@ -27,7 +27,6 @@ from postroad.core.results.record import (
     SEND_HEADER,
     Result,
     Send,
-    record_name,
     step_names,
 )
 from postroad.core.results.transitions import Transition
@@ -136,12 +135,6 @@ class QueueRecords:
             with suppress(Unavailable):
                 return await self._tracker.read([self._send_in(each).name for each in envelopes])
         return [None] * len(envelopes)
-
-    async def cancel(self, message_id: str) -> Result | None:
-        """Cancel a message as its receipt would, and return its record after that."""
-        self._connections.require_store("Cancelling a message")
-        name = record_name(self._queue.name, message_id)
-        return (await self._update([(name, transitions.cancel)]))[name]
 
     async def cancel_waiting(self) -> None:
         await self._change_all(partial(upkeep.purge, time.time()))

@@ -1,12 +1,14 @@
 """Reads and cancels a message that keeps a result, without the code of its task."""
 
+from collections.abc import Collection
+
 import msgspec
 
 from postroad.client.connections import Connections
 from postroad.client.results.tracker import ResultTracker
 from postroad.client.results.values import is_in_blob, load_value
 from postroad.client.send_buffer import DEFAULT_SEND_TIMEOUT, SendBuffer
-from postroad.core.envelope import check_label
+from postroad.core.envelope import check_label, is_label
 from postroad.core.results import transitions
 from postroad.core.results.record import Result, record_name
 from postroad.core.results.status import Status, status_of
@@ -32,6 +34,15 @@ async def cancel(connections: Connections, queue: str, message_id: str) -> Statu
     if await _read(tracker, queue, message_id):
         await tracker.update([(record_name(queue, message_id), transitions.cancel)])
     return await read_status(connections, queue, message_id)
+
+
+async def find_records(connections: Connections, ids: Collection[str]) -> list[Result]:
+    """The records of the messages with these ids, in whichever queue."""
+    if not (ids := list(filter(is_label, ids))):
+        return []
+    queues = (await connections.connection.broker.inspector.catalog()).queues.values()
+    names = {record_name(queue.name, id) for queue in queues if not queue.events for id in ids}
+    return [record for record in await _tracker_of(connections).read(sorted(names)) if record]
 
 
 async def _read(tracker: ResultTracker, queue: str, message_id: str) -> Result | None:

@@ -4,11 +4,11 @@ History lists past attempts, and by default lasts only a day. A record has the p
 as that a waiting message was cancelled, or what a month-old workflow is waiting for.
 """
 
-from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import islice
 
+from postroad.admin.statuses import find_records
 from postroad.admin.trace import (
     Flow,
     State,
@@ -22,7 +22,6 @@ from postroad.admin.workflows import describe_wait, read_steps, workflow_status
 from postroad.client.connections import Connections
 from postroad.client.debounce import key_name, key_store
 from postroad.client.results.store import ResultStore
-from postroad.core.envelope import is_label
 from postroad.core.results.record import Result, is_step_id, record_name
 from postroad.core.results.status import status_of
 from postroad.core.text import counted
@@ -58,8 +57,8 @@ async def find_traces(connections: Connections, label: str) -> list[Trace]:
     """Like `find_flows`. An open workflow is found by its id even after its history has expired."""
     flows = await find_flows(connections, label)
     reader = _RecordReader(connections)
-    if not flows and is_label(label):
-        for record in await reader.find_workflows([label]):
+    if not flows:
+        for record in await find_records(connections, [label]):
             if start := record.workflow and record.workflow.start:
                 flows.append(Flow(start.tid, [_message_of(record)], truncated=False))
     return [await reader.complete(flow) for flow in flows]
@@ -69,24 +68,15 @@ class _RecordReader:
     """Reads the records of a flow's messages, and adds what they say to the flow."""
 
     def __init__(self, connections: Connections) -> None:
-        self._connection = connections.connection
+        self._connections = connections
         self._store = ResultStore(connections.require_store("Tracing").records)
         self._debounced_keys = key_store(self._store.records)
-
-    async def find_workflows(self, ids: Collection[str]) -> list[Result]:
-        """The records with these ids, in whichever queue."""
-        if not ids:
-            return []
-        queues = (await self._connection.broker.inspector.catalog()).queues.values()
-        names = {record_name(queue.name, id) for queue in queues if not queue.events for id in ids}
-        return [record for record in await self._store.read(sorted(names)) if record]
 
     async def complete(self, flow: Flow) -> Trace:
         parents = {m.parent_id for m in flow.messages if m.parent_id and is_step_id(m.id)}
         missing = sorted(parents - {message.id for message in flow.messages})
-        flow.messages += map(
-            _message_of, await self.find_workflows(missing[:_MAX_MISSING_WORKFLOWS])
-        )
+        found = await find_records(self._connections, missing[:_MAX_MISSING_WORKFLOWS])
+        flow.messages += map(_message_of, found)
         flow.messages.sort(key=lambda message: message.published_at)
 
         tasks = [(m, each) for m in flow.messages if not m.is_event for each in m.queues]
@@ -105,7 +95,7 @@ class _RecordReader:
                 summary = workflows[message.id] = await self._summary(record)
                 delivery.due = delivery.due or summary.until
         await self._note_debounced([(m, each) for m, each in tasks if each.state == "waiting"])
-        return Trace(flow, workflows, await check_letters(self._connection, flow))
+        return Trace(flow, workflows, await check_letters(self._connections.connection, flow))
 
     async def _note_debounced(self, waiting: list[tuple[TracedMessage, TracedDelivery]]) -> None:
         """History does not have the snoozes of `debounce`, so they are read from the keys."""

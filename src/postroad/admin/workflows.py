@@ -1,7 +1,8 @@
 """Reads workflows from their records: the open ones, and one workflow with all its steps."""
 
 from collections import Counter
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -25,6 +26,7 @@ MAX_LISTED = 20_000
 """How many open workflows of one queue are read for the list."""
 _RECORDS_SAMPLED = 20
 _MAX_STEPS_NUMBERED = 3
+_ARGUMENTS_LENGTH = 200
 
 WorkflowState = Literal[State, "suspended"]
 
@@ -46,13 +48,15 @@ class WorkflowStatus(NamedTuple):
 
 
 class StepStatus(NamedTuple):
-    """One step, without its arguments and its result."""
+    """One step, without its result."""
 
     position: int
     id: str
     destination: str
     """The task's queue, or the event's name."""
     kind: Literal["task", "event", "workflow"]
+    arguments: str
+    """The start of their JSON. It is empty once the workflow has ended."""
     state: State
     attempt: int
     error: str | None
@@ -107,18 +111,27 @@ async def list_open(connections: Connections) -> OpenWorkflows:
     store, found = _store_of(connections), OpenWorkflows([], [])
     catalog = await connections.connection.broker.inspector.catalog()
     for queue in sorted(spec.name for spec in catalog.queues.values() if not spec.events):
-        if not await _has_workflows(store, queue):
-            continue
-        count = 0
-        async for record in _unexpiring_records(store, queue):
-            if record.is_workflow and (record.workflow or not record.has_ended):
-                if count == MAX_LISTED:
+        listed: list[WorkflowStatus] = []
+        async with aclosing(scan_open(connections, queue)) as records:
+            async for page in records:
+                listed += (workflow_status(record, store.now()) for record in page)
+                if len(listed) > MAX_LISTED:
                     found.truncated.append(queue)
                     break
-                found.workflows.append(workflow_status(record, store.now()))
-                count += 1
+        found.workflows.extend(listed[:MAX_LISTED])
     found.workflows.sort(key=lambda workflow: workflow.enqueued_at)
     return found
+
+
+async def scan_open(connections: Connections, queue: str) -> AsyncGenerator[list[Result], None]:
+    """Yield the records of a queue's open and dead workflows, in pages that may be empty."""
+    store, after = _store_of(connections), ""
+    if not await _has_workflows(store, queue):
+        return
+    while names := await store.records.names(queue, after, PAGE):
+        records = await store.read([name for name in names if not is_once_record(name)])
+        yield [r for r in records if r and r.is_workflow and (r.workflow or not r.has_ended)]
+        after = names[-1]
 
 
 async def _has_workflows(store: ResultStore, queue: str) -> bool:
@@ -131,15 +144,6 @@ async def _has_workflows(store: ResultStore, queue: str) -> bool:
 def _is_event(record: Result) -> bool:
     """An event has no queue, so the record of such a step is listed under its workflow's."""
     return record.step is not None and record.step.destination != record.queue
-
-
-async def _unexpiring_records(store: ResultStore, queue: str) -> AsyncIterator[Result]:
-    after = ""
-    while names := await store.records.names(queue, after, PAGE):
-        for record in await store.read([name for name in names if not is_once_record(name)]):
-            if record is not None:
-                yield record
-        after = names[-1]
 
 
 async def read_workflow(connections: Connections, queue: str, id: str) -> WorkflowDetails | None:
@@ -197,6 +201,7 @@ def _step_status(position: int, record: Result, workflow: Result, now: float) ->
         record.id,
         record.step.destination if record.step else unnamed if is_event else record.queue,
         "event" if is_event else "workflow" if record.is_workflow else "task",
+        record.step.arguments.body[:_ARGUMENTS_LENGTH] if record.step else "",
         "waiting" if has_lost_its_worker else record.state,
         record.attempt,
         record.error,

@@ -38,7 +38,7 @@ async def set_paused(context: RequestContext, *, paused: bool) -> Response:
         await queues.set_paused(context.state.connections, spec, paused)
         return Outcome(page, f"{'Paused' if paused else 'Resumed'} {spec.name}.")
 
-    return await _submit(context, spec, act, page)
+    return await submit(context, spec, act, page)
 
 
 async def replay(context: RequestContext) -> Response:
@@ -56,7 +56,7 @@ async def replay(context: RequestContext) -> Response:
         return _outcome(page, f"Replayed {counted(tally.count, 'event')}.", remarks)
 
     try:
-        return await _submit(context, spec, act, page)
+        return await submit(context, spec, act, page)
     except PostroadError as error:
         remark = f" At least {counted(sum(sent), 'event')} went out before that." * bool(sent)
         return replay_page.render_refusal(context, spec, error, remark)
@@ -72,7 +72,7 @@ async def redrive(context: RequestContext) -> Response:
         )
         return _report(context, spec, "Redrove", count, refused)
 
-    return await _submit(context, spec, act, _list_url(context, spec))
+    return await submit(context, spec, act, _list_url(context, spec))
 
 
 async def redrive_edited(context: RequestContext) -> Response:
@@ -88,7 +88,7 @@ async def redrive_edited(context: RequestContext) -> Response:
         return _report(context, spec, "Edited and redrove", 1)
 
     try:
-        return await _submit(context, spec, act, _list_url(context, spec))
+        return await submit(context, spec, act, _list_url(context, spec))
     except _LetterGone:
         return await render_letter(context, spec)
     except PostroadError as error:
@@ -103,7 +103,7 @@ async def delete(context: RequestContext) -> Response:
         count = await dead_letters.discard(connections, spec, selection, queues.no_progress)
         return _report(context, spec, "Deleted", count, is_queued=False)
 
-    return await _submit(context, spec, act, _list_url(context, spec))
+    return await submit(context, spec, act, _list_url(context, spec))
 
 
 def _selection(context: RequestContext) -> dead_letters.Selection:
@@ -155,15 +155,15 @@ def _list_url(context: RequestContext, spec: QueueSpec) -> str:
     return context.url("dead", spec.name, search=context.value("search"))
 
 
-async def _submit(
+async def submit(
     context: RequestContext, spec: QueueSpec, act: Callable[[], Awaitable[Outcome]], back: str
 ) -> Response:
     """Call `act` unless this form has acted already, and go to the page that tells its outcome."""
     work = context.state.submissions.run_once(context.request.url.path, context.form, act, back)
-    return context.redirect(*await run_action(context, spec, work))
+    return context.redirect(*await _run_action(context, spec, work))
 
 
-async def run_action(context: RequestContext, spec: QueueSpec, work: Coroutine[Any, Any, T]) -> T:
+async def _run_action(context: RequestContext, spec: QueueSpec, work: Coroutine[Any, Any, T]) -> T:
     """Run `work` to its end, even if the browser disconnects.
 
     Cached figures are refreshed afterwards, so that the next page shows the result.

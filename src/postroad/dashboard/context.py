@@ -2,9 +2,10 @@
 
 import re
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urlencode
 
 from starlette.exceptions import HTTPException
@@ -23,6 +24,8 @@ from postroad.dashboard.access import csrf_token, set_cookie, set_csrf_cookie
 from postroad.dashboard.submissions import Submissions, Tone
 from postroad.dashboard.templating import templates
 from postroad.runtime import io_thread
+
+S = TypeVar("S", bound=str)
 
 _MAX_NOTICE_LENGTH = 600
 
@@ -69,6 +72,14 @@ class RequestContext:
     def require_actions(self) -> None:
         if self.state.read_only:
             raise HTTPException(403, "Nothing was changed, since this dashboard is read-only.")
+
+    def choice(self, name: str, allowed: Sequence[S]) -> S:
+        """Return a value that must be one of `allowed`. The first of them is the default."""
+        text = self.value(name) or allowed[0]
+        for each in allowed:
+            if each == text:
+                return each
+        raise ConfigError(f"{name}={brief(text)} is not allowed. Give one of {', '.join(allowed)}.")
 
     @property
     def page(self) -> int:

@@ -1,12 +1,14 @@
 """The handlers of GET requests. Each gathers the data for one template."""
 
 from collections import defaultdict
+from collections.abc import Callable
 
 from starlette.responses import Response
 
 from postroad.admin import schedules
 from postroad.admin.global_search import MAX_HITS, search_everywhere
 from postroad.admin.service_map import read_roles, routes_of
+from postroad.admin.snapshots import QueueActivity
 from postroad.admin.trace_lines import Line, lines_of
 from postroad.admin.trace_results import Trace, find_traces
 from postroad.dashboard import charts, map_diagram
@@ -15,13 +17,27 @@ from postroad.dashboard.paging import PAGE_SIZE
 from postroad.runtime import io_thread
 from postroad.telemetry.heartbeats import SUCCEEDED, Totals
 
+_QUEUE_ORDERS: dict[str, Callable[[QueueActivity], float]] = {
+    "name": lambda queue: 0,  # Queues that compare equal stay in the order of their names.
+    "ready": lambda queue: queue.depth,
+    "oldest": lambda queue: queue.status.oldest_age or 0,
+    "dead": lambda queue: queue.status.dead or 0,
+    "failed": lambda queue: queue.failure_rate,
+}
+
 
 async def overview(context: RequestContext) -> Response:
     assert context.live is not None
     series = context.live.series
     sparklines = {name: charts.sparkline(points) for name, points in series.items()}
+    order = context.choice("sort", list(_QUEUE_ORDERS))
     return context.render(
-        "overview", charts=charts.queue_charts(series.get(None, ())), sparklines=sparklines
+        "overview",
+        charts=charts.queue_charts(series.get(None, ())),
+        sparklines=sparklines,
+        orders=_QUEUE_ORDERS,
+        order=order,
+        queues=sorted(context.live.queues.values(), key=_QUEUE_ORDERS[order], reverse=True),
     )
 
 

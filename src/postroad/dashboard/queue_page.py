@@ -7,10 +7,9 @@ from starlette.responses import Response
 from postroad.admin.message_list import MessageList, list_messages
 from postroad.admin.messages import peek_refusal
 from postroad.admin.search import Match, Search
-from postroad.core.errors import ConfigError
 from postroad.core.fields import split_fields
+from postroad.core.priorities import level_of
 from postroad.core.specs import QueueSpec
-from postroad.core.text import brief
 from postroad.dashboard import charts
 from postroad.dashboard.context import RequestContext
 from postroad.dashboard.paging import PAGE_SIZE, Page
@@ -23,7 +22,7 @@ _STATES: tuple[MessageState, ...] = get_args(MessageState)
 
 async def queue(context: RequestContext) -> Response:
     assert context.live is not None
-    spec, state = await context.queue(), _state(context)
+    spec, state = await context.queue(), context.choice("state", _STATES)
     connection = context.state.connections.connection
     tenants = []
     if spec.tenant:
@@ -38,20 +37,13 @@ async def queue(context: RequestContext) -> Response:
         charts=charts.queue_charts(context.live.series.get(spec.name, ())),
         tenants=tenants,
         tenant_fields=split_fields(spec.tenant or ""),
+        level_of=level_of,
         state=state,
         search=context.value("search"),
         refusal=refusal,
         listed=listed,
         page=listed and Page(listed.messages, context.page, listed.has_more),
     )
-
-
-def _state(context: RequestContext) -> MessageState:
-    text = context.value("state") or "waiting"
-    for state in _STATES:
-        if state == text:
-            return state
-    raise ConfigError(f"state={brief(text)} is not allowed. Give one of {', '.join(_STATES)}.")
 
 
 async def _list(context: RequestContext, spec: QueueSpec, state: MessageState) -> MessageList:

@@ -1,55 +1,53 @@
 """The POST requests that change a result: cancelling a message, and redriving a workflow."""
 
-from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from postroad.admin import dead_letters, queues
-from postroad.admin.results import QueueRecords
+from postroad.admin import dead_letters, queues, statuses
 from postroad.core.envelope import check_label
-from postroad.core.text import brief
-from postroad.dashboard.actions import run_action
+from postroad.dashboard.actions import submit
 from postroad.dashboard.context import RequestContext
+from postroad.dashboard.submissions import Outcome
 
 
 async def cancel_message(context: RequestContext) -> Response:
-    notice, queue = await _cancel(context), context.request.path_params["queue"]
     query = {name: context.value(name) for name in ("state", "search", "partial", "page")}
-    return context.redirect(context.url("queues", queue, **query), notice)
+    return await _cancel(context, context.url("queues", (await context.queue()).name, **query))
 
 
 async def cancel_workflow(context: RequestContext) -> Response:
-    return _to_workflow(context, await _cancel(context))
+    return await _cancel(context, _workflow_url(context))
 
 
 async def redrive_workflow(context: RequestContext) -> Response:
-    spec, id = await context.queue(), check_label("a workflow's id", context.value("id"))
-    selection = dead_letters.Selection([id])
-    work = dead_letters.redrive(context.state.connections, spec, selection, queues.no_progress)
-    redriven = await run_action(context, spec, work)
-    if not redriven.moved:
-        gone = f"{brief(id)} has no dead letter any more. Somebody has redriven or deleted it."
-        raise HTTPException(409, redriven.refusals[0] if redriven.refusals else gone)
-    return _to_workflow(context, "Redrove the workflow.")
+    spec, page = await context.queue(), _workflow_url(context)
+    selection = dead_letters.Selection([check_label("an id", context.value("id"))])
+
+    async def act() -> Outcome:
+        connections = context.state.connections
+        done = await dead_letters.redrive(connections, spec, selection, queues.no_progress)
+        if done.moved:
+            return Outcome(page, "Redrove the workflow.")
+        gone = "By then, its dead letter had been redriven or deleted."
+        return Outcome(page, f"Nothing was changed. {(done.refusals or [gone])[0]}", "warn")
+
+    return await submit(context, spec, act, page)
 
 
-async def _cancel(context: RequestContext) -> str:
-    """Cancel the message that the form names, and return a notice. Raise if it is too late."""
-    spec, id = await context.queue(), check_label("a message id", context.value("id"))
-    record = await run_action(
-        context, spec, QueueRecords(context.state.connections, spec).cancel(id)
-    )
-    if record is None:
-        raise HTTPException(
-            409, f"Nothing was cancelled, since {spec.name} keeps no result for {id}."
-        )
-    if record.state == "cancelled":
-        return f"Cancelled {id}."
-    if record.has_ended or not record.is_cancel_requested:
-        end = record.state if record.has_ended else "done"
-        raise HTTPException(409, f"It is too late to cancel {id}, which is {end}.")
-    return f"Asked {id} to stop."
+async def _cancel(context: RequestContext, page: str) -> Response:
+    spec, id = await context.queue(), check_label("an id", context.value("id"))
+
+    async def act() -> Outcome:
+        after = await statuses.cancel(context.state.connections, spec.name, id)
+        if after.state == "cancelled":
+            return Outcome(page, f"Cancelled {id}.")
+        if after.state == "unknown":
+            return Outcome(page, f"Nothing was cancelled: no result is kept for {id}.", "warn")
+        if after.finished_at:
+            return Outcome(page, f"It is too late to cancel {id}, which is {after.state}.", "warn")
+        return Outcome(page, f"Asked {id} to stop.")
+
+    return await submit(context, spec, act, page)
 
 
-def _to_workflow(context: RequestContext, notice: str) -> Response:
-    queue = context.request.path_params["queue"]
-    return context.redirect(context.url("workflows", queue, id=context.value("id")), notice)
+def _workflow_url(context: RequestContext) -> str:
+    return context.url("workflows", context.request.path_params["queue"], id=context.value("id"))

@@ -32,13 +32,16 @@ class Track:
 
 
 class StepTimeline:
-    """The time from a workflow's send until its end, or until now."""
+    """The time from a workflow's send until its last step's end, or until now if a step is open.
+
+    A week of waiting for a signal after that would squeeze all the steps into one column.
+    """
 
     def __init__(self, workflow: WorkflowDetails) -> None:
         self._steps, self._now = workflow.steps, workflow.now
         self.start = workflow.status.enqueued_at
-        ends = [workflow.status.finished_at, *(step.finished_at for step in workflow.steps)]
-        self.length = max(max(end or self._now for end in ends) - self.start, 0.001)
+        end = max((step.finished_at or self._now for step in self._steps), default=self._now)
+        self.length = max(end - self.start, 0.001)
 
     def by_destination(self) -> dict[str, Track]:
         """A track for each task or event, in the order of its first step."""
