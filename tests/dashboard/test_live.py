@@ -62,7 +62,7 @@ def test_a_page_says_why_it_is_old_and_an_error_page_recovers(site, page):
     page.keyboard.press("Enter")
     expect(page.locator("#error")).to_contain_text("shop.work")
     site.work.enqueue(1)
-    expect(page.get_by_role("heading", name="shop.work")).to_be_visible()
+    expect(page.locator("h1")).to_have_text("shop.work")
 
     banner = page.locator("#stale")
     remove_the_queue(site)

@@ -36,7 +36,7 @@ def create_app(
         broker: The broker's URL. Defaults to `POSTROAD_BROKER`, and then to
             `sqlite:///postroad.db`.
         store: The store's URL. Defaults to `POSTROAD_STORE`, and then to the broker.
-        read_only: Refuse every action: redrive, delete, pause, resume and replay.
+        read_only: Refuse every action: redrive, delete, cancel, pause, resume and replay.
 
     Raises:
         ConfigError: Both or neither of `token` and `authorize` are given, the token is too short,
