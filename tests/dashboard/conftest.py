@@ -20,5 +20,6 @@ def page():
         context.on("weberror", lambda failure: errors.append(str(failure.error)))
         context.on("console", lambda line: line.type == "error" and errors.append(line.text))
         yield context.new_page()
-        # Chromium also reports the statuses of the login form and of an edit that came too late.
-        assert [text for text in errors if not re.search("status of 40[19]", text)] == []
+        # Chromium also reports a login form, a removed queue, a late edit, and being offline.
+        expected = "status of 40[149]|ERR_INTERNET_DISCONNECTED"
+        assert [text for text in errors if not re.search(expected, text)] == []

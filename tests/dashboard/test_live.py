@@ -3,33 +3,18 @@
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from postroad.admin.queues import no_progress, remove_queue
 from postroad.runtime import io_thread
 from tests.admin.shop import Shop
-from tests.support.programs import installed
 from tests.support.scenario import Changed
-from tests.support.waiting import TIMEOUT
 from tests.support.web import start_dashboard
 
 pytestmark = pytest.mark.on("sqlite")
 
-expect.set_options(timeout=TIMEOUT * 1000)
-
 MARKUP = "<img id=planted src=x>" + "w" * 80
 LOWEST_CONTRAST = Path(__file__).with_name("lowest_contrast.js").read_text()
-
-
-@pytest.fixture
-def page():
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=installed("chromium")).new_page()
-        page.set_default_timeout(TIMEOUT * 1000)
-        errors = []
-        page.on("pageerror", lambda error: errors.append(error))
-        yield page
-        assert errors == []
 
 
 def remove_the_queue(site):
