@@ -43,9 +43,11 @@ def lookups(backend, server, rounds):
         spec = QueueSpec(QUEUE)
         io_thread.run(connections.connection.broker.declare([spec]))
         if backend == "redis":
-            _fill_redis(url)
+            seconds, size = _fill_redis(url, admin)
+            yield f"the index's size: {size / 2**20:.0f} MiB"
         else:
-            yield f"indexing {LETTERS:,} dead letters: {_fill_sql(backend, url):.1f} s"
+            seconds = _fill_sql(backend, url)
+        yield f"indexing {LETTERS:,} dead letters: {seconds:.1f} s"
         last = LETTERS - 1
 
         def first_page():
@@ -84,9 +86,13 @@ def _fill_sql(backend, url):
     return time.perf_counter() - started
 
 
-def _fill_redis(url):
+def _fill_redis(url, admin):
+    """Fill the stream without its index. Return how long the first search takes, and its memory."""
     import redis
 
     with redis.Redis.from_url(url) as client:
         for start in range(0, LETTERS, 10_000):
             client.eval(_FILL_LUA, 0, start, start + 10_000)
+        before = client.info("memory")["used_memory"]
+        seconds = _time(lambda: admin.dead(QUEUE, ids=["id1"]), 1)
+        return seconds, client.info("memory")["used_memory"] - before

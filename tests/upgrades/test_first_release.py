@@ -120,6 +120,30 @@ def test_messages_that_the_release_stored_take_turns_once_they_have_tenants(site
     assert site.done() == [0, 5, 1, 2, 3, 4]
 
 
+@pytest.mark.on("sqlite", "postgres", "redis")
+def test_dead_letters_are_looked_up_whichever_version_wrote_or_deleted_them(site, release):
+    site.deploy(key="key")
+    old, new = {"PYTHONPATH": str(release)}, {}
+
+    def dead_letter(numbers, env):
+        code = (
+            f"for n in {numbers}: scenario.work.using(id=f'id{{n}}').enqueue(n, 'k', ['reject:x'])"
+        )
+        assert site.script(code, env).wait() == 0
+        worker = site.spawn([*POSTROAD, "worker", "tests.support.scenario:app", "--burst"], env)
+        assert worker.wait() == 0
+
+    def found(*selectors):
+        return [each["id"] for each in site.json("dead", "list", "shop.work", *selectors)]
+
+    dead_letter([1, 2], old)  # The release creates the tables.
+    assert found("id2") == ["id2"]
+    dead_letter([3], old)
+    dead_letter([4], new)
+    assert site.cli("dead", "purge", "shop.work", "id1", "--yes", env=old).returncode == 0
+    assert found("--key", "k") == ["id2", "id3", "id4"]
+
+
 @pytest.mark.on("sqlite")
 def test_the_releases_tools_read_the_history_and_heartbeats_of_workflows(site, release):
     shop = Shop(site)

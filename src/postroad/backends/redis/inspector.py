@@ -1,6 +1,7 @@
 """Admin operations on Redis: stats, peek, dead letters, the event log, purge and remove."""
 
 from collections.abc import AsyncGenerator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from postroad.backends.redis.connection import RedisConnection
@@ -9,6 +10,7 @@ from postroad.backends.redis.scripts import ScriptCall
 from postroad.backends.redis.server import RedisServer
 from postroad.backends.shared.records import decode_event, decode_queue
 from postroad.core.envelope import DeadLetter, Envelope
+from postroad.core.errors import PostroadError
 from postroad.core.specs import Catalog, QueueSpec
 from postroad.ports.broker import (
     Finding,
@@ -87,6 +89,11 @@ class RedisInspector(Inspector):
     async def dead_letters(
         self, queue: QueueSpec, lookup: Lookup | None = None
     ) -> AsyncGenerator[list[DeadLetter], None]:
+        if lookup:
+            # If the server refuses to write, the search reads the letters that the index lacks.
+            with suppress(PostroadError):
+                while await self._connection.run(ScriptCall("index_dead", queue=queue.name)):
+                    yield []
         async for entries in self._pages("read_dead", queue=queue.name, lookup=lookup):
             yield [_to_letter(entry_id.decode(), *fields[1::2]) for entry_id, fields in entries]
 

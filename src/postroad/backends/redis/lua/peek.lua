@@ -4,11 +4,6 @@
 -- reached, and the meta, body and marks of each message that is wanted.
 --include queue backlog page lookup turns
 
-local function is_before(id, other)
-  if time_of(id) ~= time_of(other) then return time_of(id) < time_of(other) end
-  return tonumber(string.match(id, '%d+$')) < tonumber(string.match(other, '%d+$'))
-end
-
 local stream = open_queue(ARGS.queue)[ARGS.part]
 local after, last = ARGS.after, ARGS.last or last_id(stream)
 -- A settled entry is deleted, so every entry up to the last one that was read is held.

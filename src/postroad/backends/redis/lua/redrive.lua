@@ -1,6 +1,6 @@
 #!lua flags=no-cluster,allow-oom
 -- Moves dead letters to the queue's end. Returns how many were still there.
---include queue
+--include queue page dead_index
 
 local queue, moved = open_queue(ARGS.queue), 0
 for _, letter in ipairs(ARGS.letters) do
@@ -8,7 +8,8 @@ for _, letter in ipairs(ARGS.letters) do
   local entry = call('XRANGE', queue.dead, id, id)[1]
   if entry then
     enqueue(queue, entry[2][2], entry[2][4], lane, 0)
-    moved = moved + call('XDEL', queue.dead, id)
+    delete_letter(queue, entry)
+    moved = moved + 1
   end
 end
 notify(queue)

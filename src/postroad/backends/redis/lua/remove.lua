@@ -10,6 +10,6 @@ for _, name in ipairs(call('ZRANGE', queue.tenants, 0, -1)) do
   call('UNLINK', queue.tenant .. name)
 end
 call('UNLINK', queue.settings, queue.back, queue.front, queue.leases, queue.delayed, queue.due,
-  queue.parked, queue.busy, queue.dead, queue.filed, queue.tenants)
+  queue.parked, queue.busy, queue.dead, queue.dead_index, queue.filed, queue.tenants)
 call('HDEL', QUEUES, queue.name)
 notify(queue)

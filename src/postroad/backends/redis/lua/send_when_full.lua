@@ -1,3 +1,3 @@
 #!lua flags=no-cluster,allow-oom
 -- A handler's send to a full server. It may go a little past maxmemory.
---include headroom queue catalog send
+--include memory headroom queue catalog send

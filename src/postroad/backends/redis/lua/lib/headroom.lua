@@ -4,13 +4,8 @@
 local HEADROOM_SHARE, MIN_HEADROOM = 0.1, 16 * 2 ^ 20
 
 local function has_headroom()
-  local info = redis.pcall('INFO', 'memory')
-  if type(info) ~= 'string' then return false end
-  local function bytes(field)
-    return tonumber(string.match(info, '\n' .. field .. ':(%d+)')) or 0
-  end
-  local used, limit = bytes('used_memory') - bytes('mem_not_counted_for_evict'), bytes('maxmemory')
-  return used < limit + math.max(limit * HEADROOM_SHARE, MIN_HEADROOM)
+  local used, limit = read_memory()
+  return used and used < limit + math.max(limit * HEADROOM_SHARE, MIN_HEADROOM)
 end
 
 if not has_headroom() then return redis.error_reply('OOM no room is left past maxmemory') end

@@ -31,6 +31,7 @@ local function open_queue(name)
     tenants = root .. ':tenants',  -- sorted set: the names of tenants whose messages wait
     tenant = root .. ':tenant:',   -- a list per tenant: the ids of those messages in `filed`
     dead = root .. ':dead',        -- stream: dead letters
+    dead_index = root .. ':dead:index',  -- sorted set: see dead_index.lua
     -- All databases share one set of Pub/Sub channels, so the name includes the database.
     channel = root .. ':bell:' .. ARGS.database,
   }
