@@ -37,6 +37,22 @@ def test_peek_lists_what_waits_or_is_delayed(site):
     )
 
 
+def test_peek_and_queues_show_priorities_and_tenants(site):
+    site.deploy(priority="low", tenant="pad")
+    site.work.enqueue(0, pad="[red]acme")
+    site.work.using(priority="high").enqueue(1, pad="zeta")
+    site.work.enqueue(2, pad="zeta")
+    site.json("enqueue", "shop.work", '{"n": 3, "pad": "other"}')
+    listed = [
+        (m["payload"]["n"], m["priority"], m["tenant"]) for m in site.json("peek", "shop.work")
+    ]
+    assert listed[0] == (1, "high", "zeta")
+    assert sorted(listed[1:]) == [(0, "low", "[red]acme"), (2, "low", "zeta"), (3, "low", "other")]
+    assert site.json("queues")[0]["priorities"] == {"high": 1, "normal": 0, "low": 3}
+    assert "high 1 ready, low 3 ready" in site.cli("queues").stdout
+    assert site.cli("peek", "shop.work").stdout.split()[:3] == ["Id", "Priority", "Tenant"]
+
+
 def test_messages_and_dead_letters_are_selected_by_their_exact_key(site):
     site.deploy(key="key")
     ids = [

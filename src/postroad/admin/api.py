@@ -100,7 +100,7 @@ class Admin:
         connection = self._connections().connection
         state: MessageState = "delayed" if delayed else "waiting"
         page = _run(messages.read_page, connection, spec, state, which, limit=limit)
-        return [describe_waiting(queue, message) for message in page.messages]
+        return [describe_waiting(spec, message) for message in page.messages]
 
     def dead(self, queue: str, **selectors: Unpack[Selectors]) -> list[DeadMessage]:
         """A queue's dead letters, oldest first.

@@ -9,6 +9,9 @@ import msgspec
 
 from postroad.admin.edits import original_in
 from postroad.core.envelope import DeadLetter, Envelope
+from postroad.core.priorities import level_of
+from postroad.core.specs import QueueSpec
+from postroad.core.tenants import stated_tenant, tenant_in_body
 from postroad.ports.broker import QueuedMessage
 
 
@@ -55,6 +58,10 @@ class WaitingMessage(_MessageDetails):
     """The number of the attempt that comes next."""
     due: datetime | None
     """When a delayed message may run."""
+    priority: str | None
+    """None if the task has no `priority`."""
+    tenant: str | None
+    """None if the handler has no `tenant`, and empty if the message's field is null."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -69,9 +76,17 @@ class DeadMessage(_MessageDetails):
     """If an operator has edited the payload, the one that was first sent, as text."""
 
 
-def describe_waiting(queue: str, message: QueuedMessage) -> WaitingMessage:
-    due = None if message.due is None else datetime.fromtimestamp(message.due, UTC)
-    return WaitingMessage._from_envelope(queue, message.envelope, attempt=message.attempt, due=due)
+def describe_waiting(queue: QueueSpec, message: QueuedMessage) -> WaitingMessage:
+    envelope = message.envelope
+    return WaitingMessage._from_envelope(
+        queue.name,
+        envelope,
+        attempt=message.attempt,
+        due=None if message.due is None else datetime.fromtimestamp(message.due, UTC),
+        priority=queue.priority and level_of(envelope, queue.priority),
+        tenant=queue.tenant
+        and (stated_tenant(envelope) or tenant_in_body(queue.tenant, envelope.body, {})),
+    )
 
 
 def describe_dead(queue: str, letter: DeadLetter) -> DeadMessage:

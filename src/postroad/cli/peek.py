@@ -17,6 +17,8 @@ from postroad.ports.broker import MessageState
 from postroad.runtime import io_thread
 
 _MAX_PAYLOAD_LENGTH = 200
+_LABELS = "key", "priority", "tenant"
+"""The fields that get a column only if some message has them."""
 
 
 def peek(
@@ -34,7 +36,7 @@ def peek(
     state: MessageState = "delayed" if delayed else "waiting"
     which = MessageFilter(key=key)
     page = io_thread.run(messages.read_page(connection, spec, state, which, limit=limit))
-    found = [describe_waiting(queue, message) for message in page.messages]
+    found = [describe_waiting(spec, message) for message in page.messages]
     if as_json:
         print_json(to_json(list(map(to_json_fields, found))))
     elif found:
@@ -48,7 +50,8 @@ def peek(
 
 
 def _print_table(found: list[WaitingMessage], delayed: bool) -> None:
-    now, has_keys = datetime.now(UTC), any(message.key is not None for message in found)
+    now = datetime.now(UTC)
+    labels = [name for name in _LABELS if any(getattr(each, name) is not None for each in found)]
 
     def row(message: WaitingMessage) -> list[str]:
         time = message.due - now if message.due else now - message.published_at
@@ -56,7 +59,7 @@ def _print_table(found: list[WaitingMessage], delayed: bool) -> None:
         start = message.body[: 4 * _MAX_PAYLOAD_LENGTH + 4].decode(errors="backslashreplace")
         return [
             message.id,
-            *[message.key or ""] * has_keys,
+            *(getattr(message, name) or "" for name in labels),
             span(max(time.total_seconds(), 0)),
             str(message.attempt),
             shorten(start, _MAX_PAYLOAD_LENGTH),
@@ -64,7 +67,7 @@ def _print_table(found: list[WaitingMessage], delayed: bool) -> None:
 
     columns = [
         Column("Id", overflow="fold", min_width=32),
-        *[Column("Key", overflow="fold")] * has_keys,
+        *(Column(name.capitalize(), overflow="fold") for name in labels),
         Column("Due in" if delayed else "Age", justify="right", no_wrap=True),
         Column("Try", justify="right", no_wrap=True),
         Column("Payload", overflow="fold"),

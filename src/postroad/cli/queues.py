@@ -60,7 +60,8 @@ def queues(
         stats = measure()
         if not stats:
             return Text(one_line(f"No queues yet on {connection.url}."))
-        return Group(stats_table(stats), *filter(None, map(_tenants_line, stats)))
+        lines = (line(each) for each in stats for line in (_priorities_line, _tenants_line))
+        return Group(stats_table(stats), *filter(None, lines))
 
     if not watch and as_json:
         print_json(to_json(measure()))
@@ -109,6 +110,11 @@ def _state_suffix(status: QueueStatus) -> str:
     return (
         " (paused)" if status.paused else f" (breaker {status.breaker})" if status.breaker else ""
     )
+
+
+def _priorities_line(status: QueueStatus) -> Text | None:
+    levels = [f"{level} {ready:,} ready" for level, ready in status.priorities.items() if ready]
+    return Text(one_line(f"Priorities of {status.name}: {', '.join(levels)}")) if levels else None
 
 
 def _tenants_line(status: QueueStatus) -> Text | None:

@@ -9,7 +9,7 @@ hold a password.
 from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Literal, Protocol
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from postroad.core.envelope import MAX_BODY_BYTES, DeadLetter, Delivery, Envelope, Outgoing
 from postroad.core.errors import ConfigError
@@ -90,6 +90,8 @@ class QueueStats(Struct):
     consumers: int | None
     oldest_age: float | None
     """Seconds for which the oldest ready message has been waiting."""
+    priorities: dict[str, int] = field(default_factory=dict)
+    """How many of the ready messages each level of `priority` has, the highest level first."""
 
 
 MessageState = Literal["waiting", "delayed", "running"]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from postroad.backends.sub_queues.layout import SubQueueDirectory, queue_of
+from postroad.backends.sub_queues.layout import SubQueueDirectory, queue_of, split_name
 from postroad.core.envelope import DeadLetter, Envelope
 from postroad.core.specs import Catalog, QueueSpec
 from postroad.ports.broker import (
@@ -132,7 +132,16 @@ def _combined(main: QueueStats, parts: Sequence[QueueStats]) -> QueueStats:
         dead=_sum(each.dead for each in parts),
         consumers=min(consumers, default=main.consumers),
         oldest_age=max(_known(each.oldest_age for each in parts), default=None),
+        priorities=_ready_by_level(parts),
     )
+
+
+def _ready_by_level(parts: Sequence[QueueStats]) -> dict[str, int]:
+    totals = Counter[str]()
+    for each in parts:
+        if each.ready is not None:
+            totals[split_name(each.name)[1].level] += each.ready
+    return dict(totals) if len(totals) > 1 else {}
 
 
 def _known(figures: Iterable[Any]) -> list[Any]:
