@@ -2,9 +2,13 @@
 
 import json
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import pytest
+from rich.console import Console
 
+from postroad.admin import Admin
+from postroad.cli import output, peek
 from tests.admin.shop import Shop
 from tests.cli.test_commands import NASTY
 from tests.support.stored_schedules import set_back
@@ -51,6 +55,16 @@ def test_peek_and_queues_show_priorities_and_tenants(site):
     assert site.json("queues")[0]["priorities"] == {"high": 1, "normal": 0, "low": 3}
     assert "high 1 ready, low 3 ready" in site.cli("queues").stdout
     assert site.cli("peek", "shop.work").stdout.split()[:3] == ["Id", "Priority", "Tenant"]
+
+
+def test_a_narrow_terminal_cuts_nothing_off(site, monkeypatch, capsys):
+    site.deploy(priority="low", tenant="key")
+    receipt = site.work.enqueue(0, "acme", pad="~" * 60)
+    monkeypatch.setattr(output, "console", partial(Console, force_terminal=True, width=80))
+    monkeypatch.setattr(peek, "console", output.console)
+    peek._print_table(Admin(site.app).peek("shop.work"), delayed=False)
+    shown = capsys.readouterr().out
+    assert (receipt.id in shown, shown.count("~")) == (True, 60)
 
 
 def test_messages_and_dead_letters_are_selected_by_their_exact_key(site):

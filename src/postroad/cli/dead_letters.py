@@ -29,6 +29,7 @@ from postroad.cli.output import (
     MAX_ROWS,
     confirm,
     console,
+    id_column,
     json_list,
     local_time,
     print_count,
@@ -83,7 +84,7 @@ def list_(queue: Queue, which: Filter, urls: URLs, as_json: AsJson = False) -> N
 
     count = _print_letters(urls, queue, selection, as_json, add_rows)
     if rows:
-        columns = [Column("Id", no_wrap=True), Column("Failed at", no_wrap=True)]
+        columns = [id_column(row[0] for row in rows), Column("Failed at", no_wrap=True)]
         columns += [
             Column("Tries", justify="right", no_wrap=True),
             Column("Error", overflow="fold"),

@@ -19,6 +19,7 @@ from rich.text import Text
 from postroad.admin.queues import Progress
 from postroad.core.text import one_line, printable, to_json
 
+_UUID_LENGTH = 36
 MAX_ROWS = 200
 """Where a table stops. `--json` has no limit."""
 
@@ -74,6 +75,13 @@ def table(columns: Sequence[Column], rows: Iterable[Sequence[str | Text]]) -> Ta
     for row in rows:
         result.add_row(*(cell if isinstance(cell, Text) else Text(one_line(cell)) for cell in row))
     return result
+
+
+def id_column(ids: Iterable[str]) -> Column:
+    """An id stays on one line, so that it can be copied, unless it is longer than a UUID."""
+    # With `min_width` instead, Rich would cut the last column off at the terminal's edge.
+    width = min(max(map(len, ids)), _UUID_LENGTH) if console().is_terminal else None
+    return Column("Id", overflow="fold", width=width)
 
 
 def print_fields(fields: dict[str, str | None]) -> None:

@@ -9,7 +9,15 @@ from postroad.admin.message_details import WaitingMessage, describe_waiting, to_
 from postroad.admin.messages import PEEK_LIMIT, MessageFilter
 from postroad.admin.queues import find_queue
 from postroad.cli.options import AsJson, Queue, URLs, flag, option
-from postroad.cli.output import console, print_json, print_stderr, print_stdout, shorten, table
+from postroad.cli.output import (
+    console,
+    id_column,
+    print_json,
+    print_stderr,
+    print_stdout,
+    shorten,
+    table,
+)
 from postroad.client.connections import Connections
 from postroad.core.options import to_count
 from postroad.core.text import brief, span, to_json
@@ -66,7 +74,7 @@ def _print_table(found: list[WaitingMessage], delayed: bool) -> None:
         ]
 
     columns = [
-        Column("Id", overflow="fold", min_width=32),
+        id_column(message.id for message in found),
         *(Column(name.capitalize(), overflow="fold") for name in labels),
         Column("Due in" if delayed else "Age", justify="right", no_wrap=True),
         Column("Try", justify="right", no_wrap=True),
