@@ -4,13 +4,14 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks import chart, comparisons, lookups, scheduling, stress, tenants, workflows
+from benchmarks import batches, chart, comparisons, lookups, scheduling, stress, tenants, workflows
 from benchmarks.kafka_server import KafkaServer
 from tests.support.rigs import start_server
 
 SUITES = [comparisons.peers, comparisons.latency, comparisons.features, comparisons.priorities]
 SUITES += [comparisons.isolation, comparisons.release, workflows.workflows]
 SUITES += [scheduling.debounce, scheduling.schedules, tenants.tenants, lookups.lookups]
+SUITES += [batches.batches]
 SUITES += [stress.idle, stress.memory, stress.fairness, stress.backlogs, stress.tuning]
 
 
