@@ -6,11 +6,11 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # Tests mostly wait for processes, so more of them run at once than there are cores.
 PARALLEL = -n 6 --dist loadgroup
-SLOW = not (quick or stand_in or chaos or packaging)
+SLOW = not (quick or stand_in or chaos or packaging or docs)
 # ARGS may select no test in one part of a target, which pytest reports with exit code 5.
 SELECTION = $(ARGS) $(if $(filter test-all test-slow,$(MAKECMDGOALS)),$(if $(ARGS),|| [ $$? = 5 ]))
 
-.PHONY: demo test test-slow stand-ins elasticmq test-all test-python3.14 chaos packaging lint bench
+.PHONY: demo test test-slow stand-ins elasticmq test-all test-python3.14 chaos packaging docs test-docs lint bench
 # Each test target keeps the cores busy by itself.
 .NOTPARALLEL:
 
@@ -45,6 +45,13 @@ chaos: .venv/dev
 packaging: .venv/dev
 	$(BIN)/pytest -m packaging $(ARGS)
 
+# The manual as a site, in site/. `.venv/bin/mkdocs serve` shows it in a browser.
+docs: .venv/docs
+	$(BIN)/mkdocs build
+
+test-docs: .venv/dev docs
+	$(BIN)/pytest -m docs tests/docs $(ARGS)
+
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -64,6 +71,10 @@ $(BIN)/python:
 
 .venv/dev: pyproject.toml requirements-dev.txt | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[all]' --requirement requirements-dev.txt
+	touch $@
+
+.venv/docs: requirements-docs.txt | $(BIN)/python
+	$(BIN)/pip install --quiet --requirement $<
 	touch $@
 
 # The interpreter comes from conda-forge, as the tests' servers do.
