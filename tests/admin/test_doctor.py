@@ -1,9 +1,11 @@
-"""Each finding, from the situation itself."""
+"""Findings from real brokers and real workers. `test_doctor_catalogue.py` has many more cases."""
 
 import json
 import re
+import sqlite3
 import time
 from collections import deque
+from contextlib import closing
 
 import pytest
 
@@ -11,6 +13,7 @@ from postroad.admin.doctor import check_settings, examine
 from postroad.admin.snapshots import take_snapshot
 from postroad.runtime import io_thread
 from tests.support import ledger
+from tests.support.cli import call_cli
 from tests.support.processes import run_cli
 from tests.support.scenario import Changed
 from tests.support.waiting import until
@@ -40,18 +43,17 @@ def settings(site):
 
 
 def doctor(site, *args):
-    done = site.cli("doctor", "--json", "--window=0.2s", *args)
+    env = {"POSTROAD_BROKER": site.rig.url, "POSTROAD_STORE": site.store or ""}
+    done = call_cli("doctor", "--json", "--window=0.2s", *args, env=env)
     return done.returncode, {each["check"]: each for each in json.loads(done.stdout)}
 
 
-def wait_reported(site, count):
-    """So that these count as what went before."""
+def snapshot(site):
+    return io_thread.run(take_snapshot(site.app._registry.connections()))
 
-    def settled():
-        reports = io_thread.run(take_snapshot(site.app._registry.connections())).heartbeats
-        return sum(report.queues["shop.work"].totals.count("ok") for report in reports)
 
-    until(lambda: settled() >= count)
+def last_reported_calls(site):
+    return [each.queues["shop.work"].calls for each in snapshot(site).last_reports]
 
 
 def steadily(site, per_second, **payload):
@@ -123,27 +125,117 @@ def test_falling_behind_says_how_many_workers_to_add(site):
 
 
 @on_sqlite
-def test_a_slow_dependency(site):
-    site.worker()
+def test_a_slow_dependency_is_named_by_a_worker_that_never_saw_it_fast(site):
+    worker = site.worker()
     for n in range(50):
         site.work.enqueue(n)
-    wait_reported(site, 50)
-    found = finding(site, "slow-dependency", steadily(site, 10, script=["sleep:0.5"]))
+    until(
+        lambda: (usual := snapshot(site).usual_times.get("shop.work")) and usual.timing.calls > 19
+    )
+    worker.kill()
+    site.worker()
+    found = finding(site, "slow-dependency", steadily(site, 5, script=["sleep:1"]))
     assert "More workers would only add" in found.remedy
 
 
+@pytest.mark.on("sqlite", "postgres", "redis", "rabbitmq", "sqs")
+def test_the_only_worker_is_killed_while_it_holds_every_message(site):
+    site.use_store()
+    worker = site.worker(lease="15m")
+    for n in range(3):
+        site.work.enqueue(n, script=["wait:never"])
+    site.wait_started(3)
+    until(lambda: [each.queues["shop.work"].held for each in snapshot(site).heartbeats] == [3])
+    worker.kill()
+    found = finding(site, "no-consumers", window=3)
+    assert found.severity == "problem"
+    assert re.match("3 ready|0 ready, 3 unacked in a worker that is gone", found.evidence)
+
+
 @on_sqlite
-def test_poison_is_errors_at_a_flat_depth(site):
+@pytest.mark.parametrize("command", ["doctor", "queues", "trace 42", "dead list shop.work"])
+def test_a_mistyped_sqlite_path_is_refused_and_not_created(site, command):
+    folder = site.folder / "empty"
+    folder.mkdir()
+    done = call_cli(*command.split(), "--broker", f"sqlite:///{folder}/postraod.db")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert f"{folder}/postraod.db does not exist" in done.stderr
+    assert list(folder.iterdir()) == []
+
+
+def test_an_app_in_the_wrong_folder_is_not_called_healthy(tmp_path):
+    code = "from postroad import App\napp = App('shop')\n@app.task('mail.send')\ndef send(): ..."
+    (tmp_path / "shop.py").write_text(code)
+    done = run_cli("doctor", "shop:app", cwd=tmp_path)
+    assert (done.returncode, list(tmp_path.glob("*.db"))) == (2, [])
+    assert run_cli("queues", "--app=shop:app", cwd=tmp_path).returncode == 0  # It makes the file.
+    done = run_cli("doctor", "shop:app", "--window=0.1s", cwd=tmp_path)
+    assert re.search("This broker has no queue.*No problem but 1 warning", done.stdout, re.DOTALL)
+
+
+@on_sqlite
+def test_another_programs_sqlite_file_is_refused_and_left_unchanged(site):
+    path = site.folder / "orders.db"
+    with closing(sqlite3.connect(path)) as db:
+        db.execute("CREATE TABLE orders (id)")
+    content = path.read_bytes()
+    done = call_cli("doctor", "--broker", f"sqlite:///{path}")
+    assert (done.returncode, path.read_bytes()) == (2, content)
+    assert "has none of Postroad's tables" in done.stderr
+
+
+@on_sqlite
+def test_a_mistyped_store_is_a_problem_and_is_not_created(site):
+    site.work.enqueue(1)
+    site.store = f"sqlite:///{site.folder}/stroe.db"
+    code, found = doctor(site)
+    assert (code, found["store-down"]["severity"]) == (1, "problem")
+    assert "stroe.db does not exist" in found["store-down"]["evidence"]
+    assert not list(site.folder.glob("stroe*"))
+
+
+@on_sqlite
+def test_a_message_that_always_fails(site):
     site.worker(attempts=None)
     receipt = site.work.enqueue(1, script=["fail_until:never"])
-    assert f"{receipt.tid}: ValueError: 1 fails for now" in finding(site, "poison").evidence
+    evidence = finding(site, "poison", window=0.1).evidence
+    assert re.search(f"{receipt.tid} has failed .*: ValueError: 1 fails for now", evidence)
 
 
 @on_sqlite
-def test_errors_at_a_rising_depth_are_not_poison(site):
-    site.worker(concurrency=1)
-    send = steadily(site, 30, script=["sleep:0.1", "fail_until:never"])
-    assert "postroad pause shop.work" in finding(site, "failing", send).remedy
+def test_failures_are_still_named_after_their_worker_is_killed(site):
+    site.deploy(min_backoff="1h", max_backoff="1h")
+    worker = site.worker()
+    for n in range(4):
+        site.work.enqueue(n, script=["fail_until:never"])
+    until(lambda: any(each.failed_in_a_row == 4 for each in last_reported_calls(site)))
+    worker.kill()
+    site.worker()
+    found = finding(site, "failing", window=0.1)
+    assert (found.severity, found.finding[:19]) == ("problem", "Every attempt fails")
+    assert "postroad pause shop.work" in found.remedy
+    assert "Reject" not in found.remedy
+
+
+@on_sqlite
+def test_a_batch_counts_as_one_call_and_one_that_gathers_raises_no_alarm(site):
+    site.extended_worker(
+        """
+        @app.on(Changed, group="b", batch_size=150, batch_wait="1h", start="earliest")
+        def insert(things: list[Changed]) -> None: ...
+    """,
+        "--only=shop.b",
+    )
+    with site.app.batch():
+        for n in range(270):
+            site.app.publish(Changed(n))
+
+    def reports():
+        return [each.queues["shop.b"] for each in snapshot(site).heartbeats]
+
+    [report] = until(lambda: [r for r in reports() if r.held == 120 and r.totals.count("ok")])
+    assert (report.calls.timing.calls, report.calls.timing.messages) == (1, 150)
+    assert [each for each in doctor(site)[1].values() if each["queue"] == "shop.b"] == []
 
 
 @on_sqlite
@@ -176,6 +268,7 @@ def test_an_abandoned_subscription(site):
 
 def test_a_store_without_a_broker(tmp_path):
     code = "from postroad import App\napp = App('shop', store='sqlite:///store.db')"
+    code += "\n@app.task('mail.send')\ndef send(): ..."
     (tmp_path / "shop.py").write_text(code)
 
     def run(*args, **env):
@@ -191,6 +284,7 @@ def test_a_store_without_a_broker(tmp_path):
 def test_an_outbox_that_nobody_relays(site):
     site.store = f"sqlite:///{site.folder}/store.db"
     site.use_store(transactional=True)
+    site.work.enqueue(0)
     with ledger.connect(site.store) as db, site.app.transaction(db):
         site.work.enqueue(1)
     assert "1 wait in the outbox" in finding(site, "outbox-backlog", window=0.1).evidence

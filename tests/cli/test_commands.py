@@ -20,7 +20,7 @@ def test_the_version_is_shown(cli):
     ("command", "told"),
     [
         ("queues --broker localhost:5672", "does not start with a scheme"),
-        ("queues --broker sqlite:///no/such/folder.db", "Check that"),
+        ("queues --broker sqlite:///no/such/folder.db", "Check the URL"),
         ("queues --broker amqp://me:hush@hush@127.0.0.1:1", "percent-encode"),
         ("enqueue work {}", "<app>.<task>"),
         ("enqueue shop.work {} --file x", "Give one of them"),

@@ -14,6 +14,7 @@ from starlette.routing import Mount
 
 from postroad.core.errors import ConfigError
 from postroad.dashboard import create_app, sessions
+from tests.support.inline import stats_of
 from tests.support.scenario import Changed
 from tests.support.waiting import until
 from tests.support.web import Client, forms, start_dashboard
@@ -73,8 +74,10 @@ def test_every_page_and_groups_of_dead_letters_on_every_backend(site):
 
 @on_sqlite
 def test_pages_of_an_empty_broker_say_what_to_do(site):
+    stats_of(site.app)  # This creates the file.
     client = start_dashboard(site)
-    assert all('class="card empty"' in client.get(path).text for path in PAGES)
+    assert "This broker has no queue" in client.get("/doctor").text
+    assert all('class="card empty"' in client.get(p).text for p in PAGES if p != "/doctor")
     assert client.get("/queues/shop.nothing").status == 404
 
 

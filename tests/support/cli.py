@@ -4,7 +4,6 @@ import gc
 import io
 import os
 import sys
-import weakref
 from contextlib import chdir
 from subprocess import CompletedProcess
 from unittest.mock import patch
@@ -12,7 +11,6 @@ from unittest.mock import patch
 from postroad.cli import main
 from postroad.client import connections
 from tests.support.processes import ROOT
-from tests.support.waiting import until
 
 
 def call_cli(*args, env=None, cwd=ROOT, stdin=b""):
@@ -24,7 +22,7 @@ def call_cli(*args, env=None, cwd=ROOT, stdin=b""):
     arguments = list(map(str, args))
     stdout, stderr = _text_stream(), _text_stream()
     # The command opens connections of its own, or it would see what the test's app has cached.
-    opened = weakref.WeakValueDictionary()
+    opened = {}
     with (
         chdir(cwd),
         patch.dict(os.environ, env or {}),
@@ -35,9 +33,10 @@ def call_cli(*args, env=None, cwd=ROOT, stdin=b""):
         patch.object(gc, "freeze"),  # Or nothing that is alive now would ever be collected.
     ):
         code = _exit_code(arguments)
-    # A connection closes when it is collected, which the I/O thread may put off for a moment. If
-    # this times out, the command has left one open, and must be run with `run_cli`.
-    until(lambda: not opened or (gc.collect() >= 0 and not opened))
+    # The end of a process would close these. A garbage collection would too, but it takes long,
+    # and also runs the finalizers of whatever earlier tests have left.
+    for connection in opened.values():
+        connection._finalizer()
     return CompletedProcess(arguments, code, _text_of(stdout), _text_of(stderr))
 
 

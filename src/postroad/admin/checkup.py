@@ -31,11 +31,16 @@ def run_checkup(
 ) -> Checkup:
     """Watch for `seconds`, and apply the rules. This blocks, and `progress` counts to 100."""
     declared = [handler.spec for each in registries for handler in each.handlers.values()]
+    io_thread.run(connections.connection.broker.inspector.require_existing())
     earlier = io_thread.run(take_snapshot(connections, declared))
     settings = io_thread.run(check_settings(connections))
-    for _ in range(100):
-        time.sleep((WINDOW if seconds is None else seconds) / 100)
-        progress(1)
-    later = io_thread.run(take_snapshot(connections, declared))
-    findings = examine(connections, earlier, later, settings, registries)
+
+    def watch_for_half() -> Snapshot:
+        for _ in range(50):
+            time.sleep((WINDOW if seconds is None else seconds) / 100)
+            progress(1)
+        return io_thread.run(take_snapshot(connections, declared))
+
+    midway, later = watch_for_half(), watch_for_half()
+    findings = examine(connections, earlier, later, settings, registries, midway)
     return Checkup(io_thread.run(add_workflow_findings(connections, later, findings)), later)

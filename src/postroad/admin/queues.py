@@ -12,7 +12,15 @@ from postroad.client.connections import BrokerConnection, Connections
 from postroad.core.errors import ConfigError, did_you_mean
 from postroad.core.specs import QueueSpec
 from postroad.ports.broker import QueueStats
-from postroad.ports.store import LAST_TICKS, PAUSES, SKIP_RULES, SUBSCRIPTIONS, TICKS, TIMINGS
+from postroad.ports.store import (
+    LAST_TICKS,
+    PAUSES,
+    SKIP_RULES,
+    SUBSCRIPTIONS,
+    TICKS,
+    TIMINGS,
+    USUAL_TIMES,
+)
 from postroad.telemetry.heartbeats import Heartbeat
 
 Progress = Callable[[int], None]
@@ -39,6 +47,7 @@ class QueueStatus(QueueStats):
 
 
 async def find_queue(connection: BrokerConnection, name: str) -> QueueSpec:
+    await connection.broker.inspector.require_existing()
     queues = (await connection.broker.inspector.catalog()).queues
     if name not in queues:
         raise ConfigError(
@@ -76,7 +85,7 @@ async def remove_queue(connections: Connections, queue: QueueSpec, progress: Pro
     await inspector.remove(queue)
     await records.remove()  # This is for the sends that came in between.
     if connections.store is not None:
-        for kind in (PAUSES, TICKS, TIMINGS, LAST_TICKS, SUBSCRIPTIONS, SKIP_RULES):
+        for kind in (PAUSES, TICKS, TIMINGS, LAST_TICKS, SUBSCRIPTIONS, SKIP_RULES, USUAL_TIMES):
             await connections.store.mark(kind, queue.name, None)
 
 

@@ -110,7 +110,9 @@ class Sampler:
             series = _append_samples(series, now.at, compare(self._snapshots[-1], now))
             self._snapshots.append(now)
         queues = {queue.name: queue for queue in compare(list(self._snapshots)[-3:][0], now)}
-        findings = examine(self._connections, self._snapshots[0], now, self._settings)
+        earlier, count = self._snapshots[0], len(self._snapshots)
+        midway = self._snapshots[count // 2 - 1] if count > 3 else None
+        findings = examine(self._connections, earlier, now, self._settings, midway=midway)
         findings = await add_workflow_findings(self._connections, now, findings)
         self._state = LiveState(now, queues, series, findings)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from postroad.admin.queues import QueueStatus, status_of
 from postroad.client.connections import Connections
-from postroad.core.errors import Unavailable
+from postroad.core.errors import ConfigError, Unavailable
 from postroad.core.specs import Catalog, QueueSpec
 from postroad.ports.store import PAUSES, OutboxBacklog
 from postroad.telemetry.heartbeats import (
@@ -17,7 +17,10 @@ from postroad.telemetry.heartbeats import (
     QueueHeartbeat,
     Totals,
     read_heartbeats,
+    read_last_reports,
+    read_usual_times,
 )
+from postroad.telemetry.recent_calls import UsualTime
 
 _MAX_TENANTS = 5
 
@@ -33,6 +36,13 @@ class Snapshot:
     outbox: OutboxBacklog
     store_error: str | None
     """Why the store could not be read, if it could not."""
+    is_unused: bool = False
+    """Whether the broker itself knows no queue."""
+    store_time: float = 0
+    """The moment by the store's clock, with which workers' reports are compared."""
+    last_reports: list[Heartbeat] = field(default_factory=list)
+    """A recent heartbeat of each worker, also of those that have died or stopped."""
+    usual_times: dict[str, UsualTime] = field(default_factory=dict)
 
 
 @dataclass
@@ -92,23 +102,33 @@ class QueueActivity:
 
 
 async def take_snapshot(connections: Connections, declared: Sequence[QueueSpec] = ()) -> Snapshot:
-    """Measure every queue that the broker knows, and also those in `declared`."""
+    """Measure every queue that the broker knows, and also those in `declared`.
+
+    An app's queues may be shown before their first use. Without any, the broker must exist.
+    """
     inspector = connections.connection.broker.inspector
+    if not declared:
+        await inspector.require_existing()
     known = await inspector.catalog()
     catalog = Catalog({queue.name: queue for queue in declared} | known.queues, known.events)
     stats = await inspector.stats([catalog.queues[name] for name in sorted(catalog.queues)])
     at = time.time()
-    paused, heartbeats, outbox, store_error = None, [], OutboxBacklog(0, None), None
+    snapshot = Snapshot(at, catalog, {}, [], OutboxBacklog(0, None), None, store_time=at)
+    snapshot.is_unused = not known.queues
+    paused = None
     try:
-        if connections.store is not None:
-            paused = (await connections.store.marks(PAUSES)).values
-            heartbeats = await read_heartbeats(connections.store)
+        if store := connections.store:
+            await connections.store_connection.broker.inspector.require_existing()
+            paused = (await store.marks(PAUSES)).values
+            snapshot.heartbeats = await read_heartbeats(store)
+            snapshot.last_reports = await read_last_reports(store)
+            snapshot.usual_times, snapshot.store_time = await read_usual_times(store)
         if connections.outbox is not None:
-            outbox = await connections.outbox.backlog(connections.backend)
-    except Unavailable as error:
-        store_error = str(error)
-    queues = {each.name: status_of(each, paused, heartbeats) for each in stats}
-    return Snapshot(at, catalog, queues, heartbeats, outbox, store_error)
+            snapshot.outbox = await connections.outbox.backlog(connections.backend)
+    except (Unavailable, ConfigError) as error:
+        snapshot.store_error = str(error)
+    snapshot.queues = {each.name: status_of(each, paused, snapshot.heartbeats) for each in stats}
+    return snapshot
 
 
 async def list_queues(connections: Connections, declared: Sequence[QueueSpec]) -> list[QueueStatus]:

@@ -1,4 +1,4 @@
-"""`postroad doctor`: takes two snapshots and prints what `admin.doctor` finds in them."""
+"""`postroad doctor`: watches a deployment, and prints what `admin.doctor` finds."""
 
 import typer
 from rich.table import Table
@@ -42,7 +42,10 @@ def doctor(
             _print_finding(finding)
         where = f"{counted(len(later.queues), 'queue')} on {connections.connection.url}"
         verdict = counted(problems, "problem") if problems else "No problem"
-        console().print(Text(one_line(f"{verdict} in {where}."), "red" if problems else "green"))
+        if warnings := sum(finding.severity == "warning" for finding in findings):
+            verdict += f" {'and' if problems else 'but'} {counted(warnings, 'warning')}"
+        colour = "red" if problems else "yellow" if warnings else "green"
+        console().print(Text(one_line(f"{verdict} in {where}."), colour))
     if problems:
         raise typer.Exit(1)
 

@@ -96,7 +96,8 @@ class BrokerConnection:
         # The loop must not refer to this object, or this object would never be collected.
         self._pruner = SupervisedLoop(f"Pruning {url}", partial(_prune, self.broker, url))
         self._is_pruning = False
-        weakref.finalize(self, _dispose, self.broker, self._pruner, self.pid).atexit = False
+        self._finalizer = weakref.finalize(self, _dispose, self.broker, self._pruner, self.pid)
+        self._finalizer.atexit = False
 
     def start_pruning(self) -> None:
         """Delete expired data from now on. Call on the I/O thread, after the first write."""

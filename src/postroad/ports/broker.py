@@ -210,6 +210,10 @@ class ConsumerFactory(Protocol):
 class Inspector(Protocol):
     """What operators do with a broker. The generators yield pages of bounded size."""
 
+    async def require_existing(self) -> None:
+        """Raise `ConfigError` if any other call would create the broker's database."""
+        return
+
     async def catalog(self) -> Catalog:
         """Every queue and event that has been declared or sent to."""
 

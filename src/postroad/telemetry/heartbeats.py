@@ -12,7 +12,8 @@ import msgspec
 from msgspec import Struct, field
 
 from postroad.ports.broker import QueueStats
-from postroad.ports.store import WORKERS, Store
+from postroad.ports.store import LAST_REPORTS, USUAL_TIMES, WORKERS, Store
+from postroad.telemetry.recent_calls import RecentCalls, UsualTime
 
 BOUNDS = (
     *(0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5),
@@ -23,6 +24,9 @@ BOUNDS = (
 ACKED = "ok", "duplicate", "cancelled", "skipped", "suspended", "expired", "replaced"
 SUCCEEDED = "ok", "duplicate", "suspended"
 OUTCOMES = *ACKED, "snoozed", "retried", "dead", "redelivered"
+
+STARTING, STOPPING = "It is starting.", "It is stopping."
+"""The two values of `Heartbeat.trouble` that every deploy brings."""
 
 _bucket_of = partial(bisect_left, BOUNDS)
 
@@ -71,12 +75,6 @@ class Totals(Struct, omit_defaults=True):
             totals.add(part)
         return totals
 
-    @property
-    def time_per_message(self) -> float | None:
-        """The mean time of a call, shared among the events of its batch."""
-        messages = max(self.to_ack.count, self.handling.count)
-        return self.handling.total / messages if messages else None
-
     def count(self, *outcomes: str) -> int:
         return sum(self.outcomes.get(outcome, 0) for outcome in outcomes)
 
@@ -123,6 +121,12 @@ class QueueHeartbeat(Struct, omit_defaults=True):
     last_failure: LastFailure | None = None
     batch_size: int = 1
     """The most messages that one call takes."""
+    calls: RecentCalls | None = None
+    """The first release does not report these."""
+    gated: int = 0
+    """How many of the held messages wait at a gate, such as a rate limit."""
+    lease: float = 0
+    limits_tenants: bool = False
 
 
 class Heartbeat(Struct):
@@ -141,6 +145,12 @@ class Heartbeat(Struct):
     """How many calls it can run at once."""
     connection_limit: int | None = None
     """If each call holds a database connection: how many connections that database allows."""
+    cpu_seconds: float = 0
+    """The processor time that the process has used."""
+    clock_offset: float | None = None
+    """What to add to its times to get those of the store's clock, if it knows."""
+    has_stopped: bool = False
+    """Set in the last report of a process that stopped in good order."""
 
     @property
     def identity(self) -> str:
@@ -157,6 +167,21 @@ class ProcessMetrics(Struct):
 
 
 async def read_heartbeats(store: Store) -> list[Heartbeat]:
-    marks = await store.marks(WORKERS)
+    return await _read_reports(store, WORKERS)
+
+
+async def read_last_reports(store: Store) -> list[Heartbeat]:
+    return await _read_reports(store, LAST_REPORTS)
+
+
+async def read_usual_times(store: Store) -> tuple[dict[str, UsualTime], float]:
+    """Return the usual time of each queue, and the time by the store's clock."""
+    marks = await store.marks(USUAL_TIMES)
+    decode = partial(msgspec.json.decode, type=UsualTime)
+    return {queue: decode(text) for queue, text in marks.values.items()}, marks.now
+
+
+async def _read_reports(store: Store, kind: str) -> list[Heartbeat]:
+    marks = await store.marks(kind)
     heartbeats = [msgspec.json.decode(text, type=Heartbeat) for text in marks.values.values()]
     return sorted(heartbeats, key=lambda heartbeat: (heartbeat.app, heartbeat.process))

@@ -15,7 +15,7 @@ from postroad.core.log import log
 from postroad.core.urls import ConnectionURLs
 from postroad.runtime.loops import spawn
 from postroad.runtime.threads import run_blocking
-from postroad.telemetry.heartbeats import Heartbeat
+from postroad.telemetry.heartbeats import STARTING, Heartbeat
 from postroad.telemetry.history import process_name
 from postroad.worker.context import ProcessContext
 from postroad.worker.job import Job
@@ -172,7 +172,7 @@ class WorkerGroup:
         worker = self._workers.get(registry)
         queues = worker.heartbeats() if worker else {}
         shared_loops = self._process.thread_starter, self._watchdog.loop
-        troubles = [worker.trouble() if worker else "It is starting."]
+        troubles = [worker.trouble() if worker else STARTING]
         troubles += [loop.backoff.trouble for loop in shared_loops]
         return Heartbeat(
             registry.name,
@@ -184,6 +184,7 @@ class WorkerGroup:
             left_out=[queue for queue in registry.handlers if queue not in queues],
             max_calls=max_calls(self._handlers[registry], self._process.max_threads),
             connection_limit=self._connection_limits.get(registry),
+            cpu_seconds=time.process_time(),
         )
 
     async def _find_connection_limit(self, registry: Registry) -> None:

@@ -16,6 +16,7 @@ from postroad.telemetry.history import Attempt, Ending, HistoryRecorder, stored_
 from postroad.telemetry.logs import log_message
 from postroad.worker.job import Job, Tracking
 from postroad.worker.local_queue import LocalQueue
+from postroad.worker.recent_calls import RecentCallsRecorder
 
 _MAX_ERROR_LENGTH = 300
 _MAX_CALLS_SHOWN = 10
@@ -40,6 +41,7 @@ class MetricsRecorder:
 
     def __init__(self, queues: Mapping[str, LocalQueue], history: HistoryRecorder | None) -> None:
         self._totals = {queue: Totals() for queue in queues}
+        self._recent = {name: RecentCallsRecorder(q.options.priority) for name, q in queues.items()}
         self._failures: dict[str, LastFailure] = {}
         self._history = history
         self._queues = queues
@@ -67,11 +69,16 @@ class MetricsRecorder:
         for outcome, count in counts.items():
             totals.outcomes[outcome] = totals.count(outcome) + count
         _observe_times(totals, jobs, now, epoch)
-        if counts["retried"] or counts["dead"]:
-            latest_first = zip(reversed(jobs), reversed(endings), strict=True)
-            failed = next(job for job, how in latest_first if how in ("retried", "dead"))
-            tid = failed.delivery.envelope.tid
-            self._failures[queue] = LastFailure(tid, _error(failed) or "", now + epoch)
+        succeeded, failed = jobs, []
+        if counts["ok"] < len(jobs):
+            ended = list(zip(jobs, endings, strict=True))
+            succeeded = [job for job, how in ended if how in ("ok", "suspended")]
+            failed = [(job, _error(job) or "") for job, how in ended if how in ("retried", "dead")]
+        if succeeded or failed:
+            self._recent[queue].add(succeeded, failed, now + epoch)
+        if failed:
+            job, error = failed[-1]
+            self._failures[queue] = LastFailure(job.delivery.envelope.tid, error, now + epoch)
         if counts["dead"]:
             _report_dead_letters(jobs)
         if not counts.keys().isdisjoint(_LOG_LINES):
@@ -108,6 +115,10 @@ class MetricsRecorder:
             breaker=None if breaker == "closed" else breaker,
             last_failure=self._failures.get(queue.name),
             batch_size=queue.options.batch_size or 1,
+            calls=self._recent[queue.name].calls,
+            gated=len(queue.gated),
+            lease=queue.options.lease,
+            limits_tenants=bool(queue.options.tenant_concurrency or queue.options.tenant_rate),
         )
 
 

@@ -19,7 +19,7 @@ from postroad.core.text import counted, summarise
 from postroad.runtime import io_thread
 from postroad.runtime.batcher import Batcher
 from postroad.runtime.loops import SupervisedLoop, spawn
-from postroad.telemetry.heartbeats import QueueHeartbeat
+from postroad.telemetry.heartbeats import STARTING, STOPPING, QueueHeartbeat
 from postroad.telemetry.logs import log_message
 from postroad.worker.blob_finalizer import BlobFinalizer
 from postroad.worker.call import interruption_error
@@ -145,10 +145,10 @@ class Worker:
     def trouble(self) -> str | None:
         """Why it is not consuming as it should, if so. Pauses and open breakers do not count."""
         if self._stopping is not None:
-            return "It is stopping."
+            return STOPPING
         troubles = [loop.backoff.trouble for loop in self._loops]
         troubles += [self._children.trouble] if self._children else []
-        return next(filter(None, troubles), None if self._is_started else "It is starting.")
+        return next(filter(None, troubles), None if self._is_started else STARTING)
 
     async def is_drained(self, horizon: float) -> bool:
         """For a worker that stops once this is true. It no longer waits for batches to fill."""

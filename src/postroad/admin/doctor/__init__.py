@@ -1,7 +1,7 @@
-"""The doctor compares two snapshots of a deployment and reports what is wrong.
+"""The doctor compares snapshots of a deployment and reports what is wrong.
 
-The rules are in `queue_rules`, `deployment_rules` and `workflow_rules`. Each backend checks its own
-settings.
+`evidence` adds what workers remember of earlier calls. The rules are in the `*_rules` modules, and
+each backend checks its own settings.
 """
 
 from collections.abc import Collection, Sequence
@@ -13,14 +13,15 @@ from postroad.admin.doctor.deployment_rules import (
     check_database_connections,
     check_names,
     check_store,
-    check_workers,
 )
+from postroad.admin.doctor.evidence import Fleet, QueueEvidence
 from postroad.admin.doctor.queue_rules import check_queue
+from postroad.admin.doctor.worker_rules import check_workers
 from postroad.admin.doctor.workflow_rules import check_workflows
 from postroad.admin.snapshots import Snapshot, compare
 from postroad.client.connections import Connections
 from postroad.client.registry import Registry
-from postroad.core.errors import Unavailable
+from postroad.core.errors import ConfigError, Unavailable
 from postroad.core.specs import QueueSpec
 from postroad.ports.broker import Finding, Severity
 
@@ -29,7 +30,8 @@ async def check_settings(connections: Connections) -> list[Finding]:
     """Run the health checks of the broker and of the store."""
     findings = await connections.connection.broker.inspector.check_health()
     if not connections.broker_is_store:
-        with suppress(Unavailable):  # `check_store` reports a store that is down.
+        with suppress(Unavailable, ConfigError):  # `check_store` reports these.
+            await connections.store_connection.broker.inspector.require_existing()
             findings += await connections.store_connection.broker.inspector.check_health()
     return findings
 
@@ -40,22 +42,26 @@ def examine(
     later: Snapshot,
     settings: Sequence[Finding],
     apps: Collection[Registry] = (),
+    midway: Snapshot | None = None,
 ) -> list[Finding]:
     """Apply the rules that need no I/O, and return the findings with the most severe first.
 
     `settings` is the result of `check_settings`. `apps` are those whose code the caller has
-    loaded. With any of those, this may block.
+    loaded. With any of those, this may block. A snapshot from `midway` between the other two tells
+    a burst from a steady rise.
     """
     declared = [handler.spec for app in apps for handler in app.handlers.values()]
+    fleet = Fleet.of(earlier, later)
     findings = [
         *settings,
-        *check_broker(connections),
+        *check_broker(connections, later),
         *check_store(connections, earlier, later),
-        *check_workers(earlier, later),
+        *check_workers(earlier, fleet, later.store_time),
         *check_database_connections(later, apps),
     ]
     queues_by_app = _queues_by_app(later, declared)
-    for queue in compare(earlier, later):
+    for activity in compare(earlier, later):
+        queue = QueueEvidence(activity, fleet, later, midway)
         app_queues = queues_by_app.get(queue.name.partition(".")[0])
         findings += check_queue(queue, app_queues, connections.features.partitioned)
     findings += check_names(declared or later.catalog.queues.values())

@@ -1,4 +1,4 @@
-"""The doctor's rules about the deployment as a whole: its workers, its store and its names."""
+"""The doctor's rules about the deployment as a whole: its broker, its store and its names."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -21,22 +21,16 @@ _PARTICIPLE_ENDINGS = (
 _EVENT_NAME = re.compile(rf".+\..*({_PARTICIPLE_ENDINGS})([_-].+)?")
 
 
-def check_workers(earlier: Snapshot, later: Snapshot) -> Iterator[Finding]:
-    """Report each worker that was not consuming in both snapshots."""
-    troubled = {heartbeat.identity for heartbeat in earlier.heartbeats if heartbeat.trouble}
-    for heartbeat in later.heartbeats:
-        if heartbeat.trouble and heartbeat.identity in troubled:
-            yield Finding(
-                "problem",
-                "worker-in-trouble",
-                f"A worker of {heartbeat.app} is not consuming.",
-                f"{heartbeat.process}: {heartbeat.trouble}",
-                "Read that worker's log.",
-            )
-
-
-def check_broker(connections: Connections) -> Iterator[Finding]:
-    """Report a store that was given without a broker."""
+def check_broker(connections: Connections, now: Snapshot) -> Iterator[Finding]:
+    """Report a broker that looks like the wrong one."""
+    if now.is_unused:
+        yield Finding(
+            "warning",
+            "no-queues",
+            "This broker has no queue, so it may not be the one that your apps use.",
+            f"Nothing has been declared or sent on {connections.connection.url}.",
+            "Check the URL, with its database or virtual host. If it is right, start a worker.",
+        )
     if connections.lacks_broker:
         yield Finding(
             "warning",

@@ -1,66 +1,87 @@
-"""The doctor's rules about one queue. Each finding gives its evidence and a remedy."""
+"""The doctor's rules about one queue, and the order in which causes are considered."""
 
-import math
 from collections.abc import Iterator
 
+from postroad.admin.doctor.backlog_rules import check_backlog, check_slowdown, check_stuck
+from postroad.admin.doctor.evidence import QueueEvidence
+from postroad.admin.doctor.failure_rules import check_failures, describe_last_failure, fails_often
+from postroad.admin.doctor.worker_rules import check_stranded, describe_lost
 from postroad.admin.snapshots import QueueActivity
 from postroad.core.text import counted, span
 from postroad.ports.broker import Finding
 from postroad.telemetry.heartbeats import Totals
 
 _ABANDONED_AFTER = 86_400.0
-_MIN_CALLS = 3
-"""With fewer calls than this, a failure rate or a mean time says nothing."""
-_FAILING_SHARE = 0.1
-_SLOWDOWN_FACTOR = 2
-_MIN_SLOWDOWN_SECONDS = 0.02
-_STUCK_FACTOR = 10
-_STUCK_SECONDS = 60.0
-"""The limit for a call when no call has ended yet, so that there is no mean to multiply."""
 _MAX_PREFETCHED_SECONDS = 10.0
 _MANY_UNACKED = 100
-_HEADROOM = 1.25
-"""The suggested number of workers can handle this many times the current arrival rate."""
 
 
 def check_queue(
-    queue: QueueActivity, app_queues: set[str] | None, partitioned: bool
+    queue: QueueEvidence, app_queues: set[str] | None, partitioned: bool
 ) -> Iterator[Finding]:
     """Apply the rules. `app_queues` names the queues that this queue's app handles, if known."""
-    yield from _dead_letters(queue)
-    if queue.status.paused:
-        yield _paused(queue)
-    elif queue.consumers == 0 and not queue.status.breaker:
+    activity = queue.activity
+    yield from _dead_letters(activity)
+    if activity.status.paused:
+        yield _paused(activity)
+    elif queue.is_restarting:
+        yield from check_failures(queue)
+    elif queue.is_unattended and not any(worker.breaker for worker in queue.workers):
         yield from _no_consumers(queue, app_queues)
+        yield from check_failures(queue)
     else:
-        # A specific cause explains a growing queue. Without one, there are too few workers.
-        causes = [*_breaker(queue), *_stuck(queue)] or [*_failing(queue), *_slowing(queue)]
-        yield from causes or _falling_behind(queue)
-        yield from _prefetch_too_high(queue) if queue.workers else _many_unacked(queue)
+        yield from _causes_of_delay(queue)
+        yield from check_stranded(queue)
+        yield from _prefetch_too_high(queue) if queue.workers else _many_unacked(activity)
         if partitioned:
             yield from _idle_workers(queue)
 
 
-def _no_consumers(queue: QueueActivity, app_queues: set[str] | None) -> Iterator[Finding]:
-    app, age = queue.name.partition(".")[0], queue.status.oldest_age
-    waiting = f"{queue.depth:,} ready" + (f", the oldest for {span(age)}" if age else "")
+def _causes_of_delay(queue: QueueEvidence) -> list[Finding]:
+    """A specific cause explains a growing queue. Only without one may it need more workers."""
+    if breaker := list(_breaker(queue)):
+        return breaker
+    stuck, failures = list(check_stuck(queue)), list(check_failures(queue))
+    slow = [] if _has_problem(stuck) else list(check_slowdown(queue))
+    # A rare failure explains no backlog, unless it holds up a key.
+    is_held_up = _has_problem(failures) and (fails_often(queue) or queue.activity.spec.ordered)
+    backlog = () if stuck or slow or is_held_up else check_backlog(queue)
+    return [*stuck, *failures, *slow, *backlog]
+
+
+def _has_problem(findings: list[Finding]) -> bool:
+    return any(finding.severity == "problem" for finding in findings)
+
+
+def _no_consumers(queue: QueueEvidence, app_queues: set[str] | None) -> Iterator[Finding]:
+    activity, app = queue.activity, queue.name.partition(".")[0]
+    age = activity.status.oldest_age
+    # Only a worker takes back the messages of a dead one, so these stay unacked until one starts.
+    stranded = 0 if queue.live else activity.status.unacked or 0
     is_unknown = app_queues is not None and queue.name not in app_queues
-    evidence = f"{waiting}, and no consumer." + f" {app} has no handler for it." * is_unknown
-    if queue.spec.events and (is_unknown or (age or 0) > _ABANDONED_AFTER):
+    evidence = (
+        f"{activity.depth:,} ready"
+        + (f", the oldest for {span(age)}" if age else "")
+        + (f", {stranded:,} unacked in a worker that is gone" if stranded else "")
+        + ", and no consumer."
+        + (f" {app} has no handler for it." if is_unknown else describe_lost(queue))
+    )
+    is_waiting = bool(activity.depth or stranded)
+    if activity.spec.events and (is_unknown or (age or 0) > _ABANDONED_AFTER):
         yield Finding(
-            "problem" if queue.depth else "warning",
+            "problem" if activity.depth else "warning",
             "abandoned-subscription",
             "This subscription looks abandoned, and still gets a copy of every event.",
             evidence,
-            f"If it is no longer needed, run `postroad remove {queue.name}`. If it is, deploy its"
-            " handler.",
+            "If it is needed, deploy its handler and start a worker. If not, `postroad remove"
+            f" {queue.name}` deletes it with its messages.",
             queue.name,
         )
-    elif queue.depth and not queue.earlier.consumers:
+    elif is_waiting or (queue.lost and not is_unknown):
         yield Finding(
-            "problem",
+            "problem" if is_waiting else "warning",
             "no-consumers",
-            "Messages wait, and no worker takes them.",
+            "Messages wait, and no worker takes them." if is_waiting else "Its last worker died.",
             evidence,
             f"Start a worker of {app} that has this handler: `postroad worker MODULE:APP`. If one"
             " runs, check its broker URL, its --only and its log.",
@@ -89,9 +110,12 @@ def _dead_letters(queue: QueueActivity) -> Iterator[Finding]:
         )
 
 
-def _idle_workers(queue: QueueActivity) -> Iterator[Finding]:
-    workers, partitions = max(len(queue.workers), queue.consumers or 0), queue.spec.partitions
-    if queue.spec.ordered and workers > partitions:
+def _idle_workers(queue: QueueEvidence) -> Iterator[Finding]:
+    spec, consumers = queue.activity.spec, queue.activity.status.consumers
+    # In a deploy, the workers that stop overlap with their successors.
+    workers = sum(not each.trouble for each in queue.live) or consumers or 0
+    partitions = spec.partitions
+    if spec.ordered and workers > partitions:
         yield Finding(
             "warning",
             "more-workers-than-partitions",
@@ -102,133 +126,29 @@ def _idle_workers(queue: QueueActivity) -> Iterator[Finding]:
         )
 
 
-def _breaker(queue: QueueActivity) -> Iterator[Finding]:
+def _breaker(queue: QueueEvidence) -> Iterator[Finding]:
+    depth = queue.activity.depth
     # A probing breaker waits for a message to try. With an empty queue, it holds nothing back.
-    holding = ("open", "probing") if queue.depth else ("open",)
+    holding = ("open", "probing") if depth else ("open",)
     if tripped := sum(worker.breaker in holding for worker in queue.workers):
         yield Finding(
             "problem",
             "breaker-open",
             "Its breaker is open, so messages wait.",
-            f"In {tripped} of {counted(len(queue.workers), 'worker')}, with {queue.depth:,} ready."
-            + _describe_last_failure(queue),
+            f"In {tripped} of {counted(len(queue.workers), 'worker')}, with {depth:,} ready."
+            + describe_last_failure(queue),
             "Fix what the handler depends on. The breaker closes after the next success.",
             queue.name,
         )
 
 
-def _stuck(queue: QueueActivity) -> Iterator[Finding]:
-    calls = [call for worker in queue.workers for call in worker.slowest]
-    usual = _lifetime_totals(queue).handling.mean
-    limit = _STUCK_SECONDS if usual is None else _STUCK_FACTOR * usual
-    if stuck := [call for call in calls if call.seconds > max(limit, queue.seconds)]:
-        worst = max(stuck, key=lambda call: call.seconds)
-        held = sum(worker.held for worker in queue.workers)
-        at_standstill = not queue.recent.handling.count
-        yield Finding(
-            "problem" if at_standstill and usual is not None else "warning",
-            "stuck-handlers",
-            "Handlers are stuck, and their messages stay unacked.",
-            f"{held:,} unacked. The longest call has run for {span(worst.seconds)}, where "
-            + ("none has ended yet." if usual is None else f"{span(usual)} is usual."),
-            f"See what it waits for: `postroad trace {worst.tid}` names its process. Give outside"
-            " calls a timeout, and the handler a lower timeout=.",
-            queue.name,
-        )
-
-
-def _failing(queue: QueueActivity) -> Iterator[Finding]:
-    failed, share = queue.recent.count("retried", "dead"), _failing_share(queue.recent)
-    if failed < _MIN_CALLS or share < _FAILING_SHARE:
-        return
-    evidence = (
-        f"{counted(failed, 'attempt')} failed in {span(queue.seconds)}, which is {share:.0%}"
-        f" against {_failing_share(queue.before):.0%} before."
-        f" {_describe_depth(queue)}{_describe_last_failure(queue)}"
-    )
-    if _is_rising(queue):
-        yield Finding(
-            "problem",
-            "failing",
-            "Attempts fail while the queue grows, as when a dependency is down.",
-            evidence,
-            f"Fix the cause. Until then `postroad pause {queue.name}` saves attempts, as a"
-            " breaker= would.",
-            queue.name,
-        )
-    else:
-        yield Finding(
-            "problem",
-            "poison",
-            "Errors are up while the depth is flat, which points at the messages themselves.",
-            evidence,
-            "Trace one and fix the handler or its producer. Raise Reject for what can never"
-            " succeed, so that it is not retried.",
-            queue.name,
-        )
-
-
-def _slowing(queue: QueueActivity) -> Iterator[Finding]:
-    now, before = queue.recent.handling, queue.before.handling
-    if min(now.count, before.count) < _MIN_CALLS or now.mean is None or before.mean is None:
-        return
-    # A call takes longer for a larger batch, which is no slowdown unless each event does too.
-    each_now, each_before = queue.recent.time_per_message or 0, queue.before.time_per_message or 0
-    if each_now <= _SLOWDOWN_FACTOR * each_before:
-        return
-    if now.mean > max(_SLOWDOWN_FACTOR * before.mean, before.mean + _MIN_SLOWDOWN_SECONDS):
-        yield Finding(
-            "problem" if _is_rising(queue) else "warning",
-            "slow-dependency",
-            "Handler time is rising, which points at a slow dependency.",
-            f"A call takes {span(now.mean)}, against {span(before.mean)} before."
-            f" {_describe_depth(queue)}",
-            "Look at the database or service that the handler calls. More workers would only add"
-            " to its load.",
-            queue.name,
-        )
-
-
-def _falling_behind(queue: QueueActivity) -> Iterator[Finding]:
-    if not _is_rising(queue):
-        return
-    arriving, mean = queue.done_rate + queue.growth, queue.recent.handling.mean
-    evidence = _describe_depth(queue)
-    if queue.done_rate and mean is not None:
-        evidence += (
-            f" {arriving:,.1f}/s arrive, and {counted(len(queue.workers), 'worker')} get through"
-            f" {queue.done_rate:,.1f}/s at a steady {span(mean)} a call."
-        )
-    finding = "Messages arrive faster than they are handled."
-    remedy = _capacity_remedy(queue, arriving)
-    yield Finding("problem", "falling-behind", finding, evidence, remedy, queue.name)
-
-
-def _capacity_remedy(queue: QueueActivity, arriving: float) -> str:
-    if not queue.done_rate:
-        return "Add workers, or raise concurrency=. There are no figures yet to say by how much."
-    limit = min(worker.rate or math.inf for worker in queue.workers)
-    if queue.done_rate > 0.8 * limit * queue.workers[0].batch_size:
-        return f"Its rate= of {limit:g}/s is the limit. Raise that, or send less."
-    workers = len(queue.workers)
-    each = queue.done_rate / workers
-    needed = max(math.ceil(arriving * _HEADROOM / each), workers + 1)
-    remedy = (
-        f"Add {counted(needed - workers, 'worker')}, for {needed} in all. What waits now then"
-        f" drains in about {span(queue.depth / (needed * each - arriving))}."
-    )
-    slots = sum(worker.concurrency for worker in queue.workers)
-    if queue.spec.ordered and queue.done_rate * (queue.recent.time_per_message or 0) < slots / 2:
-        remedy += " But most slots are idle: if a few keys have most messages, use a finer key."
-    return remedy
-
-
-def _prefetch_too_high(queue: QueueActivity) -> Iterator[Finding]:
-    mean = _lifetime_totals(queue).handling.mean or 0
+def _prefetch_too_high(queue: QueueEvidence) -> Iterator[Finding]:
+    mean = Totals.of([queue.activity.before, queue.activity.recent]).handling.mean or 0
     worker = max(queue.workers, key=lambda each: each.held / each.concurrency)
+    # What waits for a limit, a lock or its batch could not start in another worker either.
     at_once = worker.concurrency * worker.batch_size
-    # A worker gathers its next batch while the others run.
-    waiting = worker.held - at_once - (worker.batch_size if worker.batch_size > 1 else 0)
+    next_batch = worker.batch_size if worker.batch_size > 1 else 0
+    waiting = worker.held - max(worker.gated, next_batch) - at_once
     if (seconds := waiting * mean / at_once) > _MAX_PREFETCHED_SECONDS and waiting > 0:
         yield Finding(
             "warning",
@@ -254,28 +174,3 @@ def _many_unacked(queue: QueueActivity) -> Iterator[Finding]:
             " to fill count too, and are no fault.",
             queue.name,
         )
-
-
-def _is_rising(queue: QueueActivity) -> bool:
-    """Whether the depth grew by more than it varies in a busy queue that keeps up."""
-    return queue.growth * queue.seconds >= max(10, queue.done_rate / 2)
-
-
-def _describe_depth(queue: QueueActivity) -> str:
-    if _is_rising(queue):
-        return f"{queue.depth:,} are ready, {queue.growth:,.1f} more each second."
-    return f"{queue.depth:,} are ready, after {queue.earlier.ready or 0:,}."
-
-
-def _lifetime_totals(queue: QueueActivity) -> Totals:
-    return Totals.of([queue.before, queue.recent])
-
-
-def _failing_share(totals: Totals) -> float:
-    failed = totals.count("retried", "dead")
-    return failed / max(failed + totals.count("ok", "suspended", "snoozed"), 1)
-
-
-def _describe_last_failure(queue: QueueActivity) -> str:
-    last = queue.last_failure
-    return f" The latest, with TID {last.tid}: {last.error}" if last else ""

@@ -32,6 +32,21 @@ class SQLiteFile:
             self._inode = _inode(self.path)
         return self._db
 
+    def require_existing(self) -> None:
+        """Raise unless the file has Postroad's tables. Opening it as usual would create them."""
+        inode = _inode(self.path)
+        if self._db is not None and inode == self._inode:
+            return
+        if inode is not None:
+            with closing(self._connect()) as db:
+                if db.execute("PRAGMA table_info(postroad_messages)").fetchall():
+                    return
+        problem = "does not exist" if inode is None else "has none of Postroad's tables"
+        raise ConfigError(
+            f"The SQLite file {self.path} {problem}. Check the URL, and the working folder if its"
+            " path is relative. If both are right, start a worker or send a message first."
+        )
+
     @contextmanager
     def writing(self) -> Iterator[sqlite3.Connection]:
         """A write transaction, followed by a checkpoint if the WAL has grown too large."""

@@ -39,6 +39,9 @@ class SQLiteInspector(Inspector):
     def __init__(self, database: SQLiteDatabase) -> None:
         self._database = database
 
+    async def require_existing(self) -> None:
+        await self._database.run(SQLiteFile.require_existing)
+
     async def catalog(self) -> Catalog:
         queues = [decode_queue(spec) for (spec,) in await self._database.read(SQL["queues"])]
         events = [decode_event(spec) for (spec,) in await self._database.read(SQL["events"])]

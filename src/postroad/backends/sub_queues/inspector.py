@@ -38,6 +38,9 @@ class SubQueueInspector(Inspector):
         self._backend = backend
         self._directory = directory
 
+    async def require_existing(self) -> None:
+        await self._backend.require_existing()
+
     async def catalog(self) -> Catalog:
         catalog = await self._backend.catalog()
         self._directory.note(catalog.queues)
