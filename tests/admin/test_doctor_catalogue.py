@@ -400,6 +400,14 @@ def test_the_messages_of_a_killed_worker_are_reported_until_their_lease_ends(ope
     assert shop.ask() == []
 
 
+@pytest.mark.parametrize("seconds", [4, 6, 9, 12])
+def test_a_killed_worker_is_named_whenever_the_broker_notices(open_shop, seconds):
+    shop = open_shop(5)
+    shop.kill(shop.workers[0])
+    shop.run(seconds)
+    assert [each.check for each in shop.ask()] == ["no-consumers"]
+
+
 def test_workers_that_keep_dying_are_reported_until_one_lasts(open_shop):
     shop = open_shop(1)
     for _ in range(3):

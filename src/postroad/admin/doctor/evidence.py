@@ -108,7 +108,8 @@ class QueueEvidence:
         """Whether it had no worker for the whole watch."""
         queue = self.activity
         if queue.consumers == 0:
-            return not queue.earlier.consumers
+            # The broker may have noticed a worker's death only during the watch.
+            return not queue.earlier.consumers or bool(self.lost and not self.live)
         # A broker goes on counting a dead worker for a while, and a frozen one for ever.
         is_still = queue.growth >= 0 and queue.status.unacked == queue.earlier.unacked
         only_lost = not self.live and len(self.lost) >= (queue.status.consumers or 1)
