@@ -12,6 +12,7 @@ from postroad.core.urls import BrokerURL
 from tests.support.processes import ROOT
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+RUNNABLE = ["tutorial", "celery", "results", "workflows", "admin"]
 
 
 def blocks(page):
@@ -25,7 +26,7 @@ def anchors(page):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/tutorial.md", "docs/results.md", "docs/workflows.md", "docs/admin.md"],
+    ["README.md", *(f"docs/{name}.md" for name in RUNNABLE)],
 )
 def test_following_it_prints_what_it_says(page, tmp_path):
     """A Python block names its file in its first line. In output, `...` stands for any text."""
