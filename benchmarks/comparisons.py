@@ -97,7 +97,7 @@ def features(backend, server, rounds):
         yield f"{name:<12} {each['drain']:>7,.0f}/s, {each['drain'] / found['plain']['drain']:.0%}"
 
 
-def priorities(_, server, rounds, count=60_000):
+def priorities(_, server, rounds, count=BACKLOG):
     """The drain rate of a task with `priority`, by the levels that have a backlog."""
 
     def trial(*levels):

@@ -18,9 +18,10 @@ class ReadyByPriority:
     def __init__(self, default: str) -> None:
         self._default = default
         self._levels: dict[str, deque[Job]] = {level: deque() for level in LEVELS}
+        self._in_order = tuple(self._levels.values())
         self._lock = native.Lock()
         self._turn = 0
-        self._last_turns = dict.fromkeys(self._levels, 0)
+        self._normal_is_due = self._low_is_due = TURN_EVERY
 
     def __len__(self) -> int:
         return sum(map(len, self._levels.values()))
@@ -30,9 +31,10 @@ class ReadyByPriority:
             return iter(list(chain(*self._levels.values())))
 
     def extend(self, jobs: Iterable[Job]) -> None:
+        levels, default = self._levels, self._default
         with self._lock:
             for job in jobs:
-                self._level_of(job).append(job)
+                levels[level_of(job.delivery.envelope, default)].append(job)
 
     def appendleft(self, job: Job) -> None:
         with self._lock:
@@ -43,15 +45,18 @@ class ReadyByPriority:
             self._level_of(job).remove(job)
 
     def popleft(self) -> Job:
+        high, normal, low = self._in_order
         with self._lock:
-            waiting = [level for level, jobs in self._levels.items() if jobs]
-            level = waiting[0]  # This raises IndexError if there is no job, as a deque does.
-            self._turn += 1
-            for lower in waiting[1:]:
-                if self._turn - self._last_turns[lower] >= TURN_EVERY:
-                    level = lower
-            self._last_turns[level] = self._turn
-            return self._levels[level].popleft()
+            turn = self._turn + 1
+            if low and (turn >= self._low_is_due or not (high or normal)):
+                jobs, self._low_is_due = low, turn + TURN_EVERY
+            elif normal and (turn >= self._normal_is_due or not high):
+                jobs, self._normal_is_due = normal, turn + TURN_EVERY
+            else:
+                jobs = high
+            job = jobs.popleft()  # This raises IndexError if there is no job, as a deque does.
+            self._turn = turn
+            return job
 
     def pop(self) -> Job:
         """Remove the latest job of the lowest level."""

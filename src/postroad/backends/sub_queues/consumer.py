@@ -9,7 +9,7 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from postroad.backends.shared.timers import WakeTimer
-from postroad.backends.sub_queues.layout import queue_of, split_name
+from postroad.backends.sub_queues.layout import split_name
 from postroad.backends.sub_queues.turns import Turns
 from postroad.core.envelope import Delivery
 from postroad.core.outcomes import Outcome
@@ -25,6 +25,9 @@ from postroad.ports.broker import (
 _MAX_WAIT = 5.0
 """How long a sub-queue's turn is kept for messages that are said to be on their way."""
 _WAIT_INTERVAL = 0.02
+_DEEP_PREFETCH = 100
+"""A worker that holds this many jobs does not ask an idle high level first, which would double its
+requests. It asks it for one message beside the others, and gives it the next credit if one comes."""
 _LARGE_REPLY = 2**20
 """A backend may cut a reply of this many bytes short, although it has more messages."""
 
@@ -48,9 +51,15 @@ class SubQueueConsumer(Consumer):
             if len(specs) > 1
         }
         self._timer = WakeTimer(listener.wake)
-        self._renamed: dict[Delivery, Delivery] = {}
-        """For a sub-queue's delivery, the worker's copy of it, which has the queue's name."""
+        self._queue_of = {
+            spec.name: source.spec.name
+            for source, specs in sources.items()
+            for spec in specs
+            if spec.name != source.spec.name
+        }
         self._originals: dict[Delivery, Delivery] = {}
+        """The worker gets a copy of a sub-queue's delivery, with the queue's name. This has the
+        original of each copy that is not settled yet."""
 
     async def settle_and_fetch(
         self, outcomes: Sequence[Outcome], credits: Sequence[Credit]
@@ -59,18 +68,15 @@ class SubQueueConsumer(Consumer):
         divided = [credit for credit in credits if credit.queue not in self._queues]
         for name, queue in self._queues.items():
             divided += queue.divide(by_queue.get(name))
-        deliveries = await self._backend.settle_and_fetch(
-            list(map(self._to_backend, outcomes)), divided
-        )
+        deliveries = await self._backend.settle_and_fetch(self._to_backend(outcomes), divided)
         for outcome in outcomes:
-            if original := self._originals.pop(outcome.delivery, None):
-                del self._renamed[original]
+            self._originals.pop(outcome.delivery, None)
         delay = min([queue.record(deliveries) for queue in self._queues.values()])
         if delay == 0:
             self._listener.wake()
         elif delay < math.inf:
             self._timer.set(delay)
-        return list(map(self._to_worker, deliveries))
+        return self._to_worker(deliveries)
 
     async def extend(self, deliveries: Sequence[Delivery]) -> None:
         await self._backend.extend([self._originals.get(each, each) for each in deliveries])
@@ -89,20 +95,24 @@ class SubQueueConsumer(Consumer):
         self._listener.wake()
 
     def lost(self, deliveries: Sequence[Delivery]) -> None:
-        held = (self._renamed.get(each, each) for each in deliveries)
-        self._listener.lost([each for each in held if queue_of(each.queue) == each.queue])
+        copies = {original: copy for copy, original in self._originals.items()}
+        held = (copies.get(each, each) for each in deliveries)
+        self._listener.lost([each for each in held if each.queue not in self._queue_of])
 
-    def _to_worker(self, original: Delivery) -> Delivery:
-        queue = queue_of(original.queue)
-        if queue == original.queue:
-            return original
-        renamed = self._renamed[original] = replace(original, queue=queue)
-        self._originals[renamed] = original
+    def _to_worker(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
+        renamed = list(deliveries)
+        for at, original in enumerate(deliveries):
+            if queue := self._queue_of.get(original.queue):
+                renamed[at] = copy = replace(original, queue=queue)
+                self._originals[copy] = original
         return renamed
 
-    def _to_backend(self, outcome: Outcome) -> Outcome:
-        original = self._originals.get(outcome.delivery)
-        return outcome if original is None else replace(outcome, delivery=original)
+    def _to_backend(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
+        original_of = self._originals.get
+        return [
+            replace(each, delivery=original) if (original := original_of(each.delivery)) else each
+            for each in outcomes
+        ]
 
 
 class _SplitQueue:
@@ -136,6 +146,8 @@ class _SplitQueue:
             bytes=max(credit.bytes // len(self._names), 1),
             skip_tenants=credit.skip_tenants | self._freed_tenants,
         )
+        if credit.depth >= _DEEP_PREFETCH and credit.per_tenant is None:
+            self._turns.assume_still_empty()
         self._asked = self._turns.divide(credit.count)
         # A backend watches only the queues that have credit, so an empty one keeps a credit of 1.
         # If several then deliver at once, the worker gets a few more than it asked for.
@@ -149,10 +161,7 @@ class _SplitQueue:
 
     def record(self, deliveries: Sequence[Delivery]) -> float:
         """Learn from the backend's answer. Returns the seconds after which to ask again."""
-        taken, sizes = Counter[str](), Counter[str]()
-        for delivery in deliveries:
-            taken[delivery.queue] += 1
-            sizes[delivery.queue] += len(delivery.envelope.body)
+        taken = Counter([each.queue for each in deliveries])
         own = {name: taken[name] for name in self._names if name in taken}
         for name in own:
             self._waiting_since.pop(name, None)
@@ -161,7 +170,8 @@ class _SplitQueue:
         short = [
             name
             for name, count in self._asked.items()
-            if taken[name] < min(count, per_tenant or count) and sizes[name] < large
+            if taken[name] < min(count, per_tenant or count)
+            and sum([len(each.envelope.body) for each in deliveries if each.queue == name]) < large
         ]
         empty = [name for name in short if not self._is_worth_waiting_for(name)]
         self._turns.record(own, empty, has_skipped=bool(self._credit.skip_tenants))

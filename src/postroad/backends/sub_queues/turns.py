@@ -24,6 +24,8 @@ class Turns:
         self._highest = 0
         self.empty: set[str] = set()
         """The sub-queues that were found empty in this round."""
+        self._idle: set[str] = set()
+        """Those that have given nothing since they were last found empty."""
 
     @property
     def are_all_empty(self) -> bool:
@@ -58,6 +60,8 @@ class Turns:
         `has_skipped` says that some tenants were left out, so an empty level may still have work.
         """
         self.empty.update(found_empty)
+        self._idle = self._idle.difference(name for name, count in taken.items() if count)
+        self._idle.update(found_empty)
         total = sum(taken.values())
         for level, names in enumerate(self._levels):
             own = sum(taken.get(name, 0) for name in names)
@@ -70,6 +74,10 @@ class Turns:
             names.sort(key=lambda name: taken.get(name, 0))
         if total and (self.are_all_empty or not found_empty):
             self.start_round()
+
+    def assume_still_empty(self) -> None:
+        """Spend no turns of this round on finding the idle sub-queues empty again."""
+        self.empty |= self._idle
 
     def start_round(self) -> None:
         self.empty.clear()
