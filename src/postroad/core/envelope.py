@@ -48,13 +48,12 @@ class Envelope(Struct, gc=False):
 
 NOT_BEFORE = "notbefore"
 """The header that tells a worker when a delayed message became due."""
+_is_time = re.compile("[0-9]{1,15}").fullmatch
 
 
 def ready_at(envelope: Envelope) -> float:
     """The earliest time at which the first attempt could have been delivered."""
-    if envelope.headers and re.fullmatch(
-        "[0-9]{1,15}", due := envelope.headers.get(NOT_BEFORE, "")
-    ):
+    if envelope.headers and (due := envelope.headers.get(NOT_BEFORE)) and _is_time(due):
         return max(int(due) / 1_000, envelope.published_at)
     return envelope.published_at
 
@@ -67,7 +66,7 @@ EXPIRES_AT = "expiresat"
 
 def expires_at(envelope: Envelope, default: float | None) -> float:
     """When the message expires, or infinity. Without the header, it lasts `default` seconds."""
-    if envelope.headers and re.fullmatch("[0-9]{1,15}", at := envelope.headers.get(EXPIRES_AT, "")):
+    if envelope.headers and (at := envelope.headers.get(EXPIRES_AT)) and _is_time(at):
         return int(at) / 1_000
     return math.inf if default is None else ready_at(envelope) + default
 

@@ -15,7 +15,9 @@ from typing import Protocol
 
 from postroad.core.envelope import Delivery
 from postroad.core.outcomes import Ack, Dead, Outcome, RetryLater
+from postroad.core.priorities import PRIORITY
 from postroad.core.retry import after_failure, is_exhausted
+from postroad.core.tenants import TENANT
 from postroad.core.text import summarise
 from postroad.telemetry.logs import log_message
 from postroad.worker.bridge import on_thread
@@ -28,6 +30,8 @@ from postroad.worker.process.child_pool import ChildPool
 from postroad.worker.slots import Slots, TaskSlots, ThreadSlots
 
 _headers_of = attrgetter("envelope.headers")
+_ONLY_FOR_TURNS = frozenset({PRIORITY, TENANT})
+"""These headers ask for no stage, so a message that has only them counts as having none."""
 
 
 class Gate(Protocol):
@@ -93,7 +97,9 @@ class Executor:
 
     def accept(self, deliveries: list[Delivery], leased_at: float) -> None:
         queue, now = self._queue, monotonic()
-        has_headers = any(map(_headers_of, deliveries))
+        has_headers = not all(
+            map(_ONLY_FOR_TURNS.issuperset, filter(None, map(_headers_of, deliveries)))
+        )
         finalizers = self._finalizers[has_headers]
         finalize = partial(self._finalize, finalizers)
         lease_ends = math.inf if queue.spec.ack_first else leased_at + queue.options.lease

@@ -27,7 +27,8 @@ _MAX_WAIT = 5.0
 _WAIT_INTERVAL = 0.02
 _DEEP_PREFETCH = 100
 """A worker that holds this many jobs does not ask an idle high level first, which would double its
-requests. It asks it for one message beside the others, and gives it the next credit if one comes."""
+requests. It asks for one message beside the others, and if one comes, that level goes first again.
+"""
 _LARGE_REPLY = 2**20
 """A backend may cut a reply of this many bytes short, although it has more messages."""
 
