@@ -107,7 +107,10 @@ def priorities(_, server, rounds, count=BACKLOG):
     trials = {"plain": trial(), "all levels": trial("high", "normal", "low")}
     found = interleaved(rounds, trials | {"only low": trial("low")})
     for name, each in found.items():
-        yield f"{name:<12} {each['drain']:>7,.0f}/s, {each['drain'] / found['plain']['drain']:.0%}"
+        yield (
+            f"{name:<12} {each['drain']:>7,.0f}/s, {each['drain'] / found['plain']['drain']:.0%},"
+            f" with {each['cpu'] * 1e6:.0f} µs of the worker's CPU time for each message"
+        )
 
 
 def isolation(backend, server, rounds):

@@ -32,12 +32,13 @@ _tally = SETTINGS.get("tally") and os.open(SETTINGS["tally"], os.O_WRONLY | os.O
 def _time_the_drain(_):
     number = next(_handled)
     if number == 1:
-        _seen["first_at"] = time.perf_counter()
+        _seen["first_at"], _seen["first_cpu"] = time.perf_counter(), time.process_time()
     elif number == COUNT // 10:
         _seen["early_mib"] = _peak_mib()
     elif number == COUNT:
         seconds = time.perf_counter() - _seen.pop("first_at")
-        _report(drain=COUNT / seconds, mib=_peak_mib(), **_seen)
+        cpu = (time.process_time() - _seen.pop("first_cpu")) / COUNT
+        _report(drain=COUNT / seconds, cpu=cpu, mib=_peak_mib(), **_seen)
 
 
 def _time_each_message(sent_at):
