@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from postroad.core.envelope import Envelope
-from postroad.core.tenant_limits import HeldSlots, TenantState, Waiter
+from postroad.core.tenant_limits import HeldSlots, TenantState, WaitingWorker
 
 
 class Plan(Enum):
@@ -47,7 +47,10 @@ def test_the_name_of_a_tenant_of_several_fields(app):
 def test_a_tenants_record():
     stored = b'{"version":5,"next_start":9.5,"slots":{"w1":[2,30.0]},"waiters":{"w2":[1.0,3.0]}}'
     assert msgspec.json.decode(stored, type=TenantState) == TenantState(
-        version=5, next_start=9.5, slots={"w1": HeldSlots(2, 30)}, waiters={"w2": Waiter(1, 3)}
+        version=5,
+        next_start=9.5,
+        slots={"w1": HeldSlots(2, 30)},
+        waiters={"w2": WaitingWorker(1, 3)},
     )
 
 

@@ -63,7 +63,7 @@ def from_wire(headers: Mapping[str, str] | None) -> dict[str, str]:
     return {name.removeprefix(PREFIX): value for name, value in items if name.startswith(PREFIX)}
 
 
-def without(headers: Mapping[str, str] | None) -> dict[str, str]:
+def strip(headers: Mapping[str, str] | None) -> dict[str, str]:
     """A message's headers, except the user's own."""
     return {name: value for name, value in (headers or {}).items() if not name.startswith(PREFIX)}
 

@@ -85,9 +85,12 @@ def _to_moment(what: str, text: Moment, zone: tzinfo | None = None) -> float:
             return time.time() - to_seconds(what, text.strip().removesuffix("ago"))
         today = datetime.now(zone).date()
         if re.match(r"[0-9]{1,2}:", words):
-            words = f"{today} {'0' * (words[1] == ':')}{words}"
+            hour, _, rest = words.partition(":")
+            words = f"{today} {hour.zfill(2)}:{rest}"
         elif re.match(r"[0-9]{2}-[0-9]{2} ", words):
-            words = f"{today.year - (words[:5] > f'{today:%m-%d}')}-{words}"
+            # A date without a year, as `postroad dead list` prints it, is never after today.
+            is_last_year = words[:5] > f"{today:%m-%d}"
+            words = f"{today.year - 1 if is_last_year else today.year}-{words}"
         moment = datetime.fromisoformat(words.upper())
         return moment.replace(tzinfo=moment.tzinfo or zone).timestamp()
     except (ValueError, OverflowError, OSError):

@@ -12,8 +12,9 @@ PRIORITY = "prioritylevel"
 """The header that `using(priority=)` sets. A message without it has its task's level."""
 
 TURN_EVERY = 20
-"""A level with work gets one turn in this many. The promise is one in 25, which leaves room for
-two levels that are due at once, and for calls that start out of order on different threads."""
+"""A lower level with waiting messages gets one start in this many, so that it never starves. The
+docs promise only one in 25, because two levels may be due at once, and because calls on different
+threads may start out of order."""
 
 
 def level_of(envelope: Envelope, default: str) -> str:

@@ -20,11 +20,15 @@ _WAITER_GRACE = 2.0
 
 
 class HeldSlots(Struct, frozen=True, array_like=True):
+    """One worker's slots. They lapse at `until`, unless the worker renews them."""
+
     count: int
     until: float
 
 
-class Waiter(Struct, frozen=True, array_like=True):
+class WaitingWorker(Struct, frozen=True, array_like=True):
+    """A worker that has been refused `since` then. It loses its place in line at `until`."""
+
     since: float
     until: float
 
@@ -34,17 +38,21 @@ class TenantState(Struct, frozen=True, omit_defaults=True, kw_only=True):
 
     version: int = 0
     next_start: float = 0
+    """The earliest time at which the rate lets another call start."""
     slots: dict[str, HeldSlots] = {}
-    """By worker."""
-    waiters: dict[str, Waiter] = {}
+    waiters: dict[str, WaitingWorker] = {}
+    """Like `slots`, this is keyed by the worker's id."""
 
     @property
     def matters_until(self) -> float:
-        entries: list[HeldSlots | Waiter] = [*self.slots.values(), *self.waiters.values()]
+        """After this time the record limits nothing, and can be deleted."""
+        entries: list[HeldSlots | WaitingWorker] = [*self.slots.values(), *self.waiters.values()]
         return max([self.next_start, *(entry.until for entry in entries)])
 
 
 class TenantLimits(Struct, frozen=True):
+    """The limits that apply to each tenant of a queue."""
+
     concurrency: int | None
     interval: float
     """The seconds between two starts, or 0 without a rate."""
@@ -57,7 +65,8 @@ class Grant(Struct, frozen=True):
     count: int = 0
     wait: float = 0
     retry_in: float | None = None
-    """If fewer were granted than wanted, when to ask again. Infinity is when one of ours ends."""
+    """If fewer were granted than wanted, the seconds after which to ask again. It is infinite if
+    this worker has all the slots itself, and so must wait for one of its own calls to end."""
 
 
 def ask(
@@ -75,6 +84,7 @@ def ask(
     own_slots, own_place = slots.pop(worker, None), waiters.pop(worker, None)
 
     since = own_place.since if own_place else now
+    # A worker that has waited longer than this one, and for long enough, goes first.
     gives_way = any(other.since < min(since, now - _PRECEDENCE_AFTER) for other in waiters.values())
     elsewhere = sum(held.count for held in slots.values())
     first_start = max(state.next_start, now)
@@ -83,8 +93,8 @@ def ask(
     if limits.concurrency and (count := running + grant.count):
         is_fresh = own_slots is not None and own_slots.until > now + limits.lease * 0.75
         is_same = own_slots is not None and own_slots.count == count
-        keeps = own_slots if is_fresh and is_same else None
-        slots[worker] = keeps or HeldSlots(count, now + limits.lease)
+        unchanged = own_slots if is_fresh and is_same else None  # This saves a write.
+        slots[worker] = unchanged or HeldSlots(count, now + limits.lease)
     if not grant.count and (place := _keep_place(limits, own_place, grant.retry_in, now)):
         waiters[worker] = place
     has_started = grant.count and limits.interval
@@ -114,12 +124,12 @@ def _grant(
 
 
 def _keep_place(
-    limits: TenantLimits, place: Waiter | None, retry_in: float | None, now: float
-) -> Waiter | None:
+    limits: TenantLimits, place: WaitingWorker | None, retry_in: float | None, now: float
+) -> WaitingWorker | None:
     """A refused worker's place among the waiters. It is renewed rarely, to save writes."""
     if retry_in is None or retry_in == math.inf:
         return place
     grace = min(_WAITER_GRACE, limits.lease)
     if place and place.until > now + retry_in + grace / 2:
         return place
-    return Waiter(place.since if place else now, now + retry_in + grace)
+    return WaitingWorker(place.since if place else now, now + retry_in + grace)

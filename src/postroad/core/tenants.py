@@ -1,6 +1,7 @@
 """Finding out which tenant a message belongs to.
 
-A tenant's name is the digest of its field, so it is short and printable whatever the field holds.
+A tenant's name is its field's value as text. A hash stands in for a value that is long or not
+printable, as `blob_refs.digest` decides.
 Messages in which the field is null or missing all belong to the tenant with the empty name.
 """
 

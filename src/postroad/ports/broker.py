@@ -75,7 +75,7 @@ class Credit(Struct, frozen=True):
     skip_tenants: frozenset[str] = frozenset()
     """Take nothing of these tenants. Only a broker with `Features.tenant_turns` heeds this."""
     per_tenant: int | None = None
-    """Take at most this many messages of each tenant. The same holds for this."""
+    """Take at most this many messages of each tenant. This too needs `Features.tenant_turns`."""
 
 
 class QueueStats(Struct):

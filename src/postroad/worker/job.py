@@ -111,8 +111,9 @@ class Job:
         self.tracking: Tracking | None = None
         # What the handler is called with: the payload, or a list of them.
         self.argument: Any = None
-        # For an event in a `BatchJob`: the size of that batch, and whether another event is first.
+        # The size of the `BatchJob` that this job is a member of, or 0.
         self.batch_size = 0
+        # Set for all members but the first, so that metrics count the batch's call only once.
         self.shares_call = False
         self.in_child = False
         # Whether the call depends on the handlers' event loop, which another call may block.

@@ -45,7 +45,7 @@ class LocalQueue:
         self.spec = ConsumerSpec(handler.spec, options.lease, options.ack == "before", tenant_of)
         self.skipped_tenants = frozenset[str]()
         self.per_tenant: int | None = None
-        """`TenantLimitGate` sets these two for the queue's `Credit`."""
+        """`TenantLimitGate` sets this and `skipped_tenants`, which go into the queue's `Credit`."""
         self.limited_tenants: set[str] = set()
         """The tenants whose messages wait for `tenant_concurrency` or `tenant_rate`."""
         self.held: dict[Delivery, Job] = {}
@@ -163,7 +163,8 @@ class LocalQueue:
     def time_without_progress(self, running: list[Job], now: float) -> float:
         """For how long these calls have run while no other call has started or ended.
 
-        The running calls alone would mislead: beside a few slow ones, quick ones are rarely seen.
+        The age of the running calls alone would mislead. If a few are slow and many are quick, a
+        look at one moment mostly finds the slow ones.
         """
         return now - max(self._last_call_ended_at, *(job.started_at for job in running))
 

@@ -153,7 +153,7 @@ class Worker:
     async def is_drained(self, horizon: float) -> bool:
         """For a worker that stops once this is true. It no longer waits for batches to fill."""
         for gate in self._batching:
-            gate.hurry()
+            gate.stop_waiting()
         return not self._is_following_up() and await self._fetcher.is_drained(horizon)
 
     def unfinished_jobs(self) -> list[Job]:

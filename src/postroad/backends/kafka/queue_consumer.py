@@ -24,7 +24,7 @@ _RECOMMIT_INTERVAL = 3_600.0
 """Commits are repeated, because Kafka expires them in topics that a group does not subscribe to."""
 _COMMIT_RETRY_DELAY = 0.02
 _JOIN_TIME = 5.0
-"""A member that has no partitions after this long is taken to be one too many."""
+"""If a member has no partitions after this long, the other members probably have them all."""
 
 
 class KafkaQueueConsumer:
@@ -83,7 +83,8 @@ class KafkaQueueConsumer:
         return deliveries
 
     def has_more(self) -> bool:
-        """Whether records are being claimed, could be, or may be about to be read."""
+        """Whether a delivery may come soon: a claim is under way, records wait in this process, or
+        a member that has just joined has not read its partitions yet."""
         if self._stopped:
             return False
         assignment = self._assignment

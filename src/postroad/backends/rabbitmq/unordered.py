@@ -210,7 +210,7 @@ class UnorderedQueue(QueueReader):
         if occupied * 2 >= self._prefetch and self._session.cannot_republish:
             return self._pending_copies < self._estimator.within_bytes(_MAX_PENDING_COPIES)
         wanted = self._target_prefetch()
-        # Jobs that wait at a gate may use up the prefetch for long, while the worker wants more.
+        # Jobs that wait at a gate can fill the prefetch for a long time, so it must grow at once.
         if wanted > self._in_flight >= self._prefetch:
             return True
         # Changing the prefetch count takes a new consumer, so small changes are not worth it.

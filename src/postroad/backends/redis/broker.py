@@ -138,9 +138,9 @@ class RedisBroker(Broker):
             else:
                 runs.append({"queue": _describe_queue(destination), "count": len(run)})
                 if destination.tenant:
-                    # Lua decodes JSON's null as a true value.
+                    # None is sent as false, because Lua would take JSON's null for true.
                     tenants = map(tenant_at_send, run)
-                    runs[-1]["tenants"] = [name is not None and name for name in tenants]
+                    runs[-1]["tenants"] = [False if name is None else name for name in tenants]
             for message in run:
                 envelope = message.envelope
                 # Send a delay instead of a due time, so that our clock need not match the server's.

@@ -90,7 +90,7 @@ class RedisConsumer(Consumer):
             self._schedules[queue].claim_at = 0
         if time.monotonic() >= self._poll_at:
             await self._poll()
-        filing = [await self._to_file(s) for s in self._with_tenants if s.has_unfiled]
+        filing = [await self._next_filing(s) for s in self._with_tenants if s.has_unfiled]
         # Messages are filed even while the worker has no room for any.
         has_credit = {credit.queue for credit in credits}
         idle = [Credit(s.name, 0, 0, 0) for s in self._with_tenants if s.name not in has_credit]
@@ -173,8 +173,8 @@ class RedisConsumer(Consumer):
                 deliveries += _to_deliveries(schedule, claim.decode(), values)
         return deliveries
 
-    async def _to_file(self, schedule: _ClaimSchedule) -> ScriptCall:
-        """Read a page of the messages that have become ready, and find out their tenants."""
+    async def _next_filing(self, schedule: _ClaimSchedule) -> ScriptCall:
+        """Read a page of newly ready messages, and return the call that files them by tenant."""
         tenant_of = schedule.source.tenant_of
         assert tenant_of is not None
         unfiled = await self._connection.run(ScriptCall("unfiled", queue=schedule.name))

@@ -24,7 +24,7 @@ from postroad.ports.broker import (
 
 _START = "0-0"
 _PARTS = {
-    # A key's first message is never parked.
+    # "parked" comes last, so that a key's first message, which is never parked, is listed first.
     "waiting": ("filed", "front", "back", "delayed", "parked"),
     "delayed": ("delayed",),
     "running": ("filed", "front", "back"),

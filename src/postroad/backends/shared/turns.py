@@ -1,12 +1,12 @@
-"""What SQLite, PostgreSQL and Redis share to let a queue's tenants take turns.
+"""Round robin among a queue's tenants, as SQLite, PostgreSQL and Redis do it.
 
 A message that may run is *filed* under its tenant, and a claim goes round the tenants that have
 filed messages, in the order of their names. The broker remembers where the last claim stopped.
 
 A sender files a task's message as it stores it. Every other message first becomes ready as in any
 queue, and a consumer then files it. That covers events, whose publisher does not know the
-subscriber's field, as well as delays, retries, redrives and senders with older code. It also keeps
-tenants whose messages are all delayed out of the round.
+subscriber's field, as well as delays, retries, redrives and senders with older code. Since a
+delayed message is not filed, a claim spends no time on a tenant whose messages are all delayed.
 """
 
 from postroad.core.envelope import Outgoing

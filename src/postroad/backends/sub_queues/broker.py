@@ -11,6 +11,8 @@ from postroad.ports.broker import Broker, Consumer, ConsumerListener, ConsumerSp
 
 
 class SubQueueBroker(Broker):
+    """Sends each message to its sub-queue, and consumes and inspects the sub-queues as one."""
+
     def __init__(self, backend: Broker) -> None:
         self.backend = backend
         self.features = backend.features

@@ -20,12 +20,12 @@ from postroad.core.tenants import stated_tenant
 from postroad.ports.broker import Features
 
 TENANT_BUCKETS = 8
-_BUCKET_PARTITIONS = 1 / 4
+_BUCKET_PARTITION_FRACTION = 1 / 4
 """The part of `partitions` that each further bucket gets, since Kafka's partitions cost money."""
 
 
 class SubQueue(NamedTuple):
-    """One part of a queue."""
+    """One part of a queue: a level of `priority`, and a bucket that tenants are hashed into."""
 
     level: str = "normal"
     bucket: int = 0
@@ -57,7 +57,9 @@ def spec_of(queue: QueueSpec, sub_queue: SubQueue) -> QueueSpec:
     """What the backend is told about a sub-queue."""
     if sub_queue == MAIN:
         return queue
-    partitions = math.ceil(queue.partitions * (_BUCKET_PARTITIONS if sub_queue.bucket else 1))
+    partitions = math.ceil(
+        queue.partitions * (_BUCKET_PARTITION_FRACTION if sub_queue.bucket else 1)
+    )
     return replace(queue, name=queue.name + sub_queue.suffix, ordered=False, partitions=partitions)
 
 
@@ -106,8 +108,8 @@ class SubQueueDirectory:
 
     def possible_leftovers(self, queue: QueueSpec) -> list[QueueSpec]:
         """A few sub-queues whose existence would show that the task once had another option."""
-        signs = [SubQueue("high"), SubQueue("low")]
-        signs += [] if self._features.tenant_turns else [SubQueue(bucket=1)]
+        probes = [SubQueue("high"), SubQueue("low")]
+        probes += [] if self._features.tenant_turns else [SubQueue(bucket=1)]
         known = self.specs(queue)
-        specs = [] if queue.events else [spec_of(queue, sign) for sign in signs]
+        specs = [] if queue.events else [spec_of(queue, probe) for probe in probes]
         return [spec for spec in specs if spec not in known]

@@ -130,8 +130,8 @@ class WorkflowRun:
             envelope.add_headers({SEND_HEADER: token})
             expiry = self._connections.features.expiry
             send = task.handler.send_of(envelope, expiry, default_keep=record.keep)
-        # These are only compared with later runs' arguments, so they need no user's headers.
-        blobs, headers = self._connections.blobs, app_headers.without(envelope.headers)
+        # The stored arguments are only compared with a later run's, so `@app.headers` are left out.
+        blobs, headers = self._connections.blobs, app_headers.strip(envelope.headers)
         arguments = store_value(blobs, send.queue, envelope.id, envelope.body, headers)
         step = Step(self._name, record.send, position, message.destination.name, arguments)
         return UnsentStep(message, send, step, is_event=task is None)

@@ -18,9 +18,9 @@ from postroad.worker.gates.suspects import is_suspect
 from postroad.worker.job import BatchJob, Job
 from postroad.worker.local_queue import LocalQueue
 
-_LULL_PER_EVENT, _MAX_LULL = 0.0005, 0.05
-"""A broker that pushes sends a backlog in pieces, so only a lull shows that no more is coming. The
-lull grows with the number of gathered events, so that a lone event hardly waits."""
+_QUIET_TIME_PER_EVENT, _MAX_QUIET_TIME = 0.0005, 0.05
+"""A broker that pushes sends a backlog in pieces, so only a time without deliveries shows that no
+more is coming. That time grows with the gathered events, so that a lone event hardly waits."""
 
 
 class BatchGate:
@@ -37,7 +37,7 @@ class BatchGate:
         assert queue.options.batch_size is not None
         self._queue = queue
         self._size = queue.options.batch_size
-        self._lull_per_event = _LULL_PER_EVENT if broker_pushes else 0
+        self._quiet_time_per_event = _QUIET_TIME_PER_EVENT if broker_pushes else 0
         self._gathered: deque[Job] = deque()
         self._parts: list[list[Job]] = []
         """What is left to run of failed batches. The last part goes first, so that a breaker soon
@@ -46,9 +46,9 @@ class BatchGate:
         """The batches and single jobs that were passed on, and have not ended."""
         self._has_caught_up = False
         """Whether the latest request to the broker brought no event."""
-        self._is_at_limit = False
+        self._is_prefetch_full = False
         """Whether the worker may fetch no more until the gathered events have run."""
-        self._is_hurried = False
+        self._is_draining = False
         self.loop = SupervisedLoop(f"Gathering the batches of {queue.name}", self._step)
 
     def applies_to(self, queue: LocalQueue, has_headers: bool) -> bool:
@@ -71,14 +71,14 @@ class BatchGate:
         """Call after each request to the broker, with the queues that it asked for and got."""
         queue = self._queue
         self._has_caught_up = queue.name not in delivered
-        self._is_at_limit = queue.name not in asked and len(queue.held) <= len(self._gathered)
+        self._is_prefetch_full = queue.name not in asked and len(queue.held) <= len(self._gathered)
         if self._gathered or self._parts:
             self.loop.wake()
 
-    def hurry(self) -> None:
+    def stop_waiting(self) -> None:
         """From now on, do not wait for events that the broker does not have yet."""
-        if not self._is_hurried:
-            self._is_hurried = True
+        if not self._is_draining:
+            self._is_draining = True
             self.loop.wake()
 
     async def _step(self) -> float | None:
@@ -117,17 +117,18 @@ class BatchGate:
     def _time_to_wait(self) -> float:
         """For how much longer the gathered events wait for more."""
         jobs, batch_wait, now = self._gathered, self._queue.options.batch_wait, time.monotonic()
-        if len(jobs) >= self._size or self._is_at_limit:
+        if len(jobs) >= self._size or self._is_prefetch_full:
             return 0
         longest = jobs[0].received_at + batch_wait - now
         if not self._has_caught_up:
             return longest
-        # The broker may hold more back until these have run, as it does with a key's next event. If
-        # the wait began at each delivery, a busy key would get one event through per `batch_wait`.
+        # `batch_wait` counts from when the oldest event was published. The broker holds a key's
+        # next event back until these have run. So if the wait counted from each delivery, only one
+        # event of a busy key would run in each `batch_wait`.
         age = time.time() - min(job.delivery.envelope.published_at for job in jobs)
-        lull = min(len(jobs) * self._lull_per_event, _MAX_LULL)
-        wanted = 0 if self._is_hurried else batch_wait - age
-        return min(max(wanted, jobs[-1].received_at + lull - now), longest)
+        quiet_time = min(len(jobs) * self._quiet_time_per_event, _MAX_QUIET_TIME)
+        wanted = 0 if self._is_draining else batch_wait - age
+        return min(max(wanted, jobs[-1].received_at + quiet_time - now), longest)
 
     def _start(self, jobs: list[Job], is_part: bool) -> None:
         if not jobs:

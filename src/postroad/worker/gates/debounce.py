@@ -124,7 +124,7 @@ class DebounceGate:
                 _hold_back(entry, state, now)
 
     async def _those_that_can_run(self, arriving: list[_Arriving]) -> list[_Arriving]:
-        """Finish the jobs that their results could make unnecessary, and return the others.
+        """Drop or snooze the jobs whose result records rule out a call now, and return the others.
 
         A message may replace another only if a new call will be made for it. There is none if it
         was cancelled or has ended, and may be none while another job runs a copy of it.

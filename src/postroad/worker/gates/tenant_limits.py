@@ -3,6 +3,8 @@
 A waiting job must hold up no other tenant. So the worker fetches one more job for each that waits,
 and asks the broker to pass over the tenants that have enough of them here. A broker that cannot do
 that goes on delivering, and the surplus is snoozed until about when it could run.
+
+A tenant's *share* is how many of its jobs could start soon, and so are worth fetching at once.
 """
 
 import asyncio
@@ -26,7 +28,7 @@ from postroad.worker.job import Job
 from postroad.worker.local_queue import LocalQueue
 
 _MAX_SHARE = 100
-_SHARES_HELD = 5
+_MAX_SHARES_HELD = 5
 """A tenant's jobs are snoozed beyond this many shares, which is about a second of its work."""
 _SHORTEST_CALL = 0.005
 """A slot takes about this long to pass from one call to the next."""
@@ -46,7 +48,9 @@ class _Tenant:
     grant: Grant = field(default_factory=Grant)
     """The store's latest answer."""
     is_limited: bool = False
+    """Whether the store has granted fewer starts than were asked for."""
     ask_at: float = 0
+    """When to ask for more starts. It is infinite while one of our own calls must end first."""
     stored_slots: int | None = 0
     """How many slots the store has under this worker's name. None after a request that failed."""
     renew_at: float = math.inf
@@ -63,10 +67,10 @@ class TenantLimitGate:
         self._max_waiting = features.max_unsettled // 2 if features.max_unsettled else MAX_PREFETCH
         """How many jobs may wait for their limits, and still leave room for other tenants."""
         self._automatic_prefetch = replace(options, prefetch=None)
-        self._store = RecordStore(store.records, TenantState, self._place)
+        self._store = RecordStore(store.records, TenantState, self._placement)
         self._worker = new_id()
         self._tenants: dict[str, _Tenant] = {}
-        """The one that was served last comes last."""
+        """In the order of their last grants, so that the one that has waited longest asks first."""
         self._scheduled: set[Job] = set()
         """The granted jobs whose start time has not come yet."""
         self._room = 0
@@ -102,11 +106,12 @@ class TenantLimitGate:
                 continue
             name = queue.handler.tenant_of(job.delivery.envelope)
             tenant = self._tenants.get(name) or self._tenants.setdefault(name, _Tenant(name, now))
-            if job.delivery.crashes:  # Jobs are snoozed from the other end.
+            # A snooze would clear a crash count, and jobs are snoozed from the end of the line.
+            if job.delivery.crashes:
                 tenant.waiting.appendleft(job)
             else:
                 tenant.waiting.append(job)
-        self._steer_fetching(now)
+        self._adjust_fetching(now)
         self.loop.wake()
 
     def finalize(self, job: Job, proceed: Callable[[Job], None]) -> None:
@@ -123,7 +128,7 @@ class TenantLimitGate:
         if due := [tenant for tenant in self._tenants.values() if self._next_ask(tenant) <= now]:
             await self._ask(due)
         now = time.monotonic()
-        self._steer_fetching(now)
+        self._adjust_fetching(now)
         if not (self._tenants or self._skipped_until):
             return None
         next_ask = min(map(self._next_ask, self._tenants.values()), default=math.inf)
@@ -198,7 +203,7 @@ class TenantLimitGate:
         self._room -= tenant.grant.count
         return state
 
-    def _place(self, before: TenantState | None, state: TenantState, now: float) -> Placement:
+    def _placement(self, before: TenantState | None, state: TenantState, now: float) -> Placement:
         queue = self._queue.name
         return Placement(queue.partition(".")[0], queue, keep=max(state.matters_until - now, 0) + 1)
 
@@ -209,7 +214,7 @@ class TenantLimitGate:
         self.loop.wake()
 
     def _share(self) -> int:
-        """How many jobs of one tenant are worth fetching at once: those that could start soon."""
+        """How many of one tenant's calls its limits let start within about `RATE_HORIZON`."""
         limits, handler_time = self._limits, self._queue.handler_time
         share: float = _MAX_SHARE
         if limits.concurrency:
@@ -219,12 +224,13 @@ class TenantLimitGate:
             share = min(share, RATE_HORIZON / limits.interval)
         return math.ceil(share)
 
-    def _steer_fetching(self, now: float) -> None:
+    def _adjust_fetching(self, now: float) -> None:
         """Snooze the jobs that are too many, and tell the queue what to fetch."""
         queue, share = self._queue, self._share()
         limited = [t for t in self._tenants.values() if t.is_limited and t.waiting]
-        blocked = self._snooze_surplus(limited, _SHARES_HELD * share, now)
-        # A tenant that has almost its share may get another, and all those must fit in the worker.
+        blocked = self._snooze_surplus(limited, _MAX_SHARES_HELD * share, now)
+        # A tenant with just under one share here may be sent a second. So two shares of each
+        # tenant must fit in the worker.
         share = min(share, math.ceil(self._max_waiting / 2 / max(len(self._tenants), 1)))
         skipped = {t.name for t in self._tenants.values() if len(t.waiting) >= share}
         skipped.update(self._skipped_until)
@@ -254,7 +260,7 @@ class TenantLimitGate:
         return count
 
     def _snooze_last(self, tenant: _Tenant, now: float) -> None:
-        """Send a job back. A tenant's jobs return one by one, twice as fast as it can run them."""
+        """Snooze the tenant's last job. Its jobs come back at twice the pace that it may run at."""
         limits, job = self._limits, tenant.waiting.pop()
         gap = limits.interval
         if limits.concurrency:
