@@ -39,7 +39,8 @@ class KitBroker(SQLiteBroker):
         self._repeated: set[int] = set()
         self._skipped = 0.0
         self._skipped_at_send: dict[tuple[str, float], float] = {}
-        """By a message's id and time. The time alone cannot tell, because a test may freeze it."""
+        """How much had been skipped when each message was sent, by its id and `published_at`. The
+        clock cannot tell which skips came later, because a test may freeze it."""
 
     async def open(self) -> None:
         await self._database.read("PRAGMA synchronous = OFF")

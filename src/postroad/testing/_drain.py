@@ -69,13 +69,12 @@ class _KitWorkerGroup(WorkerGroup):
         await self.start()
         try:
             async with asyncio.timeout(timeout):
-                while (
-                    wait := await self._until_idle()
-                ) < math.inf and wait <= may_skip + _ROUNDING:
+                while (wait := await self._until_idle()) < math.inf:
+                    if wait > may_skip + _ROUNDING:
+                        await self._skip(max(may_skip, 0))
+                        break
                     may_skip -= wait
                     await self._skip(wait)
-                if wait < math.inf:
-                    await self._skip(max(may_skip, 0))
         except TimeoutError:
             raise TimeoutError(
                 f"The drain was not done within timeout={timeout:g} s: {await self._busy()} still"

@@ -109,12 +109,12 @@ class InlineCalls(ThreadPool):
 
     async def _commit_async(self) -> None:
         await self._thread.call(self._commit_sync)
-        await self._uncommitted.release(of_async=True)
+        await self._uncommitted.deliver_visible(of_async=True)
 
     def _commit_sync(self) -> None:
         io_thread.run(self._environment.relay())
         self._thread.run_commit_hooks()
-        run_sync(self._uncommitted.release(of_async=False))
+        run_sync(self._uncommitted.deliver_visible(of_async=False))
 
     async def _make_calls(self) -> None:
         while await self._has_calls.wait():

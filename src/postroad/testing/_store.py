@@ -29,7 +29,7 @@ from postroad.ports.store import (
 )
 from postroad.runtime import io_thread
 from postroad.testing._results import KitRecords, PendingChange, PendingWrite
-from postroad.testing._uncommitted import Uncommitted
+from postroad.testing._uncommitted import UncommittedEntries
 
 _HAS_ENTRY = {
     "SQLite": "SELECT 1 FROM postroad_outbox WHERE backend = ? AND CAST(content AS TEXT) = ?",
@@ -108,7 +108,7 @@ class KitOutbox(Outbox):
         self._relayed: dict[int, OutboxEntry] = {}
         self._changes_in_table: dict[str, PendingChange] = {}
         self._once_records_in_table: dict[str, Callable[[], Awaitable[None]]] = {}
-        self.uncommitted = Uncommitted(prefix, self._deliver)
+        self.uncommitted = UncommittedEntries(prefix, self._deliver)
         # Django drops its commit hooks when the transaction ends, which removes them here too.
         self._changes_in_hooks: WeakValueDictionary[str, PendingChange] = WeakValueDictionary()
 
@@ -168,9 +168,8 @@ class KitOutbox(Outbox):
         """Apply the committed changes to records, and return the messages."""
         messages = []
         for entry in await self._outbox.read(self._prefix, [*skip, *self._relayed]):
-            if self.uncommitted.take_committed(entry.content) and not await self._apply(
-                entry.content
-            ):
+            is_undelivered = self.uncommitted.take_committed(entry.content)
+            if is_undelivered and not await self._apply(entry.content):
                 messages.append(entry)
             else:
                 self._relayed[entry.seq] = entry

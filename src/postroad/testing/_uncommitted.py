@@ -12,14 +12,14 @@ _VISIBLE = {
 }
 
 
-class Uncommitted:
+class UncommittedEntries:
     """Reads entries through the connections that wrote them, so that a rollback still counts."""
 
     def __init__(self, prefix: str, deliver: Callable[[bytes], Awaitable[None]]) -> None:
         self._prefix = prefix
         self._deliver = deliver
         self._writers: dict[bytes, UserSession] = {}
-        self._released: set[bytes] = set()
+        self._delivered: set[bytes] = set()
 
     def add(self, session: Session, content: bytes) -> None:
         assert isinstance(session, UserSession)
@@ -28,14 +28,14 @@ class Uncommitted:
     def take_committed(self, content: bytes) -> bool:
         """Note that the relay has found this entry. Returns False if it was delivered already."""
         self._writers.pop(content, None)
-        return content not in self._released
+        return content not in self._delivered
 
-    async def release(self, *, of_async: bool) -> None:
+    async def deliver_visible(self, *, of_async: bool) -> None:
         """Deliver the entries that blocking connections still see, or that async ones do."""
         for content, session in list(self._writers.items()):
             if session.is_async is of_async:
                 is_visible = content in await self._visible_to(session)
-                await session.on_io_thread(self._release(content, is_visible))
+                await session.on_io_thread(self._deliver_once(content, is_visible))
 
     async def _visible_to(self, session: UserSession) -> list[bytes]:
         with suppress(Exception):  # The connection is closed, or its transaction has failed.
@@ -43,7 +43,7 @@ class Uncommitted:
             return [text.encode() for (text,) in rows]
         return []
 
-    async def _release(self, content: bytes, is_visible: bool) -> None:
+    async def _deliver_once(self, content: bytes, is_visible: bool) -> None:
         if self._writers.pop(content, None) and is_visible:
-            self._released.add(content)
+            self._delivered.add(content)
             await self._deliver(content)

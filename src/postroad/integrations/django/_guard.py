@@ -18,7 +18,10 @@ USE_THE_KIT = (
 
 
 class SendGuard:
-    """Create it at start-up, before the test runner renames the databases."""
+    """Checks each send that a test makes outside the kit.
+
+    Create it at start-up, before the test runner renames the databases.
+    """
 
     def __init__(self, registry: Registry) -> None:
         self._registry = registry

@@ -1,4 +1,7 @@
-"""The results of `django.tasks`. A message's record has the status, and the rest is attached."""
+"""The results of `django.tasks`.
+
+A message's record has the status. What else Django asks for is kept in the record's `attachments`.
+"""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -26,8 +29,8 @@ _STATUSES = {
 }
 
 
-class Call(Struct):
-    """The attachment "call", in JSON. Never remove or rename a field."""
+class KeptCall(Struct):
+    """A task and its arguments, stored as the attachment "call". Never remove or rename a field."""
 
     task: str
     args: list[Any]
@@ -38,7 +41,9 @@ class Call(Struct):
 
 @dataclass(frozen=True)
 class KeptResult:
-    call: Call
+    """All that the store has about one call of a Django task."""
+
+    call: KeptCall
     status: Status[Any]
     error: Any
     """The `TaskError` with which it was last given up, if that is known."""
@@ -65,7 +70,7 @@ class KeptResult:
 def keep_call(queue_task: Task[..., Any], result: Any) -> None:
     task = result.task
     run_after = task.run_after and task.run_after.astimezone()
-    call = Call(task.module_path, result.args, result.kwargs, task.priority, run_after)
+    call = KeptCall(task.module_path, result.args, result.kwargs, task.priority, run_after)
     _attach(queue_task, result.id, "call", call)
 
 
@@ -81,14 +86,17 @@ def find(queue_task: Task[..., Any], result_id: str) -> KeptResult | None:
     if "call" not in bodies:
         return None
     error = TaskError(**msgspec.json.decode(bodies["error"])) if "error" in bodies else None
-    return KeptResult(msgspec.json.decode(bodies["call"], type=Call), status, error)
+    return KeptResult(msgspec.json.decode(bodies["call"], type=KeptCall), status, error)
 
 
 def to_json_value(returned: object) -> Any:
     try:
         return normalize_json(returned)
     except (TypeError, ValueError) as error:  # Another attempt would only repeat the task's work.
-        raise InvalidResult(f"Cannot keep the result: {error}. Return what JSON holds.") from None
+        raise InvalidResult(
+            f"Cannot keep the result: {error}. Return only JSON values: None, booleans, numbers,"
+            " strings, lists and dicts."
+        ) from None
 
 
 def django_time(moment: datetime | None) -> datetime | None:
