@@ -9,7 +9,7 @@ import msgspec
 
 from postroad.admin.blobs import release_blobs
 from postroad.admin.edits import headers_after_edit
-from postroad.admin.locks import Turn, exclusive
+from postroad.admin.locks import HeldLock, exclusive
 from postroad.admin.message_details import describe_dead, to_json_fields
 from postroad.admin.messages import lookup_of
 from postroad.admin.queues import Progress, no_progress
@@ -183,7 +183,9 @@ async def discard(
         return await _apply(connections.connection, queue, selection, delete, progress)
 
 
-def lock_letters(connections: Connections, queue: QueueSpec) -> AbstractAsyncContextManager[Turn]:
+def lock_letters(
+    connections: Connections, queue: QueueSpec
+) -> AbstractAsyncContextManager[HeldLock]:
     """Reading a letter and acting on it are two steps, between which nobody else may act on it."""
     return exclusive(connections, f"dead letters of {queue.name}")
 

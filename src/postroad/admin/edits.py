@@ -35,7 +35,6 @@ async def headers_after_edit(
     headers = dict(before.headers or {})
     if ORIGINAL_HEADER not in headers:
         headers[ORIGINAL_HEADER] = await _save_original(connections, queue, before.body)
-    headers.pop(TENANT, None)  # The edit may change the tenant, which a worker finds in the body.
     if UNSET_HEADER in headers:
         headers[UNSET_HEADER] = _still_unset(headers[UNSET_HEADER], before.body, body)
     headers.pop(TENANT, None)  # The edit may change the tenant, so the worker must read the body.
@@ -86,11 +85,21 @@ def _unpack(packed: str) -> bytes | None:
 
 
 def _still_unset(header: str, before: bytes, after: bytes) -> str:
-    """Take the edited fields out of the header. Otherwise `exclude_unset` would hide the edit."""
+    """Take the edited fields out of the header that lists the fields which the sender left unset.
+
+    Otherwise a handler that uses Pydantic's `exclude_unset` would not see the edit.
+    """
     try:
         old, new = json.loads(before), json.loads(after)
         entries = [
-            (path, [name for name in names if _at(old, *path, name) == _at(new, *path, name)])
+            (
+                path,
+                [
+                    name
+                    for name in names
+                    if _value_at(old, *path, name) == _value_at(new, *path, name)
+                ],
+            )
             for path, names in json.loads(header)
         ]
     except (ValueError, TypeError, RecursionError):
@@ -98,15 +107,17 @@ def _still_unset(header: str, before: bytes, after: bytes) -> str:
     return msgspec.json.encode(entries).decode()
 
 
-def _at(value: Any, *path: str | int) -> Any:
+def _value_at(value: Any, *path: str | int) -> Any:
     """The JSON value at a path of Python names, whose aliases may be in camel case."""
     for step in path:
         if isinstance(value, list):
             value = dict(enumerate(value))
         members = value.items() if isinstance(value, dict) else ()
-        value = next((each for name, each in members if _plain(name) == _plain(step)), ...)
+        value = next(
+            (each for name, each in members if _normalised(name) == _normalised(step)), ...
+        )
     return value
 
 
-def _plain(name: str | int) -> str:
+def _normalised(name: str | int) -> str:
     return str(name).lower().replace("_", "").replace("-", "")

@@ -17,9 +17,10 @@ _MAX_WORDS = 60
 """The rest of a longer error counts as one word."""
 _MAX_PATTERNS = 5_000
 _FEW, _MANY = 10, 50
-"""Up to `_FEW` different words at one position are causes. More than `_MANY` are always data."""
+"""Limits on how many different words one position has. Up to `_FEW` may be different causes, and
+so may up to `_MANY` if each occurs often. More than that are always data."""
 
-_DATA = re.compile(r"[0-9@]")
+_DIGIT_OR_AT_SIGN = re.compile(r"[0-9@]")
 _CODE = re.compile(r"[A-Z]{0,4}-?[0-9][0-9A-Z]{0,4}")
 _FAILURE_STATUS = re.compile(r"[45][0-9][0-9]")
 _BEFORE_CODE = re.compile(
@@ -125,17 +126,18 @@ def _is_data(choices: list[str | None], alike: list[ErrorGroup], at: int) -> boo
     words = [word for word in choices if word is not None]
     if len(words) < len(choices) or len(words) > _MANY:
         return True
-    is_class = at == 1 and alike[0].parts[2] in (": ", "")
+    is_exception_name = at == 1 and alike[0].parts[2] in (": ", "")
     follows_code_word = at > 1 and _BEFORE_CODE.fullmatch(alike[0].parts[at - 2] or "")
     are_codes = all(map(_CODE.fullmatch, words))
-    if is_class or (follows_code_word and are_codes):
+    if is_exception_name or (follows_code_word and are_codes):
         return False
-    repeat = sum(each.count for each in alike) >= 3 * len(words)
-    if len(words) > _FEW and not repeat:
+    words_recur = sum(each.count for each in alike) >= 3 * len(words)
+    if len(words) > _FEW and not words_recur:
         return True
-    if all(map(_FAILURE_STATUS.fullmatch, words)) or (are_codes and repeat and len(words) <= _FEW):
+    are_few_common_codes = are_codes and words_recur and len(words) <= _FEW
+    if are_few_common_codes or all(map(_FAILURE_STATUS.fullmatch, words)):
         return False
-    return all(map(_DATA.search, words))
+    return all(map(_DIGIT_OR_AT_SIGN.search, words))
 
 
 def _combine(alike: Sequence[ErrorGroup]) -> ErrorGroup:

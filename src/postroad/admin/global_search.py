@@ -100,19 +100,20 @@ class _Searcher:
         self.search = search
         self.result = SearchResult()
         self._overflowing: set[Place] = set()
+        """The places that have more exact matches than the result has room for."""
         self._seen: set[tuple[str, str, float, float | None]] = set()
 
     async def read_all(self, places: list[Place], lookup: Lookup | None) -> list[Place]:
-        """Read the places by turns, so that a deep queue does not use up the others' time.
+        """Read a page of each place in turn, so that a deep queue cannot use up the others' time.
 
         Returns the places that were not read to their end.
         """
-        turns, finished = asyncio.Semaphore(_CONCURRENT_READS), set()
+        reading, finished = asyncio.Semaphore(_CONCURRENT_READS), set()
 
         async def read(place: Place) -> None:
             async with aclosing(self._pages(place, lookup)) as pages:
                 while place not in self._overflowing:
-                    async with turns:
+                    async with reading:
                         page = await anext(pages, None)
                     if page is None:
                         finished.add(place)

@@ -39,7 +39,7 @@ class LetterFilter:
     """Whether partial matches of `search` are left out."""
     group: str = ""
     until: float = math.inf
-    """Spares the letters that failed after the page was drawn."""
+    """Letters that failed after this time do not match, because the operator has not seen them."""
 
     def match(self, letter: DeadLetter) -> Match:
         if letter.failed_at > self.until:
@@ -69,7 +69,7 @@ class LetterFilter:
 
 
 class LetterRow(NamedTuple):
-    """What a list shows of a letter. A greater row is a better match, or else a later letter."""
+    """What a list shows of a letter. Rows compare by how well they match, and then by time."""
 
     is_exact: bool
     failed_at: float
@@ -100,6 +100,8 @@ class LetterSummary:
 
 
 class _Scan:
+    """One pass through a queue's dead letters. It starts at once, and fills `summary`."""
+
     def __init__(
         self, connection: BrokerConnection, queue: QueueSpec, wanted: LetterFilter, max_rows: int
     ) -> None:

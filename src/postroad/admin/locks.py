@@ -1,4 +1,4 @@
-"""Makes operators take turns, so that two requests at once do not both act on one message."""
+"""Locks for operators' actions, so that two requests at once do not both act on one message."""
 
 import asyncio
 import weakref
@@ -22,8 +22,8 @@ _local_locks: weakref.WeakValueDictionary[tuple[int, str], asyncio.Lock] = (
 
 
 @dataclass
-class Turn:
-    """One holder's turn at a lock."""
+class HeldLock:
+    """What the holder of a lock learns from earlier holders, and leaves for later ones."""
 
     is_done: bool = False
     """Whether an earlier holder has recorded the work as done."""
@@ -32,27 +32,27 @@ class Turn:
 
 
 @asynccontextmanager
-async def exclusive(connections: Connections, name: str) -> AsyncIterator[Turn]:
+async def exclusive(connections: Connections, name: str) -> AsyncIterator[HeldLock]:
     """Wait until nobody else holds `name`, and hold it for the block.
 
-    Other processes are kept out by a lock in the store. If there is no store, or it is down, only
-    this process takes turns: an operator must be able to act during an outage.
+    Other processes are kept out by a lock in the store. If there is no store, or it is down, the
+    lock covers only this process, because an operator must be able to act during an outage.
     """
     local = _local_locks.setdefault((id(connections.connection), name), asyncio.Lock())
     async with local:
         store, owner, name = connections.store, new_id(), f"admin:{name}"
         result = await _acquire(store, owner, name) if store else None
-        turn = Turn(is_done=result is LockResult.DONE)
+        held = HeldLock(is_done=result is LockResult.DONE)
         if store is None or result is not LockResult.OURS:
-            yield turn
+            yield held
             return
         renewing = spawn(f"Renewing {name}", _renew(lambda: store.lock(owner, {name: _LEASE})))
         try:
-            yield turn
+            yield held
         finally:
             renewing.cancel()
             with suppress(Unavailable):  # The lease ends by itself.
-                await store.unlock(owner, {name: turn.done_for})
+                await store.unlock(owner, {name: held.done_for})
 
 
 async def _acquire(store: Store, owner: str, name: str) -> LockResult | None:

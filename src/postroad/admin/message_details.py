@@ -17,6 +17,8 @@ from postroad.ports.broker import QueuedMessage
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class _MessageDetails:
+    """The fields that waiting messages and dead letters have in common."""
+
     id: str
     tid: str
     queue: str

@@ -29,7 +29,7 @@ class ListedMessage(NamedTuple):
 
 
 class MessageList(NamedTuple):
-    """A page of messages. `match` says how well each of them matches the search, at the least."""
+    """A page of messages. `match` is the kind of match that was enough to be listed."""
 
     messages: list[ListedMessage]
     has_more: bool
@@ -47,7 +47,7 @@ async def list_messages(
     limit: int,
     offset: int,
 ) -> MessageList:
-    """List the messages that match this well. If none matches exactly, list partial matches."""
+    """List the messages that match at least as well as `match`. If none does, list partial ones."""
 
     async def read(which: MessageFilter) -> MessagePage:
         connection = connections.connection

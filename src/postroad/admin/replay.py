@@ -121,7 +121,10 @@ def _once_name(queue: QueueSpec, fields: dict[str, str], envelope: Envelope) -> 
 
 
 async def _count_done(store: Store, names: list[str]) -> int:
-    """A store tells that work is done by refusing to lock it. A lease of 0 holds up no worker."""
+    """How many of these `once` records are done.
+
+    The store reveals that only in its answer to `lock`. A lease of 0 holds up no worker.
+    """
     owner, leases = new_id(), dict.fromkeys(names, 0.0)
     results = dict(zip(leases, await store.lock(owner, leases), strict=True))
     if ours := [name for name, result in results.items() if result is LockResult.OURS]:

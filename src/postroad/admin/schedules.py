@@ -16,6 +16,9 @@ from postroad.core.errors import ConfigError
 from postroad.core.schedule import Schedule, to_schedule
 from postroad.ports.store import LAST_TICKS, SCHEDULED_QUEUES, TICKS, TIMINGS, Store
 
+OVERDUE_AFTER = 30.0
+"""A tick that has not been sent after this many seconds is shown as overdue."""
+
 Position = tuple[str, str]
 """A schedule's queue and name, by which schedules are listed. A declared one has the name ""."""
 

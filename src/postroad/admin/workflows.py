@@ -142,7 +142,7 @@ async def _has_workflows(store: ResultStore, queue: str) -> bool:
 
 
 def _is_event(record: Result) -> bool:
-    """An event has no queue, so the record of such a step is listed under its workflow's."""
+    """Whether this step publishes an event. Such a record is listed under its workflow's queue."""
     return record.step is not None and record.step.destination != record.queue
 
 
@@ -194,12 +194,17 @@ async def read_steps(
 def _step_status(position: int, record: Result, workflow: Result, now: float) -> StepStatus:
     # A step's record loses its `step` when the workflow ends, and with that an event's name.
     is_event = record.queue == workflow.queue and not record.is_workflow
-    unnamed = "(an event)" if record.state == "done" else "(never sent)"
+    if record.step:
+        destination = record.step.destination
+    elif is_event:
+        destination = "(an event)" if record.state == "done" else "(never sent)"
+    else:
+        destination = record.queue
     has_lost_its_worker = record.state == "running" and not record.is_claimed(now)
     return StepStatus(
         position,
         record.id,
-        record.step.destination if record.step else unnamed if is_event else record.queue,
+        destination,
         "event" if is_event else "workflow" if record.is_workflow else "task",
         record.step.arguments.body[:_ARGUMENTS_LENGTH] if record.step else "",
         "waiting" if has_lost_its_worker else record.state,

@@ -1,19 +1,17 @@
 """`postroad schedules`: lists declared and stored schedules."""
 
 from collections.abc import Callable, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 
 from rich.table import Column
 from rich.text import Text
 
-from postroad.admin.schedules import ScheduleStatus, read_page, scan
+from postroad.admin.schedules import OVERDUE_AFTER, ScheduleStatus, read_page, scan
 from postroad.cli.options import AsJson, URLs
 from postroad.cli.output import MAX_ROWS, console, json_list, print_stdout, table
 from postroad.client.connections import Connections
 from postroad.core.text import span
 from postroad.runtime import io_thread
-
-_OVERDUE_AFTER = timedelta(seconds=30)
 
 
 def schedules(urls: URLs, as_json: AsJson = False) -> None:
@@ -48,7 +46,7 @@ async def _visit(connections: Connections, write: Callable[[Sequence[object]], N
 def _next(schedule: ScheduleStatus, now: datetime) -> Text:
     if (tick := schedule.next_tick) is None:
         return Text("unknown", "dim")
-    if now - tick > _OVERDUE_AFTER:
+    if (now - tick).total_seconds() > OVERDUE_AFTER:
         return Text(f"{span((now - tick).total_seconds())} overdue", "red")
     return Text(f"in {span((tick - now).total_seconds())}" if tick > now else "now")
 

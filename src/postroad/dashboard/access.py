@@ -94,7 +94,8 @@ class CallbackAccess:
     async def check(self, request: Request) -> Response | None:
         verdict: object = await run_in_threadpool(self._authorize, request)
         verdict = await verdict if isawaitable(verdict) else verdict
-        if isinstance(verdict, Response):  # A redirect to a login page is true, but admits nobody.
+        # A response, such as a redirect to a login page, is truthy but must admit nobody.
+        if isinstance(verdict, Response):
             return verdict
         if not verdict:
             raise HTTPException(403, "You may not use this dashboard.")

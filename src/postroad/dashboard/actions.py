@@ -20,7 +20,7 @@ from postroad.dashboard.dead_letter_pages import (
     select_letter,
     whole_number,
 )
-from postroad.dashboard.submissions import Outcome
+from postroad.dashboard.submissions import ActionReport
 from postroad.runtime import io_thread
 
 T = TypeVar("T")
@@ -34,9 +34,9 @@ async def set_paused(context: RequestContext, *, paused: bool) -> Response:
     spec = await context.queue()
     page = context.url("queues", spec.name)
 
-    async def act() -> Outcome:
+    async def act() -> ActionReport:
         await queues.set_paused(context.state.connections, spec, paused)
-        return Outcome(page, f"{'Paused' if paused else 'Resumed'} {spec.name}.")
+        return ActionReport(page, f"{'Paused' if paused else 'Resumed'} {spec.name}.")
 
     return await submit(context, spec, act, page)
 
@@ -45,15 +45,15 @@ async def replay(context: RequestContext) -> Response:
     spec, tally = await context.queue(), ReplayTally()
     page, sent = context.url("queues", spec.name), list[int]()
 
-    async def act() -> Outcome:
+    async def act() -> ActionReport:
         since, until = replay_page.period_of(context)
         await replay_events(context.state.connections, spec, since, until, sent.append, tally)
         if not tally.count:
-            return Outcome(
+            return ActionReport(
                 page, "Nothing was replayed: the log has no event in that period.", "warn"
             )
         remarks = [tally.warning, _pause_remark(context, spec)]
-        return _outcome(page, f"Replayed {counted(tally.count, 'event')}.", remarks)
+        return _with_remarks(page, f"Replayed {counted(tally.count, 'event')}.", remarks)
 
     try:
         return await submit(context, spec, act, page)
@@ -65,7 +65,7 @@ async def replay(context: RequestContext) -> Response:
 async def redrive(context: RequestContext) -> Response:
     spec, selection = await context.queue(), _selection(context)
 
-    async def act() -> Outcome:
+    async def act() -> ActionReport:
         connections = context.state.connections
         count, refused = await dead_letters.redrive(
             connections, spec, selection, queues.no_progress
@@ -81,7 +81,7 @@ async def redrive_edited(context: RequestContext) -> Response:
     if fingerprint(payload) == context.value("shown"):
         return await redrive(context)
 
-    async def act() -> Outcome:
+    async def act() -> ActionReport:
         connections, letter = context.state.connections, select_letter(context)
         if not await dead_letters.redrive_edited(connections, spec, letter, payload.encode()):
             raise _LetterGone
@@ -98,7 +98,7 @@ async def redrive_edited(context: RequestContext) -> Response:
 async def delete(context: RequestContext) -> Response:
     spec, selection = await context.queue(), _selection(context)
 
-    async def act() -> Outcome:
+    async def act() -> ActionReport:
         connections = context.state.connections
         count = await dead_letters.discard(connections, spec, selection, queues.no_progress)
         return _report(context, spec, "Deleted", count, is_queued=False)
@@ -123,7 +123,7 @@ def _report(
     refusals: Sequence[str] = (),
     *,
     is_queued: bool = True,
-) -> Outcome:
+) -> ActionReport:
     """Say what became of the letters that the page showed, and choose the page that comes next."""
     page, shown = _list_url(context, spec), whole_number(context.value("count")) or 1
     # The notice travels in a cookie, which has room for only one reason.
@@ -131,19 +131,19 @@ def _report(
     if not count:
         gone = "those dead letters had" if shown > 1 else "that dead letter had"
         reason = remarks[0] if remarks else f"By then, {gone} been redriven or deleted."
-        return Outcome(page, f"Nothing was changed. {reason}", "warn")
+        return ActionReport(page, f"Nothing was changed. {reason}", "warn")
     if (missing := shown - count - len(refusals)) > 0:
         remarks.append(f"Another {missing:,} had been redriven or deleted by then.")
     if is_queued:
         remarks.append(_pause_remark(context, spec))
         if context.value("tid") and not context.value("search"):  # The trace shows the new attempt.
             page = context.url("trace", q=context.value("tid"))
-    return _outcome(page, f"{verb} {counted(count, 'dead letter')}.", remarks)
+    return _with_remarks(page, f"{verb} {counted(count, 'dead letter')}.", remarks)
 
 
-def _outcome(page: str, done: str, remarks: list[str]) -> Outcome:
+def _with_remarks(page: str, done: str, remarks: list[str]) -> ActionReport:
     notice = " ".join(filter(None, [done, *remarks]))
-    return Outcome(page, notice, "warn" if any(remarks) else "good")
+    return ActionReport(page, notice, "warn" if any(remarks) else "good")
 
 
 def _pause_remark(context: RequestContext, spec: QueueSpec) -> str:
@@ -156,7 +156,7 @@ def _list_url(context: RequestContext, spec: QueueSpec) -> str:
 
 
 async def submit(
-    context: RequestContext, spec: QueueSpec, act: Callable[[], Awaitable[Outcome]], back: str
+    context: RequestContext, spec: QueueSpec, act: Callable[[], Awaitable[ActionReport]], back: str
 ) -> Response:
     """Call `act` unless this form has acted already, and go to the page that tells its outcome."""
     work = context.state.submissions.run_once(context.request.url.path, context.form, act, back)

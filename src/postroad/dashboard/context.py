@@ -156,6 +156,6 @@ class RequestContext:
         return response
 
     def _notice_cookie(self, path: str) -> str:
-        """Tabs share cookies. Each page has its own, so that it never shows another's notice."""
+        """Each page has its own cookie, so that one tab never shows another tab's notice."""
         page = path.removeprefix(self.request.scope.get("root_path", ""))
         return f"postroad_notice_{zlib.crc32(page.encode()):x}"

@@ -31,8 +31,10 @@ async def dead_queues(context: RequestContext) -> Response:
     queues = [queue for queue in context.live.queues.values() if queue.status.dead]
     errors = {queue.name: queue.last_failure.error for queue in queues if queue.last_failure}
     # Only running workers report their failures. Reading the letters instead costs more.
-    silent = [(queue.spec, queue.status.dead or 0) for queue in queues if not queue.last_failure]
-    errors = await io_thread.arun(context.state.letters.latest_errors(silent)) | errors
+    unreported = [
+        (queue.spec, queue.status.dead or 0) for queue in queues if not queue.last_failure
+    ]
+    errors = await io_thread.arun(context.state.letters.latest_errors(unreported)) | errors
     return context.render("dead_queues", queues=queues, errors=errors)
 
 
@@ -69,7 +71,7 @@ def filter_of(context: RequestContext) -> LetterFilter:
     except ValueError:
         until = math.nan
     search, group = context.value("search"), context.value("group")
-    # A page of an earlier release may still be open, whose groups hid some of their errors.
+    # A browser may still show a page of an earlier release, whose group ids meant something else.
     if math.isnan(until) or (group and not is_group_id(group)):
         raise ConfigError("Nothing was changed, since that page is out of date. Reload it.")
     return LetterFilter(search, bool(search and context.value("exact")), group, until)

@@ -10,7 +10,7 @@ PAGE_SIZE = 50
 
 
 @dataclass
-class Page(Generic[T]):
+class ListPage(Generic[T]):
     """The rows of the page with this number, which counts from 1."""
 
     rows: Sequence[T]
@@ -19,7 +19,7 @@ class Page(Generic[T]):
     total: int | None = None
 
     @classmethod
-    def of(cls, rows: Sequence[T], number: int) -> "Page[T]":
+    def of(cls, rows: Sequence[T], number: int) -> "ListPage[T]":
         """Cut a page from a whole list. If the list has become too short, take its last page."""
         number = min(number, max((len(rows) - 1) // PAGE_SIZE + 1, 1))
         end = number * PAGE_SIZE

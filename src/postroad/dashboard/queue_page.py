@@ -12,7 +12,7 @@ from postroad.core.priorities import level_of
 from postroad.core.specs import QueueSpec
 from postroad.dashboard import charts
 from postroad.dashboard.context import RequestContext
-from postroad.dashboard.paging import PAGE_SIZE, Page
+from postroad.dashboard.paging import PAGE_SIZE, ListPage
 from postroad.ports.broker import MessageState
 from postroad.runtime import io_thread
 
@@ -42,7 +42,7 @@ async def queue(context: RequestContext) -> Response:
         search=context.value("search"),
         refusal=refusal,
         listed=listed,
-        page=listed and Page(listed.messages, context.page, listed.has_more),
+        page=listed and ListPage(listed.messages, context.page, listed.has_more),
     )
 
 

@@ -6,7 +6,7 @@ from postroad.admin import dead_letters, queues, statuses
 from postroad.core.envelope import check_label
 from postroad.dashboard.actions import submit
 from postroad.dashboard.context import RequestContext
-from postroad.dashboard.submissions import Outcome
+from postroad.dashboard.submissions import ActionReport
 
 
 async def cancel_message(context: RequestContext) -> Response:
@@ -22,13 +22,13 @@ async def redrive_workflow(context: RequestContext) -> Response:
     spec, page = await context.queue(), _workflow_url(context)
     selection = dead_letters.Selection([check_label("an id", context.value("id"))])
 
-    async def act() -> Outcome:
+    async def act() -> ActionReport:
         connections = context.state.connections
         done = await dead_letters.redrive(connections, spec, selection, queues.no_progress)
         if done.moved:
-            return Outcome(page, "Redrove the workflow.")
+            return ActionReport(page, "Redrove the workflow.")
         gone = "By then, its dead letter had been redriven or deleted."
-        return Outcome(page, f"Nothing was changed. {(done.refusals or [gone])[0]}", "warn")
+        return ActionReport(page, f"Nothing was changed. {(done.refusals or [gone])[0]}", "warn")
 
     return await submit(context, spec, act, page)
 
@@ -36,15 +36,17 @@ async def redrive_workflow(context: RequestContext) -> Response:
 async def _cancel(context: RequestContext, page: str) -> Response:
     spec, id = await context.queue(), check_label("an id", context.value("id"))
 
-    async def act() -> Outcome:
+    async def act() -> ActionReport:
         after = await statuses.cancel(context.state.connections, spec.name, id)
         if after.state == "cancelled":
-            return Outcome(page, f"Cancelled {id}.")
+            return ActionReport(page, f"Cancelled {id}.")
         if after.state == "unknown":
-            return Outcome(page, f"Nothing was cancelled: no result is kept for {id}.", "warn")
+            return ActionReport(page, f"Nothing was cancelled: no result is kept for {id}.", "warn")
         if after.finished_at:
-            return Outcome(page, f"It is too late to cancel {id}, which is {after.state}.", "warn")
-        return Outcome(page, f"Asked {id} to stop.")
+            return ActionReport(
+                page, f"It is too late to cancel {id}, which is {after.state}.", "warn"
+            )
+        return ActionReport(page, f"Asked {id} to stop.")
 
     return await submit(context, spec, act, page)
 

@@ -36,8 +36,8 @@ class Sessions:
         return hmac.new(self._key, text.encode(), "sha256").hexdigest()
 
     def open(self) -> str:
-        claim = f"{secrets.token_hex(16)}.{time.time() + _LIFETIME:.0f}"
-        return f"{claim}.{self.sign(claim)}"
+        unsigned = f"{secrets.token_hex(16)}.{time.time() + _LIFETIME:.0f}"
+        return f"{unsigned}.{self.sign(unsigned)}"
 
     async def is_open(self, session: str) -> bool:
         if session_id := self._id_of(session):
@@ -51,10 +51,10 @@ class Sessions:
 
     def _id_of(self, session: str) -> str | None:
         """None if the session is forged or has run out."""
-        claim, _, signature = session.rpartition(".")
-        if not hmac.compare_digest(signature.encode(), self.sign(claim).encode()):
+        unsigned, _, signature = session.rpartition(".")
+        if not hmac.compare_digest(signature.encode(), self.sign(unsigned).encode()):
             return None
-        session_id, _, end = claim.partition(".")
+        session_id, _, end = unsigned.partition(".")
         return session_id if end.isdecimal() and time.time() < int(end) else None
 
     @cached_property

@@ -34,7 +34,8 @@ class Track:
 class StepTimeline:
     """The time from a workflow's send until its last step's end, or until now if a step is open.
 
-    A week of waiting for a signal after that would squeeze all the steps into one column.
+    It leaves out any later wait, since a week's wait for a signal would squeeze all the steps into
+    one column.
     """
 
     def __init__(self, workflow: WorkflowDetails) -> None:

@@ -6,10 +6,10 @@ from datetime import UTC, datetime
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from postroad.admin.schedules import OVERDUE_AFTER
 from postroad.core.text import counted, printable, span
 
 _MAX_EXCERPT = 2_000
-_OVERDUE_AFTER = 30.0
 _TONES = {
     "good": ("done", "ok"),
     "bad": ("dead",),
@@ -56,7 +56,7 @@ def _excerpt(body: bytes | str) -> str:
 
 
 def _is_overdue(tick: datetime | None) -> bool:
-    return tick is not None and tick.timestamp() < time.time() - _OVERDUE_AFTER
+    return tick is not None and tick.timestamp() < time.time() - OVERDUE_AFTER
 
 
 templates = Environment(

@@ -9,7 +9,7 @@ from postroad.admin import workflows
 from postroad.core.envelope import check_label
 from postroad.core.text import brief
 from postroad.dashboard.context import RequestContext
-from postroad.dashboard.paging import Page
+from postroad.dashboard.paging import ListPage
 from postroad.dashboard.step_timeline import StepTimeline
 from postroad.runtime import io_thread
 
@@ -26,7 +26,7 @@ async def open_workflows(context: RequestContext) -> Response:
         state=state,
         queue=queue,
         counts=Counter(each.state for each in found.select("", queue)),
-        page=Page.of(found.select(state, queue), context.page),
+        page=ListPage.of(found.select(state, queue), context.page),
         describe_wait=workflows.describe_wait,
         max_listed=workflows.MAX_LISTED,
     )
@@ -43,7 +43,7 @@ async def workflow(context: RequestContext) -> Response:
         state=state,
         task=task,
         counts=Counter(step.state for step in found.select("", task)),
-        page=Page.of(found.select(state, task), context.page),
+        page=ListPage.of(found.select(state, task), context.page),
         timeline=StepTimeline(found),
     )
 
