@@ -13,13 +13,8 @@ from postroad.core.specs import QueueSpec
 from postroad.core.text import counted
 from postroad.dashboard import replay_page
 from postroad.dashboard.context import RequestContext
-from postroad.dashboard.dead_letter_pages import (
-    filter_of,
-    fingerprint,
-    render_letter,
-    select_letter,
-    whole_number,
-)
+from postroad.dashboard.dead_letter_pages import filter_of, whole_number
+from postroad.dashboard.letter_page import fingerprint, render_letter, select_letter
 from postroad.dashboard.submissions import ActionReport
 from postroad.runtime import io_thread
 

@@ -18,6 +18,7 @@ from postroad.core.urls import ConnectionURLs
 from postroad.dashboard import (
     actions,
     dead_letter_pages,
+    letter_page,
     login,
     pages,
     queue_page,
@@ -37,7 +38,7 @@ _PAGES: dict[str, View] = {
     "/queues/{queue}": queue_page.queue,
     "/dead": dead_letter_pages.dead_queues,
     "/dead/{queue}": dead_letter_pages.dead_groups,
-    "/dead/{queue}/letter": dead_letter_pages.letter,
+    "/dead/{queue}/letter": letter_page.letter,
     "/dead/{queue}/redrive": partial(dead_letter_pages.confirm, action="redrive"),
     "/dead/{queue}/delete": partial(dead_letter_pages.confirm, action="delete"),
     "/queues/{queue}/replay": replay_page.confirm,
