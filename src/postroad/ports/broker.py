@@ -218,9 +218,11 @@ class Inspector(Protocol):
         """Every queue and event that has been declared or sent to."""
 
     async def existing(self, queues: Sequence[QueueSpec]) -> list[str]:
-        """The names of those of these queues that exist. This needs only a worker's permissions."""
-        known = (await self.catalog()).queues
-        return [queue.name for queue in queues if queue.name in known]
+        """The names of all queues, or at least of those among `queues` that exist.
+
+        This needs only a worker's permissions, which on some brokers do not include listing queues.
+        """
+        return list((await self.catalog()).queues)
 
     async def stats(self, queues: Sequence[QueueSpec]) -> list[QueueStats]:
         """The message counts of each of these queues."""
