@@ -24,7 +24,7 @@ from postroad.admin.trace_results import find_traces
 from postroad.client.connections import Connections
 from postroad.client.registry import Registry
 from postroad.core.durations import Moment, to_period
-from postroad.core.envelope import DeadLetter, check_label
+from postroad.core.envelope import StoredLetter, check_label
 from postroad.core.errors import ConfigError, did_you_mean
 from postroad.core.fields import key_from_value
 from postroad.core.message import refuse_in_workflow
@@ -109,7 +109,7 @@ class Admin:
             queue: The queue's name.
             **selectors: `ids`, `error` and `key`. Without any, this returns all.
         """
-        selection, found = _to_selection(selectors), list[DeadLetter]()
+        selection, found = _to_selection(selectors), list[StoredLetter]()
         if spec := self._find(queue):
             _run(dead_letters.visit, self._connections().connection, spec, selection, found.extend)
         return [describe_dead(queue, letter) for letter in found]

@@ -17,7 +17,7 @@ from postroad.admin.results import LetterIdentity, QueueRecords, identity_of
 from postroad.admin.send_json import MessageBuilder, object_fields
 from postroad.client.connections import BrokerConnection, Connections
 from postroad.core.blob_refs import addresses_in
-from postroad.core.envelope import DeadLetter
+from postroad.core.envelope import StoredLetter
 from postroad.core.errors import InvalidPayload
 from postroad.core.specs import Catalog, QueueSpec
 
@@ -35,7 +35,7 @@ class Selection:
         error: str | None = None,
         *,
         key: str | None = None,
-        where: Callable[[DeadLetter], bool] = lambda _: True,
+        where: Callable[[StoredLetter], bool] = lambda _: True,
         first_only: bool = False,
     ) -> None:
         self._ids = frozenset(ids)
@@ -47,7 +47,7 @@ class Selection:
         self.unseen_ids = set(ids)
         """The requested ids that `pick` has not matched so far."""
 
-    def pick(self, letters: Sequence[DeadLetter]) -> list[DeadLetter]:
+    def pick(self, letters: Sequence[StoredLetter]) -> list[StoredLetter]:
         picked = [
             letter
             for letter in letters
@@ -64,11 +64,11 @@ async def visit(
     connection: BrokerConnection,
     queue: QueueSpec,
     selection: Selection,
-    on_page: Callable[[list[DeadLetter]], None],
+    on_page: Callable[[list[StoredLetter]], None],
 ) -> int:
     """Pass the selected letters to `on_page`, a page at a time, and return their number."""
 
-    async def read(_: QueueSpec, letters: list[DeadLetter]) -> int:
+    async def read(_: QueueSpec, letters: list[StoredLetter]) -> int:
         on_page(letters)
         return len(letters)
 
@@ -77,9 +77,9 @@ async def visit(
 
 async def find(
     connection: BrokerConnection, queue: QueueSpec, label: str, limit: int
-) -> list[DeadLetter]:
+) -> list[StoredLetter]:
     """The oldest `limit` letters whose id or key is exactly `label`."""
-    found: list[DeadLetter] = []
+    found: list[StoredLetter] = []
     lookup = lookup_of([label], label)
     async with aclosing(connection.broker.inspector.dead_letters(queue, lookup)) as pages:
         async for page in pages:
@@ -103,7 +103,7 @@ async def redrive(
     """Move the selected letters to the end of their queue."""
     connection, records = connections.connection, QueueRecords(connections, queue)
 
-    async def move(_: QueueSpec, letters: list[DeadLetter]) -> int:
+    async def move(_: QueueSpec, letters: list[StoredLetter]) -> int:
         letters = await records.redrive(letters)
         # A redriven message may fail again at once, and its new dead letter must not be deleted.
         if obsolete := records.obsolete.get(queue.name):
@@ -123,7 +123,7 @@ async def _discard_obsolete(
     if not obsolete:
         return
 
-    def is_obsolete(queue: str, letter: DeadLetter) -> bool:
+    def is_obsolete(queue: str, letter: StoredLetter) -> bool:
         return identity_of(queue, letter) in obsolete[queue]
 
     connection = connections.connection
@@ -150,7 +150,7 @@ async def redrive_edited(
     except (msgspec.DecodeError, RecursionError) as error:
         raise InvalidPayload(f"The payload was not sent: {error}. Fix it and try again.") from None
 
-    async def resend(_: QueueSpec, letters: list[DeadLetter]) -> int:
+    async def resend(_: QueueSpec, letters: list[StoredLetter]) -> int:
         records = (
             to_record(queue.name, each) | {"payload": msgspec.Raw(payload)} for each in letters
         )
@@ -175,7 +175,7 @@ async def discard(
     """Delete the selected letters, and return their number."""
     records = QueueRecords(connections, queue)
 
-    async def delete(_: QueueSpec, letters: list[DeadLetter]) -> int:
+    async def delete(_: QueueSpec, letters: list[StoredLetter]) -> int:
         await records.discard(letters)
         return await _delete(connections, queue, letters)
 
@@ -190,7 +190,7 @@ def lock_letters(
     return exclusive(connections, f"dead letters of {queue.name}")
 
 
-async def _delete(connections: Connections, queue: QueueSpec, letters: list[DeadLetter]) -> int:
+async def _delete(connections: Connections, queue: QueueSpec, letters: list[StoredLetter]) -> int:
     count = await connections.connection.broker.inspector.discard(queue, letters)
     # If some were gone already, somebody may have redriven them, and they still need their blobs.
     if count == len(letters):
@@ -202,7 +202,7 @@ async def _apply(
     connection: BrokerConnection,
     queue: QueueSpec,
     selection: Selection,
-    action: Callable[[QueueSpec, list[DeadLetter]], Awaitable[int]],
+    action: Callable[[QueueSpec, list[StoredLetter]], Awaitable[int]],
     progress: Progress,
 ) -> int:
     """Run `action` on the selected letters of each page, and sum the counts that it returns."""
@@ -217,6 +217,6 @@ async def _apply(
     return total
 
 
-def to_record(queue: str, letter: DeadLetter) -> dict[str, object]:
+def to_record(queue: str, letter: StoredLetter) -> dict[str, object]:
     """Describe a letter for JSON output."""
     return to_json_fields(describe_dead(queue, letter))

@@ -15,7 +15,7 @@ from postroad.admin.dead_letters import Selection, visit
 from postroad.admin.error_groups import ErrorGroup, ErrorGrouper, is_in_group
 from postroad.admin.search import Match, Search
 from postroad.client.connections import BrokerConnection
-from postroad.core.envelope import DeadLetter, expires_at
+from postroad.core.envelope import StoredLetter, expires_at
 from postroad.core.specs import QueueSpec
 from postroad.runtime.loops import spawn
 
@@ -41,7 +41,7 @@ class LetterFilter:
     until: float = math.inf
     """Letters that failed after this time do not match, because the operator has not seen them."""
 
-    def match(self, letter: DeadLetter) -> Match:
+    def match(self, letter: StoredLetter) -> Match:
         if letter.failed_at > self.until:
             return Match.NONE
         match = self._search.match(letter.envelope, letter.error)
@@ -54,7 +54,7 @@ class LetterFilter:
         """Select the first `limit` letters that match."""
         left = math.inf if limit is None else limit
 
-        def is_wanted(letter: DeadLetter) -> bool:
+        def is_wanted(letter: StoredLetter) -> bool:
             nonlocal left
             if left > 0 and self.match(letter):
                 left -= 1
@@ -125,12 +125,12 @@ class _Scan:
         self.summary.groups, self._grouper = self._grouper.groups(), ErrorGrouper()
         self.summary.duration = time.time() - self.summary.started_at
 
-    def _add_page(self, letters: list[DeadLetter]) -> None:
+    def _add_page(self, letters: list[StoredLetter]) -> None:
         for letter in letters:
             if match := self._wanted.match(letter):
                 self._add(letter, match is Match.EXACT)
 
-    def _add(self, letter: DeadLetter, is_exact: bool) -> None:
+    def _add(self, letter: StoredLetter, is_exact: bool) -> None:
         summary, envelope = self.summary, letter.envelope
         summary.count += 1
         summary.exact_count += is_exact

@@ -8,7 +8,7 @@ from typing import Any, Self
 import msgspec
 
 from postroad.admin.edits import original_in
-from postroad.core.envelope import DeadLetter, Envelope
+from postroad.core.envelope import Envelope, StoredLetter
 from postroad.core.priorities import level_of
 from postroad.core.specs import QueueSpec
 from postroad.core.tenants import stated_tenant, tenant_in_body
@@ -91,7 +91,7 @@ def describe_waiting(queue: QueueSpec, message: QueuedMessage) -> WaitingMessage
     )
 
 
-def describe_dead(queue: str, letter: DeadLetter) -> DeadMessage:
+def describe_dead(queue: str, letter: StoredLetter) -> DeadMessage:
     original = original_in(letter.envelope)
     return DeadMessage._from_envelope(
         queue,

@@ -17,7 +17,7 @@ from postroad.client.records import PAGE
 from postroad.client.results.store import Change, Updated
 from postroad.client.results.tracker import ResultTracker
 from postroad.client.send_buffer import DEFAULT_SEND_TIMEOUT, SendBuffer
-from postroad.core.envelope import DeadLetter, Envelope, new_id
+from postroad.core.envelope import Envelope, StoredLetter, new_id
 from postroad.core.errors import ConfigError, InvalidPayload, Unavailable
 from postroad.core.handler import send_in
 from postroad.core.results import transitions, upkeep, workflows
@@ -36,7 +36,7 @@ LetterIdentity = tuple[str, str, int]
 """The id, token and run that tell a dead letter from those of other sends."""
 
 
-def identity_of(queue: str, letter: DeadLetter) -> LetterIdentity:
+def identity_of(queue: str, letter: StoredLetter) -> LetterIdentity:
     send = send_in(queue, letter.envelope)
     return send.id, send.token, send.run
 
@@ -62,7 +62,7 @@ class QueueRecords:
             async for page in pages:
                 self._check_store([each for each in page if ids is None or each.envelope.id in ids])
 
-    async def redrive(self, letters: Sequence[DeadLetter]) -> list[DeadLetter]:
+    async def redrive(self, letters: Sequence[StoredLetter]) -> list[StoredLetter]:
         """Make the letters' records "waiting", and return the letters that may be moved."""
         found = await self._find(letters)
         records = await self._update(
@@ -79,7 +79,7 @@ class QueueRecords:
                 await self._note_obsolete_steps(send.name, record)
         return allowed
 
-    async def redrive_edited(self, letter: DeadLetter, edited: Envelope) -> None:
+    async def redrive_edited(self, letter: StoredLetter, edited: Envelope) -> None:
         """Make the letter's record "waiting", and make `edited` a copy of the letter's send."""
         if send := (await self._find([letter])).get(0):
             change = partial(_redrive_edited, send)
@@ -124,7 +124,7 @@ class QueueRecords:
             changes.append((name, partial(_redrive_edited, self._send_in(envelope))))
         await self._update(changes)
 
-    async def discard(self, letters: Sequence[DeadLetter]) -> None:
+    async def discard(self, letters: Sequence[StoredLetter]) -> None:
         """Make the letters' records "cancelled"."""
         sends = (await self._find(letters)).values()
         await self._update((send.name, partial(upkeep.discard, send)) for send in sends)
@@ -154,7 +154,7 @@ class QueueRecords:
         expiry = self._connections.features.expiry
         return replace(send_in(self._queue.name, envelope), expiry=expiry)
 
-    def _check_store(self, letters: Sequence[DeadLetter]) -> None:
+    def _check_store(self, letters: Sequence[StoredLetter]) -> None:
         if self._connections.store is not None or self._queue.events:
             return
         for letter in letters:
@@ -165,7 +165,7 @@ class QueueRecords:
                     " --store or POSTROAD_STORE."
                 )
 
-    async def _find(self, letters: Sequence[DeadLetter]) -> dict[int, Send]:
+    async def _find(self, letters: Sequence[StoredLetter]) -> dict[int, Send]:
         """The sends that have a record or should have one, by the index of their letter."""
         self._check_store(letters)
         if not self._may_exist:

@@ -42,7 +42,7 @@ from postroad.cli.output import (
 )
 from postroad.cli.queues import find_with_stats
 from postroad.client.connections import Connections
-from postroad.core.envelope import DeadLetter
+from postroad.core.envelope import StoredLetter
 from postroad.core.errors import ConfigError
 from postroad.core.text import counted, one_line
 from postroad.runtime import io_thread
@@ -79,7 +79,7 @@ def list_(queue: Queue, which: Filter, urls: URLs, as_json: AsJson = False) -> N
     selection = which.selection(all_by_default=True)
     rows: list[tuple[str, ...]] = []
 
-    def add_rows(letters: list[DeadLetter]) -> None:
+    def add_rows(letters: list[StoredLetter]) -> None:
         rows.extend(map(_row, letters[: MAX_ROWS - len(rows)]))
 
     count = _print_letters(urls, queue, selection, as_json, add_rows)
@@ -150,7 +150,7 @@ def _print_letters(
     queue: str,
     selection: Selection,
     as_json: bool,
-    on_page: Callable[[list[DeadLetter]], None],
+    on_page: Callable[[list[StoredLetter]], None],
 ) -> int:
     """Print the selected letters as JSON, or else pass them to `on_page`. Return their number."""
     connection = Connections(urls).connection
@@ -173,7 +173,7 @@ def _fail_on_unknown_ids(selection: Selection, queue: str) -> None:
         raise typer.Exit(1)
 
 
-def _row(letter: DeadLetter) -> tuple[str, ...]:
+def _row(letter: StoredLetter) -> tuple[str, ...]:
     return (
         letter.envelope.id,
         f"{datetime.fromtimestamp(letter.failed_at, UTC).astimezone():%m-%d %H:%M:%S}",
@@ -182,7 +182,7 @@ def _row(letter: DeadLetter) -> tuple[str, ...]:
     )
 
 
-def _print_details(queue: str, letters: list[DeadLetter]) -> None:
+def _print_details(queue: str, letters: list[StoredLetter]) -> None:
     for letter in (describe_dead(queue, each) for each in letters):
         print_fields(
             {

@@ -7,7 +7,7 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct
 
-from postroad.core.envelope import MAX_LABEL_BYTES, DeadLetter
+from postroad.core.envelope import MAX_LABEL_BYTES, StoredLetter
 from postroad.core.errors import InvalidMessage
 
 PREFIX = b'{"$postroad_blob":'
@@ -40,7 +40,7 @@ def is_owned_by_record(body: bytes) -> bool:
     return body.startswith(PREFIX + f'"{OWNED}'.encode())
 
 
-def addresses_in(letters: Iterable[DeadLetter]) -> set[str]:
+def addresses_in(letters: Iterable[StoredLetter]) -> set[str]:
     """The addresses of the blobs that these dead letters refer to."""
     addresses = set()
     for letter in letters:

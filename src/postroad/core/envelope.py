@@ -98,7 +98,7 @@ class Delivery(Struct, eq=False, gc=False):
     was acked on receipt."""
 
 
-class DeadLetter(Struct):
+class StoredLetter(Struct):
     """A message that was given up, with the error of its last attempt."""
 
     envelope: Envelope

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from postroad.admin import dead_letters
 from postroad.admin.edits import ORIGINAL_HEADER, read_original
 from postroad.core.blob_refs import PREFIX
-from postroad.core.envelope import DeadLetter, expires_at, new_id
+from postroad.core.envelope import StoredLetter, expires_at, new_id
 from postroad.core.errors import PostroadError, Unavailable
 from postroad.core.specs import QueueSpec
 from postroad.core.text import printable, to_json
@@ -79,8 +79,8 @@ async def render_letter(
     )
 
 
-async def _find_letter(context: RequestContext, spec: QueueSpec) -> DeadLetter | None:
-    found: list[DeadLetter] = []
+async def _find_letter(context: RequestContext, spec: QueueSpec) -> StoredLetter | None:
+    found: list[StoredLetter] = []
     connection = context.state.connections.connection
     await io_thread.arun(dead_letters.visit(connection, spec, select_letter(context), found.extend))
     return found[0] if found else None

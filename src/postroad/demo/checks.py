@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from postroad.core.envelope import DeadLetter
+from postroad.core.envelope import StoredLetter
 from postroad.core.text import counted
 from postroad.demo.fakes import Effect, has_courier
 from postroad.demo.shop import AddressChanged, OrderCreated
@@ -76,7 +76,7 @@ def check_address_order(
 
 
 def check_dead_letters(
-    letters: Sequence[DeadLetter], bad_id: str, subscriptions: int
+    letters: Sequence[StoredLetter], bad_id: str, subscriptions: int
 ) -> CheckResult:
     bad = [letter for letter in letters if letter.envelope.id == bad_id]
     result = (

@@ -16,7 +16,7 @@ from postroad.admin.queues import QueueStatus, no_progress
 from postroad.admin.send_json import MessageBuilder, send_all
 from postroad.admin.snapshots import take_snapshot
 from postroad.client.connections import Connections
-from postroad.core.envelope import DeadLetter
+from postroad.core.envelope import StoredLetter
 from postroad.core.text import counted
 from postroad.core.urls import ConnectionURLs
 from postroad.demo import checks, fakes, shop
@@ -64,7 +64,7 @@ class Scenario:
         self._log = folder / "workers.log"
         self._started = self._progressed_at = time.monotonic()
         self._effects: list[fakes.Effect] = []
-        self._dead_letters: list[DeadLetter] = []
+        self._dead_letters: list[StoredLetter] = []
         self._charges: list[tuple[int, int]] = []
         self._bad_id = ""
         self._workers: subprocess.Popen[bytes] | None = None

@@ -11,7 +11,7 @@ from typing import Literal, Protocol
 
 from msgspec import Struct, field
 
-from postroad.core.envelope import MAX_BODY_BYTES, DeadLetter, Delivery, Envelope, Outgoing
+from postroad.core.envelope import MAX_BODY_BYTES, Delivery, Envelope, Outgoing, StoredLetter
 from postroad.core.errors import ConfigError
 from postroad.core.outcomes import Outcome
 from postroad.core.specs import Catalog, QueueSpec
@@ -247,19 +247,19 @@ class Inspector(Protocol):
 
     def dead_letters(
         self, queue: QueueSpec, lookup: Lookup | None = None
-    ) -> AsyncGenerator[list[DeadLetter], None]:
+    ) -> AsyncGenerator[list[StoredLetter], None]:
         """The dead letters that exist now, oldest first. Reading them changes nothing.
 
         With a lookup, a page may be empty.
         """
 
-    async def redrive(self, queue: QueueSpec, letters: Sequence[DeadLetter]) -> int:
+    async def redrive(self, queue: QueueSpec, letters: Sequence[StoredLetter]) -> int:
         """Requeue dead letters at attempt 1, and return how many were moved.
 
         They must be from the page that an open `dead_letters` generator has just yielded.
         """
 
-    async def discard(self, queue: QueueSpec, letters: Sequence[DeadLetter]) -> int:
+    async def discard(self, queue: QueueSpec, letters: Sequence[StoredLetter]) -> int:
         """Delete dead letters, chosen as for `redrive`, and return how many were deleted."""
 
     def read_log(

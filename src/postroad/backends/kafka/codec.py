@@ -17,7 +17,7 @@ from postroad.backends.kafka.layout import VERSION
 from postroad.backends.kafka.producer import ANY_PARTITION, ProducerRecord
 from postroad.backends.shared.foreign import carried, key_in
 from postroad.backends.shared.records import check_version
-from postroad.core.envelope import DeadLetter, Delivery, Envelope, is_label, tid_in, to_key
+from postroad.core.envelope import Delivery, Envelope, StoredLetter, is_label, tid_in, to_key
 from postroad.core.outcomes import Dead
 from postroad.core.specs import EventSpec, QueueSpec
 
@@ -106,10 +106,10 @@ def from_record(
     return FetchedRecord(queue.name, envelope, attempt, 0, False, None, due, wake)
 
 
-def to_dead_letter(message: Message, queue: QueueSpec) -> DeadLetter:
+def to_dead_letter(message: Message, queue: QueueSpec) -> StoredLetter:
     headers = _text_headers(message)
     envelope = _to_envelope(message, headers, queue, {})
-    return DeadLetter(
+    return StoredLetter(
         envelope,
         error=headers.get(_ERROR, "Dead-lettered by another producer"),
         traceback=headers.get(_TRACEBACK, ""),

@@ -16,7 +16,7 @@ from postroad.backends.kafka.peek import PartitionView
 from postroad.backends.kafka.progress import PartitionProgress, read_progress
 from postroad.backends.kafka.router import KafkaRouter, RoutedEnvelope
 from postroad.backends.kafka.topology import KafkaTopology, by_topic
-from postroad.core.envelope import DeadLetter, Envelope
+from postroad.core.envelope import Envelope, StoredLetter
 from postroad.core.specs import Catalog, QueueSpec
 from postroad.ports.broker import (
     Finding,
@@ -76,7 +76,7 @@ class KafkaInspector(Inspector):
 
     async def dead_letters(
         self, queue: QueueSpec, lookup: Lookup | None = None
-    ) -> AsyncGenerator[list[DeadLetter], None]:
+    ) -> AsyncGenerator[list[StoredLetter], None]:
         await self._catalog.refresh()
         async with aclosing(self._scan(await self._dead_offsets(queue))) as pages:
             async for page in pages:
@@ -85,7 +85,7 @@ class KafkaInspector(Inspector):
                 if kept:
                     yield [codec.to_dead_letter(each, queue) for each in kept]
 
-    async def redrive(self, queue: QueueSpec, letters: Sequence[DeadLetter]) -> int:
+    async def redrive(self, queue: QueueSpec, letters: Sequence[StoredLetter]) -> int:
         refused = await self._router.send(
             [RoutedEnvelope(queue, each.envelope) for each in letters]
         )
@@ -94,7 +94,7 @@ class KafkaInspector(Inspector):
             raise error
         return len(letters)
 
-    async def discard(self, queue: QueueSpec, letters: Sequence[DeadLetter]) -> int:
+    async def discard(self, queue: QueueSpec, letters: Sequence[StoredLetter]) -> int:
         if ranges := OffsetRanges(letter.receipt for letter in letters).pairs():
             await self._catalog.record([CatalogEntry(VERSION, queue=queue.name, discarded=ranges)])
         return len(letters)

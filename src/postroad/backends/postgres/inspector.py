@@ -12,7 +12,7 @@ from postroad.backends.shared.sql import (
     to_envelope,
     to_queued,
 )
-from postroad.core.envelope import DeadLetter, Envelope
+from postroad.core.envelope import Envelope, StoredLetter
 from postroad.core.specs import Catalog, QueueSpec
 from postroad.ports.broker import (
     Finding,
@@ -71,7 +71,7 @@ class PostgresInspector(Inspector):
 
     async def dead_letters(
         self, queue: QueueSpec, lookup: Lookup | None = None
-    ) -> AsyncGenerator[list[DeadLetter], None]:
+    ) -> AsyncGenerator[list[StoredLetter], None]:
         if lookup:
             pages = self._pages("dead", "dead_lookup", queue.name, list(lookup.ids), lookup.key)
         else:
@@ -79,11 +79,11 @@ class PostgresInspector(Inspector):
         async for rows in pages:
             yield list(map(to_dead_letter, rows))
 
-    async def redrive(self, queue: QueueSpec, letters: Sequence[DeadLetter]) -> int:
+    async def redrive(self, queue: QueueSpec, letters: Sequence[StoredLetter]) -> int:
         request = {"seqs": [letter.receipt for letter in letters], "ordered": queue.ordered}
         return int(await self._connection.call("redrive", request))
 
-    async def discard(self, queue: QueueSpec, letters: Sequence[DeadLetter]) -> int:
+    async def discard(self, queue: QueueSpec, letters: Sequence[StoredLetter]) -> int:
         request = {"seqs": [letter.receipt for letter in letters]}
         return int(await self._connection.call("discard", request))
 

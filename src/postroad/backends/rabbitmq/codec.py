@@ -14,9 +14,9 @@ from postroad.backends.rabbitmq.channel import Incoming
 from postroad.backends.shared.foreign import carried, key_in
 from postroad.core.envelope import (
     NOT_BEFORE,
-    DeadLetter,
     Delivery,
     Envelope,
+    StoredLetter,
     is_label,
     new_id,
     tid_in,
@@ -162,7 +162,7 @@ def due_of(message: Incoming) -> float | None:
     return milliseconds and milliseconds / 1_000
 
 
-def to_dead_letter(message: Incoming, queue: QueueSpec, receipt: object) -> DeadLetter:
+def to_dead_letter(message: Incoming, queue: QueueSpec, receipt: object) -> StoredLetter:
     envelope = to_envelope(message, queue)
     if _id_of(message.properties) is None:
         # RabbitMQ dead-lettered a message that has no id. Its id must be the same every time it is
@@ -170,7 +170,7 @@ def to_dead_letter(message: Incoming, queue: QueueSpec, receipt: object) -> Dead
         envelope.id = hashlib.sha256(message.body).hexdigest()[:32]
     headers = message.properties.headers or {}
     reason = headers.get("x-last-death-reason", "no reason given")
-    return DeadLetter(
+    return StoredLetter(
         envelope,
         error=str(headers.get(_ERROR, f"Dead-lettered by RabbitMQ: {reason}")),
         traceback=str(headers.get(_TRACEBACK, "")),

@@ -20,7 +20,7 @@ from postroad.backends.rabbitmq.health import (
 from postroad.backends.rabbitmq.management import ManagementAPI
 from postroad.backends.rabbitmq.router import RabbitMQRouter, route
 from postroad.backends.rabbitmq.topology import RabbitMQTopology
-from postroad.core.envelope import DeadLetter, Envelope
+from postroad.core.envelope import Envelope, StoredLetter
 from postroad.core.errors import Unavailable
 from postroad.core.specs import Catalog, QueueSpec
 from postroad.ports.broker import (
@@ -75,19 +75,19 @@ class RabbitMQInspector(Inspector):
 
     async def dead_letters(
         self, queue: QueueSpec, lookup: Lookup | None = None
-    ) -> AsyncGenerator[list[DeadLetter], None]:
+    ) -> AsyncGenerator[list[StoredLetter], None]:
         async with aclosing(_browse(self._connector, layout.dead(queue.name))) as pages:
             async for page in pages:
                 yield [to_dead_letter(browsed.message, queue, receipt=browsed) for browsed in page]
 
-    async def redrive(self, queue: QueueSpec, letters: Sequence[DeadLetter]) -> int:
+    async def redrive(self, queue: QueueSpec, letters: Sequence[StoredLetter]) -> int:
         refused = await self._router.send([route(letter.envelope, queue) for letter in letters])
         await _delete([each.receipt for index, each in enumerate(letters) if index not in refused])
         for error in refused.values():
             raise error
         return len(letters)
 
-    async def discard(self, queue: QueueSpec, letters: Sequence[DeadLetter]) -> int:
+    async def discard(self, queue: QueueSpec, letters: Sequence[StoredLetter]) -> int:
         return await _delete([letter.receipt for letter in letters])
 
     def read_log(

@@ -9,7 +9,7 @@ from postroad.backends.redis.entries import decode_failure, read_counters, to_en
 from postroad.backends.redis.scripts import ScriptCall
 from postroad.backends.redis.server import RedisServer
 from postroad.backends.shared.records import decode_event, decode_queue
-from postroad.core.envelope import DeadLetter, Envelope
+from postroad.core.envelope import Envelope, StoredLetter
 from postroad.core.errors import PostroadError
 from postroad.core.specs import Catalog, QueueSpec
 from postroad.ports.broker import (
@@ -88,7 +88,7 @@ class RedisInspector(Inspector):
 
     async def dead_letters(
         self, queue: QueueSpec, lookup: Lookup | None = None
-    ) -> AsyncGenerator[list[DeadLetter], None]:
+    ) -> AsyncGenerator[list[StoredLetter], None]:
         if lookup:
             # If the server refuses to write, the search reads the letters that the index lacks.
             with suppress(PostroadError):
@@ -97,13 +97,13 @@ class RedisInspector(Inspector):
         async for entries in self._pages("read_dead", queue=queue.name, lookup=lookup):
             yield [_to_letter(entry_id.decode(), *fields[1::2]) for entry_id, fields in entries]
 
-    async def redrive(self, queue: QueueSpec, letters: Sequence[DeadLetter]) -> int:
+    async def redrive(self, queue: QueueSpec, letters: Sequence[StoredLetter]) -> int:
         moves = [(letter.receipt, to_lane(letter.envelope.key)) for letter in letters]
         return int(
             await self._connection.run(ScriptCall("redrive", queue=queue.name, letters=moves))
         )
 
-    async def discard(self, queue: QueueSpec, letters: Sequence[DeadLetter]) -> int:
+    async def discard(self, queue: QueueSpec, letters: Sequence[StoredLetter]) -> int:
         ids = [letter.receipt for letter in letters]
         return int(await self._connection.run(ScriptCall("discard", queue=queue.name, ids=ids)))
 
@@ -169,10 +169,10 @@ def _to_queued(
     return QueuedMessage(to_envelope(meta, body), state, read_counters(marks)[0], due)
 
 
-def _to_letter(entry_id: str, meta: bytes, body: bytes, stored_failure: bytes) -> DeadLetter:
+def _to_letter(entry_id: str, meta: bytes, body: bytes, stored_failure: bytes) -> StoredLetter:
     failure = decode_failure(stored_failure)
     failed_at = int(entry_id.partition("-")[0]) / 1000
-    return DeadLetter(
+    return StoredLetter(
         to_envelope(meta, body),
         failure.error,
         failure.traceback,

@@ -7,7 +7,7 @@ from importlib.resources import files
 from typing import Any
 
 from postroad.backends.shared.records import decode_headers, to_json
-from postroad.core.envelope import DeadLetter, Delivery, Envelope
+from postroad.core.envelope import Delivery, Envelope, StoredLetter
 from postroad.ports.broker import MessageState, QueuedMessage
 from postroad.ports.store import Row
 
@@ -49,9 +49,9 @@ def take_page(rows: Iterable[Row], max_bytes: int = PAGE_BYTES) -> list[Row]:
     return page
 
 
-def to_dead_letter(row: Row) -> DeadLetter:
+def to_dead_letter(row: Row) -> StoredLetter:
     seq, error, traceback, attempts, failed_at = row[:5]
-    return DeadLetter(to_envelope(row), error, traceback, attempts, failed_at, receipt=seq)
+    return StoredLetter(to_envelope(row), error, traceback, attempts, failed_at, receipt=seq)
 
 
 def to_queued(row: Row, state: MessageState) -> QueuedMessage:

@@ -17,7 +17,7 @@ from postroad.backends.shared.sql import (
 from postroad.backends.sqlite.database import SQLiteDatabase
 from postroad.backends.sqlite.file import SQLiteFile
 from postroad.backends.sqlite.health import check_health
-from postroad.core.envelope import DeadLetter, Envelope
+from postroad.core.envelope import Envelope, StoredLetter
 from postroad.core.specs import Catalog, QueueSpec
 from postroad.ports.broker import (
     Finding,
@@ -82,12 +82,12 @@ class SQLiteInspector(Inspector):
 
     async def dead_letters(
         self, queue: QueueSpec, lookup: Lookup | None = None
-    ) -> AsyncGenerator[list[DeadLetter], None]:
+    ) -> AsyncGenerator[list[StoredLetter], None]:
         parameters = _lookup_parameters(lookup) | {"queue": queue.name}
         async for rows in self._pages("dead", "dead_lookup" if lookup else "dead_page", parameters):
             yield list(map(to_dead_letter, rows))
 
-    async def redrive(self, queue: QueueSpec, letters: Sequence[DeadLetter]) -> int:
+    async def redrive(self, queue: QueueSpec, letters: Sequence[StoredLetter]) -> int:
         def move(db: sqlite3.Connection) -> int:
             parameters = {"seqs": _seqs(letters), "ordered": queue.ordered, "now": time.time()}
             db.execute(SQL["redrive"], parameters)
@@ -95,7 +95,7 @@ class SQLiteInspector(Inspector):
 
         return await self._database.write(move)
 
-    async def discard(self, queue: QueueSpec, letters: Sequence[DeadLetter]) -> int:
+    async def discard(self, queue: QueueSpec, letters: Sequence[StoredLetter]) -> int:
         return await self._database.change(SQL["discard"], (_seqs(letters),))
 
     async def read_log(
@@ -144,5 +144,5 @@ def _lookup_parameters(lookup: Lookup | None) -> dict[str, object]:
     return {"ids": lookup and to_json(lookup.ids), "key": lookup and lookup.key}
 
 
-def _seqs(letters: Sequence[DeadLetter]) -> str:
+def _seqs(letters: Sequence[StoredLetter]) -> str:
     return to_json([letter.receipt for letter in letters])

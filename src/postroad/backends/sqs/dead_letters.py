@@ -14,7 +14,7 @@ from postroad.backends.sqs.aws import MAX_BATCH_ENTRIES, AWSDict
 from postroad.backends.sqs.codec import DeadLetterReason
 from postroad.backends.sqs.errors import is_bad_receipt
 from postroad.backends.sqs.queues import SQSQueues
-from postroad.core.envelope import DeadLetter
+from postroad.core.envelope import StoredLetter
 from postroad.core.errors import Unavailable
 from postroad.runtime.loops import SupervisedLoop
 
@@ -45,7 +45,7 @@ class DeadLetterScan:
         self._newer_in_a_row = 0
         self._at_end = False
 
-    async def pages(self) -> AsyncGenerator[list[DeadLetter], None]:
+    async def pages(self) -> AsyncGenerator[list[StoredLetter], None]:
         if not await self._queues.exists(self._name):
             return
         await self._wait_for_other_readers()
@@ -79,8 +79,8 @@ class DeadLetterScan:
                 )
             await asyncio.sleep(_POLL_INTERVAL)
 
-    async def _take_page(self, started_at: float) -> list[DeadLetter]:
-        page: list[DeadLetter] = []
+    async def _take_page(self, started_at: float) -> list[StoredLetter]:
+        page: list[StoredLetter] = []
         bytes_left = _PAGE_BYTES
         while not self._at_end and len(page) < _PAGE_SIZE and bytes_left > 0:
             messages = await self._receive()
@@ -104,13 +104,13 @@ class DeadLetterScan:
             )
         return messages
 
-    def _to_letter(self, message: AWSDict) -> DeadLetter:
+    def _to_letter(self, message: AWSDict) -> StoredLetter:
         envelope, state = codec.from_message(message)
         failure = state.failure or DeadLetterReason(
             "Put here by SQS or another client", "", 0, codec.timestamp(message, "SentTimestamp")
         )
         receipt = DeadLetterReceipt(self, message["MessageId"])
-        return DeadLetter(
+        return StoredLetter(
             envelope, failure.error, failure.traceback, failure.attempts, failure.at, receipt
         )
 

@@ -13,7 +13,7 @@ from postroad.backends.sqs.queues import SQSQueues, measure_depth
 from postroad.backends.sqs.sender import SQSSender, fifo_entry, standard_entry
 from postroad.backends.sqs.topics import SNSTopics
 from postroad.backends.sqs.topology import SQSTopology
-from postroad.core.envelope import DeadLetter, Envelope
+from postroad.core.envelope import Envelope, StoredLetter
 from postroad.core.errors import ConfigError
 from postroad.core.specs import Catalog, QueueSpec
 from postroad.ports.broker import (
@@ -57,10 +57,10 @@ class SQSInspector(Inspector):
 
     def dead_letters(
         self, queue: QueueSpec, lookup: Lookup | None = None
-    ) -> AsyncGenerator[list[DeadLetter], None]:
+    ) -> AsyncGenerator[list[StoredLetter], None]:
         return DeadLetterScan(self._queues, self._names.dead(queue)).pages()
 
-    async def redrive(self, queue: QueueSpec, letters: Sequence[DeadLetter]) -> int:
+    async def redrive(self, queue: QueueSpec, letters: Sequence[StoredLetter]) -> int:
         entries = [
             # The dead letter's SQS id gives it a new deduplication id. Without one, a FIFO queue
             # would drop it as a duplicate of the first send.
@@ -77,7 +77,7 @@ class SQSInspector(Inspector):
             raise error
         return len(letters)
 
-    async def discard(self, queue: QueueSpec, letters: Sequence[DeadLetter]) -> int:
+    async def discard(self, queue: QueueSpec, letters: Sequence[StoredLetter]) -> int:
         if letters:
             await letters[0].receipt.scan.delete([each.receipt.message_id for each in letters])
         return len(letters)

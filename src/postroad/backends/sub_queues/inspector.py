@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from postroad.backends.sub_queues.layout import SubQueueDirectory, queue_of, split_name
-from postroad.core.envelope import DeadLetter, Envelope
+from postroad.core.envelope import Envelope, StoredLetter
 from postroad.core.specs import Catalog, QueueSpec
 from postroad.ports.broker import (
     Finding,
@@ -85,7 +85,7 @@ class SubQueueInspector(Inspector):
 
     async def dead_letters(
         self, queue: QueueSpec, lookup: Lookup | None = None
-    ) -> AsyncGenerator[list[DeadLetter], None]:
+    ) -> AsyncGenerator[list[StoredLetter], None]:
         for spec in self._directory.specs(queue):
             async with aclosing(self._backend.dead_letters(spec, lookup)) as pages:
                 async for page in pages:
@@ -93,10 +93,10 @@ class SubQueueInspector(Inspector):
                         letter.receipt = _LetterReceipt(spec, letter.receipt)
                     yield page
 
-    async def redrive(self, queue: QueueSpec, letters: Sequence[DeadLetter]) -> int:
+    async def redrive(self, queue: QueueSpec, letters: Sequence[StoredLetter]) -> int:
         return await self._backend.redrive(*_in_sub_queue(queue, letters))
 
-    async def discard(self, queue: QueueSpec, letters: Sequence[DeadLetter]) -> int:
+    async def discard(self, queue: QueueSpec, letters: Sequence[StoredLetter]) -> int:
         return await self._backend.discard(*_in_sub_queue(queue, letters))
 
     def read_log(
@@ -116,8 +116,8 @@ class SubQueueInspector(Inspector):
 
 
 def _in_sub_queue(
-    queue: QueueSpec, letters: Sequence[DeadLetter]
-) -> tuple[QueueSpec, Sequence[DeadLetter]]:
+    queue: QueueSpec, letters: Sequence[StoredLetter]
+) -> tuple[QueueSpec, Sequence[StoredLetter]]:
     """The sub-queue of one page's letters, and those letters as the backend gave them."""
     if not letters or not isinstance(first := letters[0].receipt, _LetterReceipt):
         return queue, letters
