@@ -104,7 +104,8 @@ class QueueActivity:
 async def take_snapshot(connections: Connections, declared: Sequence[QueueSpec] = ()) -> Snapshot:
     """Measure every queue that the broker knows, and also those in `declared`.
 
-    An app's queues may be shown before their first use. Without any, the broker must exist.
+    With `declared`, a SQLite broker is created if need be, so that an app's queues can be shown
+    before their first use. Without it, a missing file is an error.
     """
     inspector = connections.connection.broker.inspector
     if not declared:

@@ -58,6 +58,7 @@ class Timing(Struct, frozen=True, array_like=True):
         return max(self.squares / self.calls - self.mean**2, 0) if self.calls else 0
 
     def weighing_at_most(self, calls: float) -> "Timing":
+        """The same mean and variance, as if from no more than this many calls."""
         return self * (calls / self.calls) if self.calls > calls else self
 
     def is_slower_than(self, usual: "Timing") -> bool:
@@ -83,7 +84,7 @@ class UsualTime(Struct, frozen=True):
     slow_since: float | None = None
 
     def after(self, sample: Timing, now: float) -> "UsualTime":
-        """Learn from some calls. An incident teaches nothing, unless it lasts for a day."""
+        """Add a sample of calls. Unusually slow ones are ignored, unless that lasts for a day."""
         kept = self.timing
         if kept.calls >= MIN_USUAL_CALLS and sample.is_surely_slower_than(kept):
             slow_since = self.slow_since or now
@@ -102,7 +103,7 @@ class Period(Struct, frozen=True, array_like=True):
     failed: int = 0
     retries_succeeded: int = 0
     retries_failed: int = 0
-    """These two count the part of the attempts that were not a message's first."""
+    """Of `succeeded` and `failed`, these two count the attempts that were not a message's first."""
     timing: Timing = field(default_factory=Timing)
     low_priority: int = 0
     """How many of those that succeeded had the lowest priority."""

@@ -11,6 +11,8 @@ _BACKOFF_GROWTH = 2.5
 
 
 class RecentCallsRecorder:
+    """Updates `calls`, which goes into the worker's heartbeat."""
+
     def __init__(self, default_priority: str | None) -> None:
         self._default_priority = default_priority
         self.calls = RecentCalls()
@@ -55,5 +57,6 @@ class RecentCallsRecorder:
 
     def _pending_retry(self, job: Job, error: str, delay: float, now: float) -> PendingRetry:
         envelope, attempt = job.delivery.envelope, job.delivery.attempt
+        # The wait before this attempt is not known here, so it is estimated from the next one.
         amid_successes = self.calls.succeeded_at >= now - delay / _BACKOFF_GROWTH
         return PendingRetry(envelope.id, envelope.tid, error, attempt, now + delay, amid_successes)

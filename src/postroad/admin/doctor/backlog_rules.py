@@ -1,6 +1,6 @@
 """The doctor's rules about why a queue does not drain: slow calls, a limit, or too few workers.
 
-More workers is the last explanation, because they make a slow dependency slower.
+Too few workers is the last cause considered, because adding some makes a slow dependency slower.
 """
 
 import math
@@ -17,13 +17,17 @@ from postroad.telemetry.recent_calls import MIN_USUAL_CALLS, PERIOD, Period
 _MIN_CALLS = 3
 """With fewer calls than this, a mean time says nothing."""
 _STUCK_FACTOR, _STUCK_DEVIATIONS = 10, 6
+"""A stuck call takes this many times the usual time, and this many standard deviations more."""
 _STUCK_SECONDS = 60.0
 """The limit for a call when no call has ended yet, so that there is no mean to multiply."""
 _MIN_GROWTH = 10
 _BURST_SECONDS = 10.0
 """A backlog of less work than this may be a burst, which needs no action."""
-_STANDING_SECONDS, _LONG_WAIT = 20.0, 300.0
+_STANDING_SECONDS = 20.0
+"""A backlog that does not grow counts only once its oldest message has waited this long."""
+_LONG_WAIT = 300.0
 _FULL_SHARE, _IDLE_SHARE = 0.8, 0.5
+"""Slots count as full above the first share of use, and as mostly idle below the second."""
 _HEADROOM = 1.25
 """The suggested number of workers can handle this many times the current arrival rate."""
 
@@ -67,7 +71,7 @@ def check_slowdown(queue: QueueEvidence) -> Iterator[Finding]:
 
 def check_backlog(queue: QueueEvidence) -> Iterator[Finding]:
     """Explain a backlog that failures and slow calls do not."""
-    activity, wait = queue.activity, _wait(queue)
+    activity, wait = queue.activity, _oldest_wait(queue)
     is_behind = _is_behind(queue)
     if not is_behind and not (wait > _LONG_WAIT and activity.depth and activity.growth >= 0):
         return
@@ -140,7 +144,7 @@ def check_backlog(queue: QueueEvidence) -> Iterator[Finding]:
 
 
 def _only_low_priority_waits(queue: QueueEvidence) -> bool:
-    """While a higher level has a backlog, the lowest gets only its guaranteed turns."""
+    """Whether "low" runs more than its guaranteed turns, so that no higher level has a backlog."""
     recent = max(queue.windows(2 * PERIOD), key=lambda each: each.attempts, default=Period(0))
     return recent.low_priority > 1 + 2 * recent.succeeded / TURN_EVERY
 
@@ -200,7 +204,7 @@ def _is_behind(queue: QueueEvidence) -> bool:
     """Whether the backlog grows, or is old and does not shrink although messages are handled."""
     activity = queue.activity
     is_standing = (
-        _wait(queue) > _STANDING_SECONDS
+        _oldest_wait(queue) > _STANDING_SECONDS
         and activity.depth > _BURST_SECONDS * activity.done_rate
         and activity.done_rate * activity.seconds >= _MIN_GROWTH
         and activity.depth >= max(activity.earlier.ready or 0, queue.midway_depth or 0)
@@ -216,7 +220,7 @@ def _is_rising(queue: QueueEvidence) -> bool:
     return activity.growth * activity.seconds >= max(_MIN_GROWTH, activity.done_rate / 2)
 
 
-def _wait(queue: QueueEvidence) -> float:
+def _oldest_wait(queue: QueueEvidence) -> float:
     """How long the oldest message has waited. Where the broker cannot say, the workers can."""
     return queue.activity.status.oldest_age or queue.activity.recent.broker_wait.mean or 0
 
@@ -226,7 +230,9 @@ def _describe_depth(queue: QueueEvidence) -> str:
     text = f"{activity.depth:,} are ready, after {activity.earlier.ready or 0:,}."
     if _is_rising(queue):
         text = f"{activity.depth:,} are ready, {activity.growth:,.1f} more each second."
-    return text + f" The oldest has waited {span(_wait(queue))}." * (_wait(queue) >= 1)
+    return text + f" The oldest has waited {span(_oldest_wait(queue))}." * (
+        _oldest_wait(queue) >= 1
+    )
 
 
 def _describe_pace(queue: QueueEvidence) -> str:

@@ -17,8 +17,9 @@ from postroad.telemetry.recent_calls import (
     Timing,
 )
 
-_MIN_WINDOW = 3.0
-"""A busy worker reports every second. In a shorter watch than this, its silence means nothing."""
+_MIN_WATCH_SECONDS = 3.0
+"""A busy worker reports every second. If the doctor watches for less than this, a missing report
+means nothing."""
 _MAX_IDLE_SILENCE = 8.0
 _BUSY_CORE = 0.8
 """The share of one core above which a Python process has no time to spare."""
@@ -49,7 +50,7 @@ class Fleet:
         for identity, heartbeat in current.items():
             old = previous.get(identity, heartbeat)
             seconds = heartbeat.at - old.at
-            was_watched = identity in previous and later.at - earlier.at >= _MIN_WINDOW
+            was_watched = identity in previous and later.at - earlier.at >= _MIN_WATCH_SECONDS
             is_silent = was_watched and not seconds and _is_overdue(heartbeat, later.store_time)
             (fleet.lost if is_silent else fleet.live).append(heartbeat)
             if heartbeat.cpu_seconds - old.cpu_seconds > _BUSY_CORE * seconds:
@@ -105,7 +106,7 @@ class QueueEvidence:
 
     @property
     def is_unattended(self) -> bool:
-        """Whether it had no worker for the whole watch."""
+        """Whether it had no worker for all the time that the doctor watched."""
         queue = self.activity
         if queue.consumers == 0:
             # The broker may have noticed a worker's death only during the watch.
@@ -154,7 +155,7 @@ class QueueEvidence:
             )
 
     def _calls_of_first_release(self) -> RecentCalls:
-        """Its workers report only totals, which say nothing of when the earlier calls were."""
+        """An estimate for workers of Postroad's first release, which report only their totals."""
         queue = self.activity
         lifetime = Totals.of([queue.before, queue.recent])
         totals = queue.recent if lifetime.count("ok") else lifetime

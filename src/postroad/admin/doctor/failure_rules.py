@@ -1,7 +1,7 @@
 """The doctor's rules about attempts that fail: whether to blame a dependency, a worker or messages.
 
-Depth cannot tell these apart, because failed messages wait as delayed. What can is whether other
-messages succeed meanwhile, and whether the failed ones do when they are tried again.
+A queue's depth cannot tell these apart, because failed messages count as delayed. So the rules ask
+whether other messages succeed meanwhile, and whether the failed ones do when they are tried again.
 """
 
 import re
@@ -17,11 +17,13 @@ _HORIZON = 300.0
 _ONGOING = 60.0
 """With no failure for this long, and no retry to come, the failures are over."""
 _ENOUGH_ATTEMPTS = 400
+"""The share of failures is judged by about this many of the latest attempts."""
 _TOLERATED_FAILURES, _TOLERATED_SHARE = 2, 0.04
+"""A healthy queue has fewer failures than this number plus this share of its attempts."""
 _FEW_MESSAGES, _MANY_MESSAGES = 3, 20
 """When a few messages fail in a row, that may be chance. When many do, it is not."""
 _SECONDS_WITHOUT_SUCCESS = 3.0
-_REPEATED_ATTEMPT, _HOPELESS_ATTEMPT = 3, 5
+_REPEATED_ATTEMPT, _LATE_ATTEMPT = 3, 5
 
 _DEPENDENCY_ERROR = re.compile(
     r"connect|timeout|timed out|unavailable|unreachable|refused|network|socket|gaierror|ssl|pipe"
@@ -38,17 +40,17 @@ def check_failures(queue: QueueEvidence) -> Iterator[Finding]:
         return
     retries, frequent = queue.pending_retries, _frequent_failures(queue)
     is_ongoing = bool(retries) or queue.now - queue.last_failure.at < _ONGOING
-    repeating = _repeating(queue, retries, frequent)
+    repeating = _repeatedly_failing(queue, retries, frequent)
     if is_ongoing and (processes := _failing_workers(queue)):
-        yield _one_worker(queue, processes)
-    elif is_ongoing and (count := _failed_in_a_row(queue, has_culprit=repeating is not None)):
+        yield _some_workers(queue, processes)
+    elif is_ongoing and (count := _failed_in_a_row(queue, one_keeps_failing=repeating is not None)):
         yield _outage(queue, count)
     elif repeating:
         yield _same_messages(queue, repeating, frequent)
     elif frequent:
         yield _intermittent(queue, frequent, is_ongoing)
-    elif retries and retries[0].attempt >= _HOPELESS_ATTEMPT:
-        yield _aftermath(queue, retries)
+    elif retries and retries[0].attempt >= _LATE_ATTEMPT:
+        yield _recovered(queue, retries)
 
 
 def fails_often(queue: QueueEvidence) -> bool:
@@ -77,7 +79,7 @@ def _succeeded_at(queue: QueueEvidence) -> float:
     return max((calls.succeeded_at for calls in queue.calls), default=0)
 
 
-def _failed_in_a_row(queue: QueueEvidence, has_culprit: bool) -> int:
+def _failed_in_a_row(queue: QueueEvidence, one_keeps_failing: bool) -> int:
     """How many messages have failed since the last success, or 0 if that may be chance."""
     succeeded_at = _succeeded_at(queue)
     if queue.last_failure is None or queue.last_failure.at < succeeded_at:
@@ -89,7 +91,7 @@ def _failed_in_a_row(queue: QueueEvidence, has_culprit: bool) -> int:
     # Several processes may have tried the same message, so their counts cannot just be added.
     waiting = {retry.id for retry in queue.pending_retries if not retry.amid_successes}
     count = max([*counts, len(waiting)])
-    return count if count >= (_MANY_MESSAGES if has_culprit else _FEW_MESSAGES) else 0
+    return count if count >= (_MANY_MESSAGES if one_keeps_failing else _FEW_MESSAGES) else 0
 
 
 def _failing_workers(queue: QueueEvidence) -> list[str]:
@@ -104,7 +106,7 @@ def _failing_workers(queue: QueueEvidence) -> list[str]:
     return failing if others_succeed and 0 in in_a_row.values() else []
 
 
-def _repeating(
+def _repeatedly_failing(
     queue: QueueEvidence, retries: list[PendingRetry], frequent: Period | None
 ) -> PendingRetry | None:
     """A message that fails again and again, unless bad luck or an outage explains that."""
@@ -112,11 +114,10 @@ def _repeating(
     retries_help = window.retries_succeeded > window.retries_failed / 4
     if retries_help and frequent:
         return None
-    attempt = _HOPELESS_ATTEMPT if retries_help else _REPEATED_ATTEMPT
+    attempt = _LATE_ATTEMPT if retries_help else _REPEATED_ATTEMPT
     if window.retries_failed >= _FEW_MESSAGES and not window.retries_succeeded:
-        attempt = (
-            2  # Several retries have failed, and none has helped, so there is no need to wait.
-        )
+        # Several retries have failed, and none has helped, so there is no need to wait for more.
+        attempt = 2
     repeated = [retry for retry in retries if retry.attempt >= attempt]
     # With no other message to compare, one that keeps failing is still worth a look.
     is_alone = bool(queue.last_failure and queue.last_failure.at > _succeeded_at(queue))
@@ -124,7 +125,7 @@ def _repeating(
     return next((retry for retry in repeated if retry.amid_successes or is_alone), None)
 
 
-def _one_worker(queue: QueueEvidence, processes: list[str]) -> Finding:
+def _some_workers(queue: QueueEvidence, processes: list[str]) -> Finding:
     return Finding(
         "problem",
         "failing",
@@ -189,7 +190,7 @@ def _intermittent(queue: QueueEvidence, window: Period, is_ongoing: bool) -> Fin
     )
 
 
-def _aftermath(queue: QueueEvidence, retries: list[PendingRetry]) -> Finding:
+def _recovered(queue: QueueEvidence, retries: list[PendingRetry]) -> Finding:
     wait = max(max(retry.due_at for retry in retries) - queue.now, 1)
     return Finding(
         "note",

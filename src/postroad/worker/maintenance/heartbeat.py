@@ -30,8 +30,8 @@ _USUAL_TIME_TTL = 35 * 86_400.0
 class HeartbeatWriter(MaintenanceTask):
     """Writes every second while the worker is busy, and less often while it is not.
 
-    A heartbeat goes with its process. So this also writes two things that stay: the process's last
-    report, and the usual time of each queue's calls.
+    A heartbeat expires soon after its process ends. So this also writes two things that stay: the
+    process's last report, and the usual time of each queue's calls.
     """
 
     def __init__(self, store: Store, heartbeat: Callable[[], Heartbeat]) -> None:
@@ -55,8 +55,10 @@ class HeartbeatWriter(MaintenanceTask):
         if is_busy or figures != self._written_figures or now - self._written_at > _IDLE_INTERVAL:
             await self._store.mark(WORKERS, _mark_name(heartbeat), _to_text(heartbeat), _TTL)
             self._written_figures, self._written_at = figures, now
-        is_news = figures != self._reported_figures
-        if now - self._reported_at >= (_LAST_REPORT_INTERVAL if is_news else _LAST_REPORT_TTL / 4):
+        has_changed = figures != self._reported_figures
+        if now - self._reported_at >= (
+            _LAST_REPORT_INTERVAL if has_changed else _LAST_REPORT_TTL / 4
+        ):
             await self._write_last_report(heartbeat)
             self._reported_figures, self._reported_at = figures, now
         await self._learn_usual_times(heartbeat, now)
