@@ -48,6 +48,10 @@ class DjangoThread(OwnThread):
             if (hook := self._hooks.pop(0)()) and hook.is_waiting():
                 hook.run_early()
 
+    def hooks_of_ended_blocks(self) -> list[Callable[[], None]]:
+        hooks = [hook for each in self._hooks if (hook := each()) and hook.is_ours()]
+        return [hook.run_early for hook in hooks if hook.is_waiting() and hook.block_has_ended()]
+
     def watch_plain_drain(self, environment: KitEnvironment) -> AbstractContextManager[None]:
         databases = connections.all(initialized_only=True)
         never_commits = any(each._from_testcase for db in databases for each in db.atomic_blocks)
@@ -83,6 +87,7 @@ class _CommitHook:
     def __init__(self, db: Any, function: Callable[[], object], robust: bool) -> None:
         self._db, self._function, self._robust = db, function, robust
         self._has_run = self._ran_early = False
+        self._outermost = next((b for b in db.atomic_blocks if not b._from_testcase), None)
 
     def __call__(self) -> object:
         self._has_run = True
@@ -103,6 +108,11 @@ class _CommitHook:
     def is_waiting(self) -> bool:
         """False once it has run, or has been rolled back."""
         return not self._has_run and any(each is self for _, each, _ in self._db.run_on_commit)
+
+    def block_has_ended(self) -> bool:
+        """Whether only the test's own transaction keeps it from running."""
+        blocks = list(self._db.atomic_blocks)
+        return any(each._from_testcase for each in blocks) and self._outermost not in blocks
 
     def run_early(self) -> None:
         self._has_run = self._ran_early = True

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from postroad.core.envelope import Outgoing
 from postroad.core.errors import ConfigError
 from postroad.core.urls import BrokerURL, ConnectionURLs
 from postroad.ports.broker import Broker
+from postroad.runtime.threads import run_blocking
 from postroad.testing._broker import KitBroker
 from postroad.testing._results import KitTracker
 from postroad.testing._store import KitStore
@@ -45,13 +47,14 @@ class KitEnvironment:
         self._relaying = asyncio.Lock()
         self.producers: dict[Registry, Producer] = {}
         self.drains = 0
+        self.hooks_of_ended_blocks: Callable[[], list[Callable[[], None]]] = list
 
     def producer_of(self, registry: Registry) -> Producer:
         if known := self.producers.get(registry):
             return known
         producer = registry.new_producer(_KitConnections(self, registry.has_blobs()), history=None)
         producer.buffer = _KitSendBuffer(self, producer.buffer.timeout)
-        producer.results = KitTracker(producer, self.relay, self._has_worker)
+        producer.results = KitTracker(producer, self._catch_up, self._has_worker)
         return self.producers.setdefault(registry, producer)
 
     def activity(self) -> tuple[int, int]:
@@ -83,6 +86,14 @@ class KitEnvironment:
             await asyncio.wait_for(self.store.outbox.delete_relayed(), 1)
         await self.broker.close()
         await self.store_connection.broker.close()
+
+    async def _catch_up(self) -> None:
+        """Let a receipt find its message, even if the test's own transaction never commits."""
+        await self.relay()
+        if not self.drains:  # An inline drain runs the hooks itself.
+            async with self._relaying:
+                for hook in self.hooks_of_ended_blocks():
+                    await run_blocking(hook)
 
     def _has_worker(self) -> bool:
         return bool(self.drains or self.broker.consumers)

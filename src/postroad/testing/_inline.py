@@ -62,6 +62,10 @@ class OwnThread:
     def run_commit_hooks(self) -> None:
         """On the test's thread: run what a framework would run if the test committed."""
 
+    def hooks_of_ended_blocks(self) -> list[Callable[[], None]]:
+        """On any thread: Postroad's own commit hooks that would have run outside a test."""
+        return []
+
     def watch_plain_drain(self, environment: KitEnvironment) -> AbstractContextManager[None]:
         """On the test's thread: a block that warns if the drain in it should have been inline."""
         return nullcontext()

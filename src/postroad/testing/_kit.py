@@ -80,6 +80,7 @@ class Kit:
             self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
             stack.callback(self._runner.close)
             self._thread = _own_thread(self._runner, stack)
+            environment.hooks_of_ended_blocks = self._thread.hooks_of_ended_blocks
             self._open, self._closing = environment, stack.pop_all()
         return self
 

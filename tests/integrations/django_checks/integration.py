@@ -158,6 +158,22 @@ class Inline(WithKit, TestCase):
         self.kit.drain(inline=True)
         assert (seen, self.kit.dead()) == ([1, 0], [])
 
+    def test_a_receipt_finds_its_message_once_its_block_has_ended(self):
+        with transaction.atomic():
+            approved = approval.enqueue()
+        with transaction.atomic():  # As in a later request, with ATOMIC_REQUESTS.
+            with transaction.atomic():
+                cancelled = approval.enqueue()
+            assert (approved.status().state, cancelled.status().state) == ("waiting", "unknown")
+        with suppress(KeyError), transaction.atomic():
+            lost = approval.enqueue()
+            raise KeyError
+        cancelled.cancel()
+        approved.signal(Approved("ann"))
+        self.kit.drain(inline=True, skip=0)
+        assert (cancelled.status().state, lost.status().state) == ("cancelled", "unknown")
+        assert (approved.result(), len(self.kit.sent(approval))) == ("ann", 2)
+
     async def test_in_an_async_test(self):
         order = await Order.objects.acreate(cents=5)
         await charge.aenqueue(order.pk)
