@@ -1,4 +1,4 @@
-"""The example project, on Django 5 and 6. `django_checks` is an app whose tests it also runs."""
+"""The project `django_shop` on Django 5 and 6, with the tests of the app `django_checks`."""
 
 import hashlib
 import json
@@ -33,7 +33,7 @@ def when_ready(server):
 
 class Project:
     def __init__(self, folder, python=sys.executable):
-        self.folder = shutil.copytree(ROOT / "examples/django", folder / "site")
+        self.folder = shutil.copytree(Path(__file__).parent / "django_shop", folder / "site")
         shutil.copytree(Path(__file__).parent / "django_checks", self.folder / "checks")
         self.python = python
         self.env = {"PYTHONPATH": str(ROOT / "src"), "DJANGO_SETTINGS_MODULE": "mysite.settings"}
@@ -93,7 +93,7 @@ def project_6(tmp_path, python_with_django_6, blocks):
     return project
 
 
-def test_the_example_under_a_preforked_gunicorn(project, spawn, client_of):
+def test_under_a_preforked_gunicorn(project, spawn, client_of):
     project.manage("migrate")
     (project.folder / "gunicorn.conf.py").write_text(SEND_BEFORE_THE_FORK)
     gunicorn = "-m gunicorn --preload --workers 2 --bind 127.0.0.1:0 --no-control-socket"
@@ -118,12 +118,12 @@ def test_the_example_under_a_preforked_gunicorn(project, spawn, client_of):
 
 def test_atomic_connections_and_the_kit(project):
     project.configure('INSTALLED_APPS += ["checks"]')
-    assert project.tests_run("orders", "checks.integration") == 18
+    assert project.tests_run("orders", "checks.integration") == 19
 
 
 def test_so_on_django_6_with_its_tasks(project_6):
     project_6.configure('INSTALLED_APPS += ["checks"]')
-    assert project_6.tests_run("orders", "checks.integration", "checks.backend") == 32
+    assert project_6.tests_run("orders", "checks.integration", "checks.backend") == 33
 
 
 UNDER_PYTEST_DJANGO = """

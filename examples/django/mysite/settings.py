@@ -1,21 +1,25 @@
-from pathlib import Path
+import os
 
-BASE_DIR = Path(__file__).resolve().parent.parent
+from psycopg.conninfo import conninfo_to_dict
+
+DEBUG = True
+TIME_ZONE = "UTC"
 SECRET_KEY = "only for this example"
-ALLOWED_HOSTS = ["127.0.0.1", "localhost"]
 ROOT_URLCONF = "mysite.urls"
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+EMAIL_BACKEND = "django.core.mail.backends.console.EmailBackend"
+MIDDLEWARE = ["django.middleware.csrf.CsrfViewMiddleware"]
+TEMPLATES = [{"BACKEND": "django.template.backends.django.DjangoTemplates", "APP_DIRS": True}]
 
-INSTALLED_APPS = ["postroad.integrations.django", "orders"]
+INSTALLED_APPS = ["postroad.integrations.django", "documents"]
 POSTROAD_APP = "mysite.bus:app"
 
+DATABASE_URL = os.environ.get("DATABASE_URL", "postgresql:///pipeline")
+_parameters = conninfo_to_dict(DATABASE_URL)
 DATABASES = {
     "default": {
-        "ENGINE": "django.db.backends.sqlite3",
-        "NAME": BASE_DIR / "db.sqlite3",
-        # Wait for other writers. By default a transaction that has read fails at once.
-        "OPTIONS": {"transaction_mode": "IMMEDIATE"},
-        # A file: in memory, handlers that run side by side would lock each other out.
-        "TEST": {"NAME": BASE_DIR / "test.sqlite3"},
+        "ENGINE": "django.db.backends.postgresql",
+        "NAME": _parameters.pop("dbname"),
+        "OPTIONS": _parameters,
     }
 }

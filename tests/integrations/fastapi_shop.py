@@ -1,8 +1,4 @@
-"""Orders over HTTP, whose events commit with their rows. Run these two in this folder:
-
-uvicorn shop:asgi
-postroad worker shop:app
-"""
+"""Orders over HTTP, whose events commit with their rows."""
 
 import os
 from contextlib import asynccontextmanager

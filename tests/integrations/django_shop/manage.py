@@ -1,0 +1,9 @@
+"""Orders over HTTP, whose tasks commit with their rows."""
+
+import os
+
+from django.core.management import execute_from_command_line
+
+if __name__ == "__main__":
+    os.environ.setdefault("DJANGO_SETTINGS_MODULE", "mysite.settings")
+    execute_from_command_line()
