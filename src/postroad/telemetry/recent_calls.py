@@ -27,7 +27,7 @@ _MAX_SAMPLE_CALLS, _MAX_USUAL_CALLS = 50, 10_000
 _SLOW_BECOMES_USUAL_AFTER = 86_400.0
 
 
-class Timing(Struct, frozen=True, array_like=True):
+class CallTimes(Struct, frozen=True, array_like=True):
     """The durations of calls that succeeded. Failures are left out, as many are instant."""
 
     calls: float = 0
@@ -37,17 +37,17 @@ class Timing(Struct, frozen=True, array_like=True):
     messages: float = 0
     """More than `calls` if the handler takes batches."""
 
-    def __add__(self, other: "Timing") -> "Timing":
-        return Timing(
+    def __add__(self, other: "CallTimes") -> "CallTimes":
+        return CallTimes(
             self.calls + other.calls,
             self.seconds + other.seconds,
             self.squares + other.squares,
             self.messages + other.messages,
         )
 
-    def __mul__(self, weight: float) -> "Timing":
+    def __mul__(self, weight: float) -> "CallTimes":
         parts = self.calls, self.seconds, self.squares, self.messages
-        return Timing(*(part * weight for part in parts))
+        return CallTimes(*(part * weight for part in parts))
 
     @property
     def mean(self) -> float:
@@ -57,18 +57,18 @@ class Timing(Struct, frozen=True, array_like=True):
     def variance(self) -> float:
         return max(self.squares / self.calls - self.mean**2, 0) if self.calls else 0
 
-    def weighing_at_most(self, calls: float) -> "Timing":
+    def weighing_at_most(self, calls: float) -> "CallTimes":
         """The same mean and variance, as if from no more than this many calls."""
         return self * (calls / self.calls) if self.calls > calls else self
 
-    def is_slower_than(self, usual: "Timing") -> bool:
+    def is_slower_than(self, usual: "CallTimes") -> bool:
         """Whether the time has doubled. A call that is longer for a larger batch does not count."""
         return (
             self.mean > max(_SLOWDOWN_FACTOR * usual.mean, usual.mean + _MIN_SLOWDOWN_SECONDS)
             and self.seconds * usual.messages > _SLOWDOWN_FACTOR * usual.seconds * self.messages
         )
 
-    def is_surely_slower_than(self, usual: "Timing") -> bool:
+    def is_surely_slower_than(self, usual: "CallTimes") -> bool:
         """Whether it is slower, and by more than a few long calls would explain by chance."""
         if not self.is_slower_than(usual):
             return False
@@ -79,18 +79,18 @@ class Timing(Struct, frozen=True, array_like=True):
 class UsualTime(Struct, frozen=True):
     """How long a queue's calls take when all is well. Its times are by the store's clock."""
 
-    timing: Timing = field(default_factory=Timing)
+    timing: CallTimes = field(default_factory=CallTimes)
     updated_at: float = 0
     slow_since: float | None = None
 
-    def after(self, sample: Timing, now: float) -> "UsualTime":
+    def after(self, sample: CallTimes, now: float) -> "UsualTime":
         """Add a sample of calls. Unusually slow ones are ignored, unless that lasts for a day."""
         kept = self.timing
         if kept.calls >= MIN_USUAL_CALLS and sample.is_surely_slower_than(kept):
             slow_since = self.slow_since or now
             if now - slow_since < _SLOW_BECOMES_USUAL_AFTER:
                 return UsualTime(kept, now, slow_since)
-            kept = Timing()
+            kept = CallTimes()
         timing = kept + sample.weighing_at_most(_MAX_SAMPLE_CALLS)
         return UsualTime(timing.weighing_at_most(_MAX_USUAL_CALLS), now)
 
@@ -104,7 +104,7 @@ class Period(Struct, frozen=True, array_like=True):
     retries_succeeded: int = 0
     retries_failed: int = 0
     """Of `succeeded` and `failed`, these two count the attempts that were not a message's first."""
-    timing: Timing = field(default_factory=Timing)
+    timing: CallTimes = field(default_factory=CallTimes)
     low_priority: int = 0
     """How many of those that succeeded had the lowest priority."""
 
@@ -141,7 +141,7 @@ class RecentCalls(Struct, omit_defaults=True):
 
     periods: list[Period] = []
     """The oldest first. Those without an attempt are left out."""
-    timing: Timing = field(default_factory=Timing)
+    timing: CallTimes = field(default_factory=CallTimes)
     """All calls since the process started."""
     succeeded_at: float = 0
     failed_in_a_row: int = 0

@@ -2,7 +2,7 @@
 
 from postroad.core.outcomes import RetryLater
 from postroad.core.priorities import level_of
-from postroad.telemetry.recent_calls import PERIOD, PendingRetry, Period, RecentCalls, Timing
+from postroad.telemetry.recent_calls import PERIOD, CallTimes, PendingRetry, Period, RecentCalls
 from postroad.worker.job import Job
 
 _MAX_FAILED_IN_A_ROW = 100
@@ -23,7 +23,7 @@ class RecentCallsRecorder:
         calls = self.calls
         times = [j.duration for j in succeeded if j.duration is not None and not j.shares_call]
         retried = [job.delivery.envelope.id for job in succeeded if job.delivery.attempt > 1]
-        timing = Timing(len(times), sum(times), sum([t * t for t in times]), len(succeeded))
+        timing = CallTimes(len(times), sum(times), sum([t * t for t in times]), len(succeeded))
         calls.add(
             Period(
                 now // PERIOD * PERIOD,

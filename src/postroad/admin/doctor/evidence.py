@@ -11,10 +11,10 @@ from postroad.telemetry.heartbeats import STARTING, STOPPING, Heartbeat, QueueHe
 from postroad.telemetry.recent_calls import (
     HORIZON,
     PERIOD,
+    CallTimes,
     PendingRetry,
     Period,
     RecentCalls,
-    Timing,
 )
 
 _MIN_WATCH_SECONDS = 3.0
@@ -160,7 +160,7 @@ class QueueEvidence:
         lifetime = Totals.of([queue.before, queue.recent])
         totals = queue.recent if lifetime.count("ok") else lifetime
         succeeded, failed = totals.count("ok"), totals.count("retried", "dead")
-        timing = _timing_of(totals) if succeeded else Timing()
+        timing = _timing_of(totals) if succeeded else CallTimes()
         return RecentCalls(
             [Period(self.now - queue.seconds, succeeded, failed, timing=timing)],
             succeeded_at=self.now if succeeded else 0,
@@ -172,7 +172,7 @@ def held_by(workers: list[QueueHeartbeat]) -> int:
     return sum(worker.held for worker in workers)
 
 
-def _timing_of(totals: Totals) -> Timing:
+def _timing_of(totals: Totals) -> CallTimes:
     """Totals have no variance, so this takes all calls to be equally long."""
     calls, seconds = totals.handling.count, totals.handling.total
-    return Timing(calls, seconds, seconds**2 / calls, calls) if calls else Timing()
+    return CallTimes(calls, seconds, seconds**2 / calls, calls) if calls else CallTimes()

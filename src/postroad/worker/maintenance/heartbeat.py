@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from postroad.ports.store import LAST_REPORTS, USUAL_TIMES, WORKERS, Store
 from postroad.telemetry.heartbeats import Heartbeat, Totals, read_usual_times
-from postroad.telemetry.recent_calls import HORIZON, MIN_USUAL_CALLS, Timing, UsualTime
+from postroad.telemetry.recent_calls import HORIZON, MIN_USUAL_CALLS, CallTimes, UsualTime
 from postroad.worker.maintenance.task import MaintenanceTask
 
 _INTERVAL = 1.0
@@ -40,8 +40,8 @@ class HeartbeatWriter(MaintenanceTask):
         self._heartbeat = heartbeat
         self._written_figures = self._reported_figures = b""
         self._written_at = self._reported_at = self._learned_at = -math.inf
-        self._seen: dict[str, Timing] = {}
-        self._learned: dict[str, Timing] = {}
+        self._seen: dict[str, CallTimes] = {}
+        self._learned: dict[str, CallTimes] = {}
         """Each queue's calls as of the last look at the usual times, and as of its last sample."""
         self._clock_offset: float | None = None
 
@@ -100,11 +100,11 @@ class HeartbeatWriter(MaintenanceTask):
         timings = {
             name: queue.calls.timing
             for name, queue in heartbeat.queues.items()
-            if queue.calls and queue.calls.timing != self._seen.get(name, Timing())
+            if queue.calls and queue.calls.timing != self._seen.get(name, CallTimes())
         }
         # A queue's first calls are learned at once, in case an incident follows them.
         is_warming_up = any(
-            self._seen.get(name, Timing()).calls < MIN_USUAL_CALLS <= timing.calls
+            self._seen.get(name, CallTimes()).calls < MIN_USUAL_CALLS <= timing.calls
             for name, timing in timings.items()
         )
         if not timings or (now - self._learned_at < _LEARNING_INTERVAL and not is_warming_up):
@@ -114,7 +114,7 @@ class HeartbeatWriter(MaintenanceTask):
         self._seen |= timings
         for name, timing in timings.items():
             usual = usual_times.get(name, UsualTime())
-            sample = timing + self._learned.get(name, Timing()) * -1
+            sample = timing + self._learned.get(name, CallTimes()) * -1
             is_known = usual.timing.calls >= MIN_USUAL_CALLS
             if is_known and sample.calls < MIN_USUAL_CALLS:
                 continue  # So few calls may be slow by chance, so they wait for more.
