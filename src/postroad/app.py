@@ -57,6 +57,7 @@ class App:
         history: How long to keep sends and attempts for `postroad trace`, or False to keep none.
             Defaults to 24 hours if there is a store.
         send_timeout: How long a send waits for the broker's confirmation before it raises.
+            Defaults to 30 seconds.
     """
 
     def __init__(
@@ -90,7 +91,8 @@ class App:
         Args:
             name: The task's name. Defaults to the function's name.
             **options: How the task is retried, limited, ordered and scheduled. Among them are
-                `attempts`, `timeout`, `concurrency`, `key`, `once`, `rate`, `cron` and `isolate`.
+                `attempts`, `timeout`, `concurrency`, `key`, `once`, `keep_result`, `rate`,
+                `priority`, `tenant`, `cron`, `debounce` and `isolate`.
 
         Raises:
             ValueError: The name or an option is invalid, or the queue already has a handler.
@@ -113,8 +115,8 @@ class App:
 
         Args:
             name: The workflow's name. Defaults to the function's name.
-            **options: `keep_result`, which is "7d" by default, `once` and `cron`. The retry
-                options, `lease` and `concurrency` apply to each run of the function.
+            **options: `keep_result`, which is "7d" by default, `once`, `cron` and `every`. The
+                retry options, `timeout`, `lease` and `concurrency` apply to each run.
 
         Raises:
             ValueError: The name or an option is invalid, or the function is async.

@@ -189,7 +189,9 @@ class Task(Generic[P, R]):
     ) -> StoredSchedule[P]:
         """A schedule kept in the store, as in `.schedule("acme", every="1h").save("acme")`.
 
-        This does no I/O. To delete a schedule, its name is enough.
+        This does no I/O. On what it returns, `save` takes the task's arguments and creates or
+        replaces the schedule. `delete()` removes it, and needs only its name. In async code, use
+        `asave` and `adelete`.
 
         Args:
             name: Identifies the schedule among those of this task, such as a customer's id.

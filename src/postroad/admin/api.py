@@ -92,7 +92,7 @@ class Admin:
             queue: The queue's name, such as "billing.card.charge".
             delayed: List those that wait for a delay or a backoff instead.
             key: Only those with this value of the key field, or this tuple of values.
-            limit: How many to return at most.
+            limit: How many to return at most, 100 by default.
         """
         which, limit = MessageFilter(key=key_from_value(key)), to_count("limit", limit)
         if (spec := self._find(queue)) is None:

@@ -39,7 +39,7 @@ def create_app(
         read_only: Refuse every action: redrive, delete, cancel, pause, resume and replay.
 
     Raises:
-        ConfigError: Both or neither of `token` and `authorize` are given, the token is too short,
+        ValueError: Both or neither of `token` and `authorize` are given, the token is too short,
             or the extra is not installed.
     """
     _require_extra()

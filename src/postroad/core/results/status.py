@@ -56,9 +56,8 @@ class Status(Generic[R_co]):
 class TaskFailed(Exception):
     """Raised by `result()` when a message has ended in any state but "done", or is unknown.
 
-    Args:
-        status: The message's `Status`, which is also the attribute `status`.
-        what: Names the message in the error's text.
+    Attributes:
+        status: The message's `Status`, with its state and its error.
     """
 
     def __init__(self, status: Status[Any], what: str = "The task") -> None:
