@@ -79,8 +79,8 @@ def event(
             is `name`.
         retention: How long the log keeps an event for replays and new subscriptions: seconds, a
             `timedelta`, or text such as `"7d"`.
-        partitions: How many partitions the topic has on Kafka, up to 256. This limits how many
-            workers one subscription can keep busy there.
+        partitions: How many partitions the topic has on Kafka: 16 by default, and at most 256.
+            This limits how many workers one subscription can keep busy there.
         tid: A `str` field that is set to the flow's TID in each event that is published, for
             consumers that read the TID from the body, such as Ponos.
 
