@@ -84,11 +84,11 @@ def test_a_tenant_at_its_limit_shows_as_that_and_not_as_a_failure(site):
         for n in range(30):
             site.work.enqueue(n, pad="[red]acme")
         site.app.publish(Changed(1, "globex"))
-    assert "Tenants of shop.work: [red]acme 30 ready\n" in site.cli("queues").stdout
+    assert "Tenants of shop.work: [red]acme (30 ready)\n" in site.cli("queues").stdout
     worker, client = watched_worker(site)
     until(lambda: metric(client, "limited_tenants", queue="shop.work") == 1)
     until(lambda: site.json("queues")[1]["limited_tenants"] == ["[red]acme"])
-    assert re.search(r"acme \d+ ready \(at its limit\)", site.cli("queues").stdout)
+    assert re.search(r"acme \(\d+ ready, at its limit\)", site.cli("queues").stdout)
 
     def traced():
         queues = [each["queues"][0] for each in site.json("trace", "flow")[0]["messages"]]

@@ -121,12 +121,12 @@ def _tenants_line(status: QueueStatus) -> Text | None:
     """The tenants with the most messages waiting, and those that are at their limit."""
     limited = status.limited_tenants
     names = [*dict.fromkeys([*status.tenants, *limited])][:_MAX_TENANTS_SHOWN]
-    entries = [
-        (name or "(none)")
-        + (f" {status.tenants[name]:,} ready" if name in status.tenants else "")
-        + (" (at its limit)" if name in limited else "")
-        for name in names
-    ]
+    entries = []
+    for name in names:
+        facts = [f"{status.tenants[name]:,} ready"] if name in status.tenants else []
+        if name in limited:
+            facts.append("at its limit")
+        entries.append(f"{name or '(none)'} ({', '.join(facts)})")
     if others := len({*limited} - {*names}):
         entries.append(f"{others:,} more at their limit")
     return Text(one_line(f"Tenants of {status.name}: {', '.join(entries)}")) if entries else None
