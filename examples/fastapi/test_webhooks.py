@@ -65,6 +65,7 @@ async def test_each_attempt_is_logged_once(kit, client, endpoint):
 
     log = (await client.get("/log")).json()
     assert [line["outcome"] for line in log] == ["HTTP 200", "HTTP 200", "HTTP 500"]
+    assert kit.dead() == []
 
 
 async def test_an_endpoint_that_is_gone_is_not_tried_again(kit, client, endpoint):
