@@ -154,7 +154,7 @@ def test_a_queue_with_other_arguments_is_used_with_a_warning(site, rig, kind):
     worker = site.burst()
     assert site.done() == [1]
     assert "shop.work already exists with other arguments" in worker.log
-    assert "406" not in worker.log
+    assert "PRECONDITION_FAILED" not in worker.log
 
 
 @pytest.mark.parametrize(
