@@ -153,7 +153,7 @@ def test_the_only_worker_is_killed_while_it_holds_every_message(site):
 
 
 @on_sqlite
-@pytest.mark.parametrize("command", ["doctor", "queues", "trace 42", "dead list shop.work"])
+@pytest.mark.parametrize("command", ["doctor", "trace 42", "dead list shop.work"])
 def test_a_mistyped_sqlite_path_is_refused_and_not_created(site, command):
     folder = site.folder / "empty"
     folder.mkdir()
@@ -161,6 +161,13 @@ def test_a_mistyped_sqlite_path_is_refused_and_not_created(site, command):
     assert (done.returncode, done.stdout) == (2, "")
     assert f"{folder}/postraod.db does not exist" in done.stderr
     assert list(folder.iterdir()) == []
+
+
+def test_queues_warns_of_a_missing_sqlite_file_and_lists_none(tmp_path):
+    done = call_cli("queues", "--json", "--broker", f"sqlite:///{tmp_path}/postraod.db")
+    assert (done.returncode, done.stdout.strip()) == (0, "[]")
+    assert f"{tmp_path}/postraod.db does not exist" in done.stderr
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_an_app_in_the_wrong_folder_is_not_called_healthy(tmp_path):

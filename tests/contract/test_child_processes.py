@@ -29,13 +29,15 @@ def test_replacing_a_process_marks_no_message_and_keeps_key_order(site):
     site.deploy(key="key", concurrency=2, prefetch=8, lease=10)
     with site.app.batch():
         for n in range(24):
-            site.work.enqueue(n, key=f"k{n % 4}", script=["sleep:0.1"])
+            site.work.enqueue(n, key=f"k{n % 4}", script=["sleep:0.1" if n < 12 else "wait:go"])
     worker = site.extended_worker(PRINTS_CRASH_COUNTS, "--max-messages=6")
+    # The first process works on until its successor is ready, and could finish all by itself.
+    until(lambda: len(worker.consumers) > 1)
+    site.open("go")
     site.wait_done(range(24))
     assert worker.stop() == 0
     assert sorted(site.done(attempt=1)) == list(range(24))
     site.assert_key_order()
-    assert len(worker.consumers) > 1
     assert worker.log.count("crashes: 0") == 24
 
 

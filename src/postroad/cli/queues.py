@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Sequence
+from functools import cache
 
 from rich.console import Group, RenderableType
 from rich.live import Live
@@ -33,6 +34,7 @@ from postroad.cli.output import (
 )
 from postroad.client.connections import BrokerConnection, Connections
 from postroad.core.durations import to_period
+from postroad.core.errors import MissingDatabase
 from postroad.core.specs import QueueSpec
 from postroad.core.text import counted, one_line, span, to_json
 from postroad.ports.broker import QueueStats
@@ -52,9 +54,14 @@ def queues(
     """Show how many messages each queue holds."""
     connections, declared, _ = connect_with_apps(app or [], urls)
     connection = connections.connection
+    warn_once = cache(print_stderr)
 
     def measure() -> list[QueueStatus]:
-        return io_thread.run(list_queues(connections, declared))
+        try:
+            return io_thread.run(list_queues(connections, declared))
+        except MissingDatabase as error:  # Scripts may poll this before the first worker starts.
+            warn_once(f"Warning: {error}")
+            return []
 
     def view() -> RenderableType:
         stats = measure()

@@ -15,6 +15,10 @@ class ConfigError(PostroadError, ValueError):
     """A name, option, URL or argument breaks a rule. Trying again will not help."""
 
 
+class MissingDatabase(ConfigError):
+    """A command that only reads was given a SQLite file that Postroad has never written to."""
+
+
 class InvalidPayload(PostroadError, TypeError, ValueError):
     """A send refused its payload, so nothing was sent."""
 

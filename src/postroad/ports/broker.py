@@ -211,7 +211,7 @@ class Inspector(Protocol):
     """What operators do with a broker. The generators yield pages of bounded size."""
 
     async def require_existing(self) -> None:
-        """Raise `ConfigError` if any other call would create the broker's database."""
+        """Raise `MissingDatabase` if any other call would create the broker's database."""
         return
 
     async def catalog(self) -> Catalog:

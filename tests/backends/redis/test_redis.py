@@ -7,6 +7,7 @@ import pytest
 from postroad import QueueFull
 from postroad.core.envelope import Envelope, Outgoing
 from postroad.core.specs import EventSpec, QueueSpec
+from postroad.ports.store import LAST_REPORTS, USUAL_TIMES, WORKERS
 from postroad.runtime import io_thread
 from tests.support.scenario import Changed
 from tests.support.waiting import until
@@ -201,7 +202,8 @@ def test_handled_messages_and_dead_consumers_leave_nothing_behind(site, rig):
     site.burst()
     assert set(site.done()) == set(range(200))
     streams = [f"{WORK}:{part}" for part in ("front", "back", "parked", "delayed")]
-    expiring = ("postroad:{:store}:history", "postroad:{:store}:marks:worker")
+    reports = (f"marks:{kind}" for kind in (WORKERS, LAST_REPORTS, USUAL_TIMES))
+    expiring = tuple(f"postroad:{{:store}}:{name}" for name in ("history", *reports))
     left = {key for key in rig.ask("KEYS", "*") if not key.startswith(expiring)}
     assert left == when_empty | set(streams)
     assert [rig.ask("XLEN", stream) for stream in streams] == [0] * 4

@@ -114,7 +114,7 @@ def test_a_file_with_the_users_own_tables_keeps_them(site, rig):
 
 
 def test_a_newer_format_is_refused(site, rig):
-    site.json("queues")
+    site.burst()
     rig.query("UPDATE postroad_version SET version = 99")
     for done in (site.cli("queues"), site.cli("enqueue", "shop.work", "{}")):
         assert done.returncode == 2
@@ -123,7 +123,7 @@ def test_a_newer_format_is_refused(site, rig):
 
 @pytest.mark.parametrize("in_transaction", [False, True])
 def test_a_file_gets_the_steps_that_it_lacks(site, rig, tmp_path, monkeypatch, in_transaction):
-    assert site.cli("queues").returncode == 0
+    site.burst()
     (tmp_path / "step.sql").write_text("CREATE TABLE postroad_new (n);\n")
     step = MigrationStep(-99, tmp_path / "step.sql")
     monkeypatch.setattr(schema, "STEPS", [*schema.STEPS, step])

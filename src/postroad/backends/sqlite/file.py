@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from postroad.backends.sqlite import schema
-from postroad.core.errors import ConfigError, PostroadError, QueueFull, Unavailable
+from postroad.core.errors import ConfigError, MissingDatabase, PostroadError, QueueFull, Unavailable
 
 _MIN_SQLITE_VERSION = (3, 35)
 _WAL_LIMIT = 4 * 2**20
@@ -42,7 +42,7 @@ class SQLiteFile:
                 if db.execute("PRAGMA table_info(postroad_messages)").fetchall():
                     return
         problem = "does not exist" if inode is None else "has none of Postroad's tables"
-        raise ConfigError(
+        raise MissingDatabase(
             f"The SQLite file {self.path} {problem}. Check the URL, and the working folder if its"
             " path is relative. If both are right, start a worker or send a message first."
         )
