@@ -1,6 +1,7 @@
 """`Admin`, the operator's commands from Python."""
 
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from uuid import uuid4
 
 import pytest
@@ -122,3 +123,12 @@ def test_a_refused_redrive_is_raised_and_a_workflow_cannot_use_it(site):
     assert "Admin is not allowed in the workflow" in receipts[1].status().error
     with pytest.raises(ValueError, match=r"Redrove 0 dead letters.*may have compensated"):
         admin.redrive("shop.order.compensate")
+
+
+def test_reads_refuse_a_mistyped_sqlite_path_and_do_not_create_it(tmp_path):
+    admin = Admin(broker=f"sqlite:///{tmp_path}/postraod.db")
+    by_name = [partial(read, "shop.work") for read in (admin.peek, admin.dead, admin.trace)]
+    for read in (admin.queues, admin.schedules, admin.doctor, *by_name):
+        with pytest.raises(ValueError, match=r"postraod\.db does not exist"):
+            read()
+    assert not list(tmp_path.glob("postraod*"))

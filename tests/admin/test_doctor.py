@@ -153,7 +153,10 @@ def test_the_only_worker_is_killed_while_it_holds_every_message(site):
 
 
 @on_sqlite
-@pytest.mark.parametrize("command", ["doctor", "trace 42", "dead list shop.work"])
+@pytest.mark.parametrize(
+    "command",
+    ["doctor", "trace 42", "dead list shop.work", "schedules", "status a.b 42", "cancel a.b 42"],
+)
 def test_a_mistyped_sqlite_path_is_refused_and_not_created(site, command):
     folder = site.folder / "empty"
     folder.mkdir()

@@ -11,6 +11,7 @@ from postroad.admin import Admin
 from postroad.cli import output, peek
 from tests.admin.shop import Shop
 from tests.cli.test_commands import NASTY
+from tests.support.inline import stats_of
 from tests.support.stored_schedules import set_back
 
 pytestmark = pytest.mark.on("sqlite")
@@ -114,6 +115,7 @@ def test_cancelling_a_workflow_cancels_its_steps_but_only_in_the_named_queue(sit
 
 def test_stored_schedules_are_listed_before_any_worker_has_run(site):
     shop = Shop(site)
+    stats_of(shop.app)  # This creates the file.
     assert shop.json("schedules") == []
     assert "No schedules" in shop.cli("schedules").stdout
     shop.echo.schedule("[red]acme", every="1h").save("a")

@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import RedirectResponse
 from starlette.routing import Mount
 
+from postroad import App
 from postroad.core.errors import ConfigError
 from postroad.dashboard import create_app, sessions
 from tests.support.inline import stats_of
@@ -79,6 +80,33 @@ def test_pages_of_an_empty_broker_say_what_to_do(site):
     assert "This broker has no queue" in client.get("/doctor").text
     assert all('class="card empty"' in client.get(p).text for p in PAGES if p != "/doctor")
     assert client.get("/queues/shop.nothing").status == 404
+
+
+@pytest.mark.parametrize("missing", [["broker"], ["store"], ["broker", "store"]], ids="+".join)
+def test_a_dashboard_creates_no_sqlite_file_and_waits_for_the_first_send(tmp_path, mount, missing):
+    def send(broker, store):
+        app = App("shop", broker=broker, store=store)
+        app.task("work", keep_result=True)(lambda: None).enqueue()
+
+    used = {name: f"sqlite:///{tmp_path}/{name}.db" for name in ("broker", "store")}
+    urls = used | {name: f"sqlite:///{tmp_path}/new-{name}.db" for name in missing}
+    send(**used)
+    client = mount(create_app(token=TOKEN, **urls))
+    client.get("/admin/queues/login")
+    client.post("/admin/queues/login", {"token": TOKEN})
+    paths = [*PAGES, "/search?q=x", "/schedules", "/workflows"]
+    for path in paths + ["/queues/shop.work"] * ("broker" not in missing):
+        page = client.get(f"/admin/queues{path}")
+        assert (page.status, f"new-{missing[0]}.db does not exist" in page.text) == (200, True), (
+            path
+        )
+        assert not list(tmp_path.glob("new-*")), path
+    client.get("/admin/queues/workflows/shop.work?id=x")
+    assert not list(tmp_path.glob("new-*"))
+
+    send(**urls)
+    until(lambda: "does not exist" not in client.get("/admin/queues/").text)
+    until(lambda: "shop.work" in client.get("/admin/queues/").text)
 
 
 @pytest.mark.on("redis")

@@ -45,7 +45,7 @@ def test_a_page_says_why_it_is_old_and_an_error_page_recovers(site, page):
     page.goto(f"{start_dashboard(site, env=env).url}/queues/shop.work")
     page.locator("[name=token]").fill(*env.values())
     page.keyboard.press("Enter")
-    expect(page.locator("#error")).to_contain_text("shop.work")
+    expect(page.locator("#error")).to_contain_text("broker.db does not exist")
     site.work.enqueue(1)
     expect(page.locator("h1")).to_have_text("shop.work")
 

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from postroad.admin import workflows
 from postroad.admin.dead_letters import lock_letters
+from postroad.admin.existing import exists, store_exists
 from postroad.admin.messages import lookup_of
 from postroad.admin.search import Match, Search
 from postroad.admin.statuses import find_records
@@ -58,7 +59,9 @@ class SearchResult:
 
 
 async def search_everywhere(connections: Connections, text: str) -> SearchResult:
-    inspector = connections.connection.broker.inspector
+    if not await exists(connections.connection):
+        return SearchResult()
+    inspector, has_store = connections.connection.broker.inspector, await store_exists(connections)
     queues = (await inspector.catalog()).queues
     stats = await inspector.stats([queues[name] for name in sorted(queues)])
     places = [
@@ -69,11 +72,11 @@ async def search_everywhere(connections: Connections, text: str) -> SearchResult
     searcher = _Searcher(connections, Search(text))
     if connections.features.peek:  # The other brokers have no faster way than the scan.
         await searcher.read_all(places, lookup_of([text], text))
-    if connections.store is not None:
+    if has_store:
         places += (Place(queue, "suspended") for queue in queues.values() if not queue.events)
     result = searcher.result
     result.unfinished = await searcher.read_all(places, None)
-    if connections.store is not None:
+    if has_store:
         with suppress(Unavailable):  # The messages in the broker are still worth showing.
             result.ended = [r for r in await find_records(connections, [text]) if r.has_ended]
             result.traces = await find_traces(connections, text)

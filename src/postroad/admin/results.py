@@ -12,6 +12,7 @@ from functools import cached_property, partial
 
 from msgspec.structs import replace
 
+from postroad.admin.existing import store_exists
 from postroad.client.connections import Connections
 from postroad.client.records import PAGE
 from postroad.client.results.store import Change, Updated
@@ -131,8 +132,8 @@ class QueueRecords:
 
     async def read(self, envelopes: Sequence[Envelope]) -> list[Result | None]:
         """The record of each message, if it has one and the store can be read."""
-        if self._may_exist:
-            with suppress(Unavailable):
+        with suppress(Unavailable):
+            if self._may_exist and await store_exists(self._connections):
                 return await self._tracker.read([self._send_in(each).name for each in envelopes])
         return [None] * len(envelopes)
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
+from postroad.admin.existing import read_catalog
 from postroad.client.connections import Connections
 from postroad.client.records import PAGE
 from postroad.client.registry import Registry
@@ -85,13 +86,16 @@ async def scan(
 ) -> AsyncGenerator[list[ScheduleStatus], None]:
     """Yield the schedules of one queue or of all, in pages, ordered by their `position`.
 
-    `registries` adds the tasks that no worker has declared yet.
+    `registries` adds the tasks that no worker has declared yet. Without any, a missing SQLite
+    store is an error.
     """
     store = connections.require_store("Listing schedules")
     handlers = {h.spec.name: h for registry in registries for h in registry.handlers.values()}
+    if not handlers:
+        await connections.store_connection.broker.inspector.require_existing()
     declared = await _read_declared(store, {n: h.options.schedule for n, h in handlers.items()})
     if queue is None:
-        specs = (await connections.connection.broker.inspector.catalog()).queues.values()
+        specs = (await read_catalog(connections.connection)).queues.values()
         queues = {*declared, *handlers, *(spec.name for spec in specs if not spec.events)}
         queues.update((await store.marks(SCHEDULED_QUEUES)).values)
     else:

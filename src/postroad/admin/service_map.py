@@ -4,6 +4,7 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from postroad.admin.existing import exists, read_catalog
 from postroad.client.connections import Connections
 from postroad.core.errors import Unavailable
 from postroad.ports.store import PUBLISHERS
@@ -52,14 +53,14 @@ def routes_of(roles: dict[str, AppRole], app: str = "", event: str = "") -> dict
 async def read_roles(connections: Connections) -> dict[str, AppRole]:
     """Return each app's role. Publishers come from history, so they need a store that is up."""
     found: dict[str, AppRole] = defaultdict(AppRole)
-    catalog = await connections.connection.broker.inspector.catalog()
+    catalog = await read_catalog(connections.connection)
     for name, queue in sorted(catalog.queues.items()):
         role = found[name.partition(".")[0]]
         role.handles += ((event.name, name) for event in queue.events)
         if not queue.events:
             role.tasks.append(name)
-    if connections.store is not None:
-        with suppress(Unavailable):
+    with suppress(Unavailable):
+        if connections.store is not None and await exists(connections.store_connection):
             for mark in sorted((await connections.store.marks(PUBLISHERS)).values):
                 app, _, event = mark.partition(" ")
                 found[app].publishes.append(event)

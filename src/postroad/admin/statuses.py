@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 import msgspec
 
+from postroad.admin.existing import read_catalog
 from postroad.client.connections import Connections
 from postroad.client.results.tracker import ResultTracker
 from postroad.client.results.values import is_in_blob, load_value
@@ -17,7 +18,7 @@ from postroad.runtime.threads import run_blocking
 
 async def read_status(connections: Connections, queue: str, message_id: str) -> Status[msgspec.Raw]:
     """The message's status, with its result as JSON."""
-    tracker = _tracker_of(connections)
+    tracker = await _tracker_of(connections)
     record = await _read(tracker, queue, message_id)
     result = None
     if record and record.value:
@@ -30,7 +31,7 @@ async def read_status(connections: Connections, queue: str, message_id: str) -> 
 
 async def cancel(connections: Connections, queue: str, message_id: str) -> Status[msgspec.Raw]:
     """Cancel the message as its receipt would, and return its status after that."""
-    tracker = _tracker_of(connections)
+    tracker = await _tracker_of(connections)
     if await _read(tracker, queue, message_id):
         await tracker.update([(record_name(queue, message_id), transitions.cancel)])
     return await read_status(connections, queue, message_id)
@@ -40,9 +41,10 @@ async def find_records(connections: Connections, ids: Collection[str]) -> list[R
     """The records of the messages with these ids, in whichever queue."""
     if not (ids := list(filter(is_label, ids))):
         return []
-    queues = (await connections.connection.broker.inspector.catalog()).queues.values()
+    queues = (await read_catalog(connections.connection)).queues.values()
     names = {record_name(queue.name, id) for queue in queues if not queue.events for id in ids}
-    return [record for record in await _tracker_of(connections).read(sorted(names)) if record]
+    tracker = await _tracker_of(connections)
+    return [record for record in await tracker.read(sorted(names)) if record]
 
 
 async def _read(tracker: ResultTracker, queue: str, message_id: str) -> Result | None:
@@ -55,7 +57,8 @@ async def _read(tracker: ResultTracker, queue: str, message_id: str) -> Result |
     return record if record and record.queue == queue else None
 
 
-def _tracker_of(connections: Connections) -> ResultTracker:
+async def _tracker_of(connections: Connections) -> ResultTracker:
     connections.require_store("A message's status")
+    await connections.store_connection.broker.inspector.require_existing()
     buffer = SendBuffer(connections.connection, DEFAULT_SEND_TIMEOUT, tuple, None)
     return ResultTracker(connections, buffer)

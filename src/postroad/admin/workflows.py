@@ -6,6 +6,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from postroad.admin.existing import read_catalog, store_exists
 from postroad.client.connections import Connections
 from postroad.client.records import PAGE, pages
 from postroad.client.results.store import ResultStore
@@ -109,7 +110,9 @@ class OpenWorkflows(NamedTuple):
 
 async def list_open(connections: Connections) -> OpenWorkflows:
     store, found = _store_of(connections), OpenWorkflows([], [])
-    catalog = await connections.connection.broker.inspector.catalog()
+    if not await store_exists(connections):
+        return found
+    catalog = await read_catalog(connections.connection)
     for queue in sorted(spec.name for spec in catalog.queues.values() if not spec.events):
         listed: list[WorkflowStatus] = []
         async with aclosing(scan_open(connections, queue)) as records:

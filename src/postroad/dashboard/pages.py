@@ -6,6 +6,7 @@ from collections.abc import Callable
 from starlette.responses import Response
 
 from postroad.admin import schedules
+from postroad.admin.existing import store_exists
 from postroad.admin.global_search import MAX_HITS, search_everywhere
 from postroad.admin.service_map import read_roles, routes_of
 from postroad.admin.snapshots import QueueActivity
@@ -56,9 +57,9 @@ async def workers(context: RequestContext) -> Response:
 
 async def trace(context: RequestContext) -> Response:
     label, connections = context.value("q"), context.state.connections
-    traces = (
-        await io_thread.arun(find_traces(connections, label)) if label and connections.store else []
-    )
+    traces = []
+    if await io_thread.arun(store_exists(connections)) and label:
+        traces = await io_thread.arun(find_traces(connections, label))
     return context.render("trace", label=label, flows=_drawn(traces))
 
 
@@ -84,8 +85,8 @@ async def service_map(context: RequestContext) -> Response:
 async def schedule_list(context: RequestContext) -> Response:
     connections, queue = context.state.connections, context.value("queue")
     after = context.value("after_queue"), context.value("after_name")
-    found = None
-    if connections.store is not None:
+    found = None if connections.store is None else schedules.SchedulePage([], has_more=False)
+    if await io_thread.arun(store_exists(connections)):
         work = schedules.read_page(connections, limit=PAGE_SIZE, queue=queue or None, after=after)
         found = await io_thread.arun(work)
     return context.render("schedules", found=found, queue=queue, is_first=not any(after))

@@ -65,6 +65,7 @@ class Sessions:
         async def read() -> None:
             with suppress(PostroadError):
                 if store := self._connections.store:
+                    await self._connections.store_connection.broker.inspector.require_existing()
                     self._closed.update((await store.marks(LOGOUTS)).values)
 
         if self._reading is None or self._reading.done():

@@ -51,6 +51,7 @@ async def workflow(context: RequestContext) -> Response:
 async def _find(context: RequestContext) -> workflows.WorkflowDetails:
     queue, id = (await context.queue()).name, check_label("a workflow's id", context.value("id"))
     connections = context.state.connections
+    await io_thread.arun(connections.store_connection.broker.inspector.require_existing())
     found = await io_thread.arun(workflows.read_workflow(connections, queue, id))
     if found is None:
         raise HTTPException(
