@@ -8,10 +8,11 @@ import pytest
 from rich.console import Console
 
 from postroad.admin import Admin
-from postroad.cli import output, peek
+from postroad.cli import dead_letters, output, peek
 from tests.admin.shop import Shop
 from tests.cli.test_commands import NASTY
-from tests.support.inline import stats_of
+from tests.support.cli import call_cli
+from tests.support.inline import stats_of, work_until
 from tests.support.stored_schedules import set_back
 
 pytestmark = pytest.mark.on("sqlite")
@@ -79,6 +80,23 @@ def test_messages_and_dead_letters_are_selected_by_their_exact_key(site):
     assert site.json("dead", "redrive", "shop.work", "--key", "7")["count"] == 2
     assert [each["id"] for each in site.json("peek", "shop.work", "--key", "7")] == ids[::2]
     assert [each["id"] for each in site.dead()] == [ids[3]]
+
+
+@pytest.mark.parametrize("key", [None, "key"])
+def test_key_is_suggested_only_where_messages_have_one(site, monkeypatch, key):
+    def cli(*args):
+        return call_cli(*args, "--broker", site.rig.url)
+
+    site.deploy(key=key)
+    for n in range(2):
+        site.work.enqueue(n, str(n), ["reject:no"])
+    assert ("--key" in cli("peek", "shop.work", "--limit=1").stderr) == bool(key)
+    work_until(site.app, lambda: site.stats().dead == 2)
+    monkeypatch.setattr(dead_letters, "MAX_ROWS", 1)
+    last_line = cli("dead", "list", "shop.work").stdout.splitlines()[-1]
+    assert ("1 more" in last_line, "--key" in last_line) == (True, bool(key))
+    for command in (["peek"], ["dead", "list"], ["dead", "show", "--json"]):
+        assert ("has no key" in cli(*command, "shop.work", "--key=7").stderr) == (not key)
 
 
 def test_status_and_cancel_need_no_code(site, tmp_path):

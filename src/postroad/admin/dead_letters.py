@@ -40,7 +40,7 @@ class Selection:
     ) -> None:
         self._ids = frozenset(ids)
         self._error = (error or "").casefold()
-        self._key = key
+        self.key = key
         self._where = where
         self.lookup = lookup_of(ids, None if ids else key)
         self.first_only = first_only
@@ -52,7 +52,7 @@ class Selection:
             letter
             for letter in letters
             if (not self._ids or letter.envelope.id in self._ids)
-            and self._key in (None, letter.envelope.key)
+            and self.key in (None, letter.envelope.key)
             and self._error in letter.error.casefold()
             and self._where(letter)
         ]

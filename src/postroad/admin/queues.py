@@ -57,6 +57,11 @@ async def find_queue(connection: BrokerConnection, name: str) -> QueueSpec:
     return queues[name]
 
 
+def has_key(queue: QueueSpec) -> bool:
+    """Whether the queue's task, or any of its events, gives messages a key."""
+    return queue.ordered or bool(queue.key) or any(event.key for event in queue.events)
+
+
 def status_of(
     stats: QueueStats, paused: Container[str] | None, heartbeats: Sequence[Heartbeat]
 ) -> QueueStatus:

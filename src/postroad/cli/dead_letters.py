@@ -13,7 +13,7 @@ from rich.table import Column
 from postroad.admin import dead_letters
 from postroad.admin.dead_letters import Selection
 from postroad.admin.message_details import describe_dead
-from postroad.admin.queues import find_queue
+from postroad.admin.queues import find_queue, has_key
 from postroad.cli.options import (
     AsJson,
     OptionGroup,
@@ -34,6 +34,7 @@ from postroad.cli.output import (
     local_time,
     print_count,
     print_fields,
+    print_no_key,
     print_stderr,
     print_stdout,
     progress,
@@ -41,9 +42,10 @@ from postroad.cli.output import (
     table,
 )
 from postroad.cli.queues import find_with_stats
-from postroad.client.connections import Connections
+from postroad.client.connections import BrokerConnection, Connections
 from postroad.core.envelope import StoredLetter
 from postroad.core.errors import ConfigError
+from postroad.core.specs import QueueSpec
 from postroad.core.text import counted, one_line
 from postroad.runtime import io_thread
 
@@ -77,12 +79,14 @@ Filter = Annotated[FilterOptions, OptionGroup(FilterOptions)]
 def list_(queue: Queue, which: Filter, urls: URLs, as_json: AsJson = False) -> None:
     """List a queue's dead letters, oldest first."""
     selection = which.selection(all_by_default=True)
+    connection = Connections(urls).connection
+    spec = io_thread.run(find_queue(connection, queue))
     rows: list[tuple[str, ...]] = []
 
     def add_rows(letters: list[StoredLetter]) -> None:
         rows.extend(map(_row, letters[: MAX_ROWS - len(rows)]))
 
-    count = _print_letters(urls, queue, selection, as_json, add_rows)
+    count = _print_letters(connection, spec, selection, as_json, add_rows)
     if rows:
         columns = [id_column(row[0] for row in rows), Column("Failed at", no_wrap=True)]
         columns += [
@@ -91,9 +95,8 @@ def list_(queue: Queue, which: Filter, urls: URLs, as_json: AsJson = False) -> N
         ]
         console().print(table(columns, rows))
         if count > len(rows):
-            print_stdout(
-                f"... and {count - len(rows):,} more. Give --error or --key, or use --json."
-            )
+            options = "--error or --key" if has_key(spec) else "--error"
+            print_stdout(f"... and {count - len(rows):,} more. Give {options}, or use --json.")
     _fail_on_unknown_ids(selection, queue)
 
 
@@ -101,8 +104,9 @@ def list_(queue: Queue, which: Filter, urls: URLs, as_json: AsJson = False) -> N
 @expand_groups
 def show(queue: Queue, which: Filter, urls: URLs, as_json: AsJson = False) -> None:
     """Show dead letters with their payload and traceback."""
-    selection = which.selection()
-    _print_letters(urls, queue, selection, as_json, partial(_print_details, queue))
+    selection, connection = which.selection(), Connections(urls).connection
+    spec = io_thread.run(find_queue(connection, queue))
+    _print_letters(connection, spec, selection, as_json, partial(_print_details, queue))
     _fail_on_unknown_ids(selection, queue)
 
 
@@ -146,23 +150,24 @@ def purge(
 
 
 def _print_letters(
-    urls: URLs,
-    queue: str,
+    connection: BrokerConnection,
+    queue: QueueSpec,
     selection: Selection,
     as_json: bool,
     on_page: Callable[[list[StoredLetter]], None],
 ) -> int:
     """Print the selected letters as JSON, or else pass them to `on_page`. Return their number."""
-    connection = Connections(urls).connection
-    spec = io_thread.run(find_queue(connection, queue))
-    visit = partial(dead_letters.visit, connection, spec, selection)
+    visit = partial(dead_letters.visit, connection, queue, selection)
     if as_json:
-        to_record = partial(dead_letters.to_record, queue)
+        to_record = partial(dead_letters.to_record, queue.name)
         with json_list() as write:
-            return io_thread.run(visit(lambda letters: write(list(map(to_record, letters)))))
-    count = io_thread.run(visit(on_page))
-    if not count and not selection.unseen_ids:
-        print_stdout(f"No dead letters found in {queue}.")
+            count = io_thread.run(visit(lambda letters: write(list(map(to_record, letters)))))
+    else:
+        count = io_thread.run(visit(on_page))
+        if not count and not selection.unseen_ids:
+            print_stdout(f"No dead letters found in {queue.name}.")
+    if selection.key is not None and not count and not has_key(queue):
+        print_no_key(queue.name)
     return count
 
 

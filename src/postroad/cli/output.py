@@ -62,6 +62,13 @@ def json_list() -> Iterator[Callable[[Sequence[object]], None]]:
     print_json("[]" if separator == "[\n" else "\n]")
 
 
+def print_no_key(queue: str) -> None:
+    print_stderr(
+        f"Note: {queue} has no key, and --key does not look into payloads."
+        " Filter the --json output, or search in the dashboard."
+    )
+
+
 def print_count(as_json: bool, queue: str, count: int, sentence: str) -> None:
     """Print how many messages a command acted on, as JSON or as the sentence."""
     if as_json:

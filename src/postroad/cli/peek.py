@@ -7,12 +7,13 @@ from rich.table import Column
 from postroad.admin import messages
 from postroad.admin.message_details import WaitingMessage, describe_waiting, to_json_fields
 from postroad.admin.messages import PEEK_LIMIT, MessageFilter
-from postroad.admin.queues import find_queue
+from postroad.admin.queues import find_queue, has_key
 from postroad.cli.options import AsJson, Queue, URLs, flag, option
 from postroad.cli.output import (
     console,
     id_column,
     print_json,
+    print_no_key,
     print_stderr,
     print_stdout,
     shorten,
@@ -54,7 +55,10 @@ def peek(
         hint = "" if delayed else " --delayed lists those that are not due yet."
         print_stdout(f"No {state} messages{with_key} in {queue}.{hint}")
     if page.has_more:
-        print_stderr(f"Note: there are more than these {limit:,}. Raise --limit, or give --key.")
+        or_key = ", or give --key" if key is None and has_key(spec) else ""
+        print_stderr(f"Note: there are more than these {limit:,}. Raise --limit{or_key}.")
+    if key is not None and not found and not has_key(spec):
+        print_no_key(queue)
 
 
 def _print_table(found: list[WaitingMessage], delayed: bool) -> None:
