@@ -99,6 +99,28 @@ def test_key_is_suggested_only_where_messages_have_one(site, monkeypatch, key):
         assert ("has no key" in cli(*command, "shop.work", "--key=7").stderr) == (not key)
 
 
+@pytest.mark.on("sqlite", "redis", "rabbitmq")
+def test_an_exported_letter_keeps_its_headers_and_priority(site):
+    site.deploy(priority="low", headers={"locale": "fr"})
+    site.work.using(priority="high").enqueue(1, script=["reject:no"])
+    work_until(site.app, site.dead)
+    (letter,) = site.dead()
+    assert (letter["priority"], letter["headers"]) == ("high", {"locale": "fr"})
+
+    def enqueue(record):
+        return call_cli("enqueue", "shop.work", json.dumps(record), "--broker", site.rig.url)
+
+    for wrong in ({"priority": "urgent"}, {"headers": []}, {"headers": {"locale": 7}}):
+        refused = enqueue(letter | wrong)
+        assert (refused.returncode, next(iter(wrong)) in refused.stderr) == (2, True)
+    older = {name: value for name, value in letter.items() if name not in ("priority", "headers")}
+    assert enqueue(letter | {"id": "whole"}).returncode == 0
+    assert enqueue(older | {"id": "older"}).returncode == 0
+    work_until(site.app, lambda: len(site.dead()) == 3)
+    found = {each["id"]: (each["priority"], each["headers"]) for each in site.dead()}
+    assert (found["whole"], found["older"]) == (("high", {"locale": "fr"}), ("low", {}))
+
+
 def test_status_and_cancel_need_no_code(site, tmp_path):
     shop = Shop(site, blobs=str(tmp_path / "blobs"))
     texts = NASTY, "x" * 2**20

@@ -110,9 +110,10 @@ class Admin:
             **selectors: `ids`, `error` and `key`. Without any, this returns all.
         """
         selection, found = _to_selection(selectors), list[StoredLetter]()
-        if spec := self._find(queue):
-            _run(dead_letters.visit, self._connections().connection, spec, selection, found.extend)
-        return [describe_dead(queue, letter) for letter in found]
+        if (spec := self._find(queue)) is None:
+            return []
+        _run(dead_letters.visit, self._connections().connection, spec, selection, found.extend)
+        return [describe_dead(spec, letter) for letter in found]
 
     def redrive(self, queue: str, **selectors: Unpack[Selectors]) -> int:
         """Move dead letters to the end of their queue, in their order. Returns how many.

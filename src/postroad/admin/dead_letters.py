@@ -151,9 +151,8 @@ async def redrive_edited(
         raise InvalidPayload(f"The payload was not sent: {error}. Fix it and try again.") from None
 
     async def resend(_: QueueSpec, letters: list[StoredLetter]) -> int:
-        records = (
-            to_record(queue.name, each) | {"payload": msgspec.Raw(payload)} for each in letters
-        )
+        changes = {"payload": msgspec.Raw(payload), "headers": None}  # Headers are copied below.
+        records = (to_record(queue, each) | changes for each in letters)
         limit = connections.features.max_body_bytes
         messages = [builder.compose(msgspec.json.encode(record), limit) for record in records]
         for message, letter in zip(messages, letters, strict=True):
@@ -217,6 +216,6 @@ async def _apply(
     return total
 
 
-def to_record(queue: str, letter: StoredLetter) -> dict[str, object]:
+def to_record(queue: QueueSpec, letter: StoredLetter) -> dict[str, object]:
     """Describe a letter for JSON output."""
     return to_json_fields(describe_dead(queue, letter))

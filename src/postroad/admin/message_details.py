@@ -8,6 +8,7 @@ from typing import Any, Self
 import msgspec
 
 from postroad.admin.edits import original_in
+from postroad.core import app_headers
 from postroad.core.envelope import Envelope, StoredLetter
 from postroad.core.priorities import level_of
 from postroad.core.specs import QueueSpec
@@ -76,6 +77,10 @@ class DeadMessage(_MessageDetails):
     failed_at: datetime
     original_payload: str | None
     """If an operator has edited the payload, the one that was first sent, as text."""
+    priority: str | None
+    """None if the task has no `priority`."""
+    headers: dict[str, str] = field(repr=False)
+    """Those from `@app.headers`."""
 
 
 def describe_waiting(queue: QueueSpec, message: QueuedMessage) -> WaitingMessage:
@@ -91,16 +96,18 @@ def describe_waiting(queue: QueueSpec, message: QueuedMessage) -> WaitingMessage
     )
 
 
-def describe_dead(queue: str, letter: StoredLetter) -> DeadMessage:
+def describe_dead(queue: QueueSpec, letter: StoredLetter) -> DeadMessage:
     original = original_in(letter.envelope)
     return DeadMessage._from_envelope(
-        queue,
+        queue.name,
         letter.envelope,
         error=letter.error,
         traceback=letter.traceback,
         attempts=letter.attempts,
         failed_at=datetime.fromtimestamp(letter.failed_at, UTC),
         original_payload=None if original is None else original.decode(errors="backslashreplace"),
+        priority=queue.priority and level_of(letter.envelope, queue.priority),
+        headers=app_headers.from_wire(letter.envelope.headers),
     )
 
 

@@ -90,7 +90,7 @@ class QueueRecords:
             edited.add_headers({SEND_HEADER: send.token})
 
     async def resend(self, envelopes: Sequence[Envelope]) -> None:
-        """Prepare messages that were rebuilt from exported letters, and so have lost their headers.
+        """Prepare messages that were rebuilt from exported letters, which do not name their send.
 
         Each message takes over the record of its letter, so that deleting the letter later does not
         cancel it. A message whose letter is gone counts as a new send. If any message is refused,

@@ -13,6 +13,7 @@ from postroad.client.batch import Batch
 from postroad.client.connections import Connections
 from postroad.client.producer import Producer
 from postroad.client.send_buffer import DEFAULT_SEND_TIMEOUT
+from postroad.core import app_headers
 from postroad.core.blob_refs import PREFIX, decode_fields, is_owned_by_record
 from postroad.core.envelope import (
     MAX_BODY_BYTES,
@@ -27,12 +28,13 @@ from postroad.core.envelope import (
 from postroad.core.errors import ConfigError, InvalidPayload, did_you_mean
 from postroad.core.fields import key_of, split_fields
 from postroad.core.names import check_name
+from postroad.core.priorities import LEVELS, PRIORITY
 from postroad.core.specs import Catalog, EventSpec, QueueSpec
 from postroad.core.text import brief
 
 _RECORD_FIELDS = frozenset({"id", "tid", "payload", "error", "attempts", "failed_at"})
 """An object with all these fields is a dead letter's record, not a payload."""
-_KEPT_FIELDS = "id", "tid", "name", "key", "parent_id"
+_KEPT_FIELDS = "id", "tid", "name", "key", "parent_id", "headers", "priority"
 """The fields that a message keeps when it is rebuilt from such a record."""
 
 
@@ -106,6 +108,7 @@ class MessageBuilder:
             parent_id=_label(record, "parent_id"),
             published_at=time.time(),
             body=body,
+            headers=self._headers(record) or None,
         )
         if record:
             self._from_letters.append(envelope)
@@ -122,6 +125,20 @@ class MessageBuilder:
                     " workflow does. Use `postroad dead redrive`, or send a new payload."
                 )
         await QueueRecords(connections, self._destination).resend(self._from_letters)
+
+    def _headers(self, record: dict[str, Any]) -> dict[str, str]:
+        """The headers that carry a letter's `@app.headers` and its priority."""
+        own, level = record.get("headers"), record.get("priority")
+        if not isinstance(own, dict | None):
+            raise InvalidPayload('"headers" is not an object. Give one such as {"locale": "fr"}.')
+        if level not in (None, *LEVELS):
+            raise InvalidPayload(
+                f"priority={brief(level)} is not a level. Give one of {', '.join(LEVELS)}."
+            )
+        headers = app_headers.to_wire(app_headers.checked('"headers" has', own)) if own else {}
+        if level and isinstance(self._destination, QueueSpec) and self._destination.priority:
+            headers[PRIORITY] = level
+        return headers
 
     def _name(self, recorded: object) -> str:
         if len(self._key_fields) == 1:

@@ -106,7 +106,7 @@ def show(queue: Queue, which: Filter, urls: URLs, as_json: AsJson = False) -> No
     """Show dead letters with their payload and traceback."""
     selection, connection = which.selection(), Connections(urls).connection
     spec = io_thread.run(find_queue(connection, queue))
-    _print_letters(connection, spec, selection, as_json, partial(_print_details, queue))
+    _print_letters(connection, spec, selection, as_json, partial(_print_details, spec))
     _fail_on_unknown_ids(selection, queue)
 
 
@@ -159,7 +159,7 @@ def _print_letters(
     """Print the selected letters as JSON, or else pass them to `on_page`. Return their number."""
     visit = partial(dead_letters.visit, connection, queue, selection)
     if as_json:
-        to_record = partial(dead_letters.to_record, queue.name)
+        to_record = partial(dead_letters.to_record, queue)
         with json_list() as write:
             count = io_thread.run(visit(lambda letters: write(list(map(to_record, letters)))))
     else:
@@ -187,13 +187,14 @@ def _row(letter: StoredLetter) -> tuple[str, ...]:
     )
 
 
-def _print_details(queue: str, letters: list[StoredLetter]) -> None:
+def _print_details(queue: QueueSpec, letters: list[StoredLetter]) -> None:
     for letter in (describe_dead(queue, each) for each in letters):
         print_fields(
             {
                 "Id": letter.id,
                 "Name": letter.name,
                 "Key": letter.key,
+                "Priority": letter.priority,
                 "TID": letter.tid,
                 "Parent": letter.parent_id,
                 "Published": local_time(letter.published_at),

@@ -37,7 +37,8 @@ def collect(functions: Iterable[HeadersFunction], inherited: Mapping[str, str]) 
     """Call the functions, and return their headers as they travel. A later value of a name wins."""
     headers = dict(inherited)
     for function in functions:
-        headers |= _checked(getattr(function, "__name__", "it"), function())
+        name = getattr(function, "__name__", "it")
+        headers |= checked(f"The @app.headers function {name} returned", function())
     return to_wire(headers)
 
 
@@ -76,9 +77,8 @@ def _takes_no_arguments(function: HeadersFunction) -> bool:
     return True
 
 
-def _checked(source: str, returned: object) -> dict[str, str]:
-    """The errors show no value, because a header may hold a user's credentials."""
-    where = f"The @app.headers function {source} returned"
+def checked(where: str, returned: object) -> dict[str, str]:
+    """Errors begin with `where`. They show no value, since a header may hold credentials."""
     if not isinstance(returned, Mapping):
         raise InvalidPayload(
             f"{where} {type(returned).__name__}. Return a dict[str, str], or {{}} for no headers."
