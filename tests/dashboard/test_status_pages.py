@@ -78,6 +78,17 @@ def test_a_trace_shows_what_became_of_a_message_since(site):
 
 
 @on_sqlite
+def test_a_trace_shows_the_size_of_a_batch(site):
+    @site.app.on(Changed, group="bulk", batch_size=3, batch_wait="1h", start="earliest")
+    def insert(things: list[Changed]) -> None: ...
+
+    receipts = [site.app.publish(Changed(n, str(n))) for n in range(3)]
+    page = Visitor(site)
+    work_until(site.app, lambda: "shop.bulk done" in page.open("/trace", q=receipts[0].tid).text)
+    assert ", in a batch of 3: ok" in page.text
+
+
+@on_sqlite
 def test_schedules_have_their_ticks_and_pages(site):
     site.deploy(cron="0 9 1 1 *", timezone="Europe/Paris", tasks={"often": {"every": "1s"}})
     for n in range(50):
