@@ -163,3 +163,14 @@ def test_a_search_hides_no_letter_from_a_redrive(site, monkeypatch):
     monkeypatch.setattr(global_search, "_TIMEOUT", 1.0)
     found = io_thread.run(search_during_a_redrive())
     assert (found.exact, [place.state for place in found.unfinished]) == ([], ["dead"])
+
+
+@on_sqlite
+def test_the_search_says_that_a_message_is_cancelled(site):
+    site.deploy(keep_result=True)
+    site.work.using(id="kept").enqueue(42)
+    site.work.using(id="dropped", delay="1h").enqueue(42).cancel()
+    site.work.using(id="similar").enqueue(142).cancel()
+    rows = Visitor(site).search("42").rows()
+    states = {row.split()[2]: row.split()[1] for row in rows}
+    assert states == {"kept": "waiting", "dropped": "cancelled", "similar": "cancelled"}

@@ -9,7 +9,9 @@ from typing import Literal, NamedTuple
 from postroad.admin import workflows
 from postroad.admin.dead_letters import lock_letters
 from postroad.admin.existing import exists, store_exists
+from postroad.admin.message_list import is_cancelled
 from postroad.admin.messages import lookup_of
+from postroad.admin.results import QueueRecords
 from postroad.admin.search import Match, Search
 from postroad.admin.statuses import find_records
 from postroad.admin.trace_results import Trace, find_traces
@@ -43,6 +45,8 @@ class Hit(NamedTuple):
     envelope: Envelope
     error: str = ""
     failed_at: float | None = None
+    is_cancelled: bool = False
+    """A cancelled message stays in the broker until a worker drops it."""
 
 
 @dataclass
@@ -82,8 +86,20 @@ async def search_everywhere(connections: Connections, text: str) -> SearchResult
             result.traces = await find_traces(connections, text)
             if not result.traces and (value := searcher.search.field_value):
                 result.traces = await find_traces(connections, value)
+            result.exact = await _mark_cancelled(connections, result.exact)
+            result.partial = await _mark_cancelled(connections, result.partial)
     result.exact.sort(key=lambda hit: text not in (hit.envelope.id, hit.envelope.key))
     return result
+
+
+async def _mark_cancelled(connections: Connections, hits: list[Hit]) -> list[Hit]:
+    marked = list(hits)
+    for place in {hit.place for hit in hits if hit.place.state in ("waiting", "delayed")}:
+        here = {at: hit.envelope for at, hit in enumerate(hits) if hit.place == place}
+        records = await QueueRecords(connections, place.queue).read(list(here.values()))
+        for (at, envelope), record in zip(here.items(), records, strict=True):
+            marked[at] = hits[at]._replace(is_cancelled=is_cancelled(place.queue, envelope, record))
+    return marked
 
 
 def _states_to_search(stats: QueueStats, can_peek: bool) -> Iterator[PlaceState]:

@@ -6,6 +6,7 @@ from postroad.admin.messages import EVERY_MESSAGE, MessageFilter, MessagePage, r
 from postroad.admin.results import QueueRecords
 from postroad.admin.search import Match, Search
 from postroad.client.connections import Connections
+from postroad.core.envelope import Envelope
 from postroad.core.handler import send_in
 from postroad.core.results.record import Result
 from postroad.core.specs import QueueSpec
@@ -66,15 +67,15 @@ async def list_messages(
         )
     records = await QueueRecords(connections, queue).read([m.envelope for m in page.messages])
     listed = [
-        ListedMessage(message, record, _is_cancelled(queue, message, record))
+        ListedMessage(message, record, is_cancelled(queue, message.envelope, record))
         for message, record in zip(page.messages, records, strict=True)
     ]
     return MessageList(listed, page.has_more, page.timed_out, match)
 
 
-def _is_cancelled(queue: QueueSpec, message: QueuedMessage, record: Result | None) -> bool:
+def is_cancelled(queue: QueueSpec, envelope: Envelope, record: Result | None) -> bool:
     if record is None:
         return False
-    token = send_in(queue.name, message.envelope).token
+    token = send_in(queue.name, envelope).token
     is_asked_to_stop = record.is_cancel_requested and record.send == token
     return is_asked_to_stop or token in record.cancelled_sends
