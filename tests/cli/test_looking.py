@@ -170,3 +170,11 @@ def test_stored_schedules_are_listed_before_any_worker_has_run(site):
     assert_stays_text(table)
     assert ["3 h overdue" in line for line in table.stdout.splitlines()[2:]] == [False, True]
     assert shop.cli("cancel", "schedule", "shop.card.charge b").returncode == 2
+
+
+def test_status_shows_no_progress_for_a_workflow_without_steps(site):
+    shop = Shop(site)
+    flow = shop.approve.enqueue()
+    shop.suspend(flow)
+    shown = shop.cli("status", "shop.order.approve", flow.id).stdout
+    assert ("waiting" in shown, "Progress" in shown) == (True, False)

@@ -79,6 +79,8 @@ def _print_status(found: Status[msgspec.Raw]) -> None:
     )
 
 
-def _describe(progress: Progress) -> str:
+def _describe(progress: Progress) -> str | None:
+    if progress.done == progress.total == 0:  # A workflow that has sent no step yet.
+        return progress.note
     total = "" if progress.total is None else f" of {progress.total:,.12g}"
     return f"{progress.done:,.12g}{total}" + (f", {progress.note}" if progress.note else "")
