@@ -3,6 +3,7 @@
 import shutil
 import ssl
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
@@ -15,7 +16,7 @@ from postroad.core.urls import BrokerURL
 from tests.support.ports import free_port
 from tests.support.rigs.redis import Node, RedisRig
 from tests.support.site import Site
-from tests.support.waiting import until
+from tests.support.waiting import TIMEOUT, until
 
 pytestmark = pytest.mark.xdist_group("redis-servers")
 
@@ -169,6 +170,25 @@ def test_fsync_makes_a_send_wait_for_the_disk():
             pytest.skip("WAITAOF came with 7.2")
         send(f"{node.url}?fsync=true")
         assert node.ask("INFO", "commandstats")["cmdstat_waitaof"]["calls"] >= 1
+
+
+def test_a_server_that_is_loading_its_data_is_waited_for_although_it_reports_aof_off(caplog):
+    def is_loading():
+        with suppress(redis.ConnectionError):
+            return node.ask("INFO")["loading"]
+
+    with Node("key-load-delay 200") as node, ThreadPoolExecutor() as pool:
+        if node.ask("INFO")["redis_version"].startswith("7.0."):
+            pytest.skip("WAITAOF came with 7.2")
+        node.ask("EVAL", "for _ = 1, 300000 do redis.call('INCR', 'n') end", 0)
+        node.kill()
+        pool.submit(node.start)  # It would take a minute to load those commands.
+        until(is_loading)
+        sending = pool.submit(send, f"{node.url}?fsync=true", TIMEOUT)
+        until(lambda: "loading" in caplog.text or sending.done())
+        node.ask("CONFIG", "SET", "key-load-delay", 0)
+        sending.result()
+    assert "AOF off" not in caplog.text
 
 
 def test_a_send_is_not_confirmed_without_the_replicas_that_the_url_asks_for():

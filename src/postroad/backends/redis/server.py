@@ -102,6 +102,13 @@ class RedisServer:
             raise Unavailable(
                 f"{self.url} leads to a replica. Name the primary, or wait for failover."
             )
+        # A server that is loading its data after a restart reports AOF as off, even if it is on.
+        if info.get("loading") == "1":
+            raise Unavailable(f"{self.url} is still loading its data.")
+        if self.settings.fsync and info.get("aof_enabled") == "0":
+            raise ConfigError(
+                f"{self.url} has AOF off, but fsync=true needs it. Set appendonly yes."
+            )
         self.findings = list(check_health(self.url, info))
         is_guarded = self.sentinels is not None and self.sentinels.view.is_complete
         if not is_guarded and "replicas" not in self.url.query:
@@ -130,8 +137,6 @@ class RedisServer:
             raise ConfigError(
                 f"{url} is Redis {version}, but {who} needs {needed[0]}.{needed[1]}. Upgrade it."
             )
-        if self.settings.fsync and info.get("aof_enabled") == "0":
-            raise ConfigError(f"{url} has AOF off, but fsync=true needs it. Set appendonly yes.")
 
 
 def address_of(connection: AbstractConnection) -> Address:
