@@ -15,13 +15,15 @@ from tests.support.inline import stats_of
 from tests.support.processes import POSTROAD
 from tests.support.waiting import until
 
-_TIMEOUT = 300
+TIMEOUT = 300
 _LONGEST_FAULT = 4
 """Seconds: twice the lease of the load's handlers."""
 
 
 class Storm:
     """One chaos run. `faults` lists the methods that each inject one kind of fault."""
+
+    _load = "tests.chaos.load"
 
     def __init__(self, site, seed, ack="after", ordered=True):
         site.use_store(transactional=True)
@@ -33,7 +35,7 @@ class Storm:
         remote = self._rig.features.remote
         plan = {"broker": self._rig.proxied_url if remote else self._rig.url, "store": site.store}
         plan |= {"database": site.database, "journal": str(self._journal)}
-        self._env = {"CHAOS": json.dumps(plan | {"seed": seed, "ack": ack, "ordered": ordered})}
+        self._plan = plan | {"seed": seed, "ack": ack, "ordered": ordered}
         self._sender_numbers = count(1)
         self.faults = [self.kill_sender, self.kill_worker, self.kill_worker_process]
         self.faults += [self.freeze_worker, self.fill_storage]
@@ -52,8 +54,10 @@ class Storm:
             upcoming = upcoming or self._random.sample(self.faults, len(self.faults))
             fault = upcoming.pop()
             print(f"{time.strftime('%X')} fault {done + 1}: {fault.__name__}")
-            fault()
-        return self._drain_and_check(faults)
+            self._inject(fault)
+        self._stop_senders()
+        self._drain()
+        return self._check(faults)
 
     def kill_sender(self):
         self._take(self._senders).kill()
@@ -67,7 +71,14 @@ class Storm:
         """Kill a worker process but not its supervisor, which replaces it."""
         worker = self._random.choice(self._workers)
         with suppress(ProcessLookupError):
-            os.kill(until(lambda: worker.consumers, _TIMEOUT)[-1], signal.SIGKILL)
+            os.kill(until(lambda: worker.consumers, TIMEOUT)[-1], signal.SIGKILL)
+
+    def stop_worker(self):
+        """Replace a worker as a deploy does, with SIGTERM."""
+        worker = self._take(self._workers)
+        until(lambda: worker.consumers, TIMEOUT)
+        self._workers.append(self._worker())
+        assert worker.stop() == 0, worker.log
 
     def freeze_worker(self):
         worker = self._random.choice(self._workers)
@@ -94,6 +105,9 @@ class Storm:
                 self._rig.proxy.black_hole()
         self._rig.proxy.cut()
 
+    def _inject(self, fault):
+        fault()
+
     @contextmanager
     def _for_a_while(self):
         yield
@@ -102,26 +116,32 @@ class Storm:
     def _wait_for_progress(self, accepted):
         """Wait until messages flow again, so that the next fault hits work in progress."""
         done_before = self._count("done")
-        until(lambda: self._count("done") > done_before + 100, _TIMEOUT)
-        until(lambda: self._count("accepted") >= accepted, _TIMEOUT)
+        until(lambda: self._count("done") > done_before + 100, TIMEOUT)
+        until(lambda: self._count("accepted") >= accepted, TIMEOUT)
 
     def _count(self, what):
         time.sleep(0.1)  # Reading the journal too often would take the CPU from the workers.
         return self._journal.read_bytes().count(f'["{what}"'.encode())
 
-    def _drain_and_check(self, faults):
+    def _stop_senders(self):
         for sender in self._senders:
             assert sender.is_running(), sender.log
             sender.kill()
+
+    def _drain(self):
         for worker in self._workers:
-            until(lambda worker=worker: worker.consumers, _TIMEOUT)
+            until(lambda worker=worker: worker.consumers, TIMEOUT)
             assert worker.is_running(), worker.log
             assert worker.stop() == 0, worker.log
         last = self._worker("--burst")
-        until(lambda: not last.is_running(), _TIMEOUT)
-        entries = checker.read(self._journal)
+        until(lambda: not last.is_running(), TIMEOUT)
+
+    def _violations(self, entries, orders, payments):
+        return checker.violations(entries, orders, payments)
+
+    def _check(self, faults):
         tables = (ledger.rows(self._site.database, name) for name in ("orders", "payments"))
-        found = checker.violations(entries, *tables)
+        found = self._violations(checker.read(self._journal), *tables)
         queues = stats_of(self._site.app)
         found["dead-lettered"] = [
             e["id"] for q in queues if queues[q].dead for e in self._site.dead(q)
@@ -133,9 +153,13 @@ class Storm:
     def _take(self, processes):
         return processes.pop(self._random.randrange(len(processes)))
 
+    @property
+    def _env(self):
+        return {"CHAOS": json.dumps(self._plan)}
+
     def _sender(self):
-        command = [sys.executable, "-m", "tests.chaos.load", str(next(self._sender_numbers))]
+        command = [sys.executable, "-m", self._load, str(next(self._sender_numbers))]
         return self._site.spawn(command, self._env)
 
     def _worker(self, *flags):
-        return self._site.spawn([*POSTROAD, "worker", "tests.chaos.load:app", *flags], self._env)
+        return self._site.spawn([*POSTROAD, "worker", f"{self._load}:app", *flags], self._env)

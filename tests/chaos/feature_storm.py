@@ -1,0 +1,72 @@
+"""The storm for `feature_load`, which also kills child processes and reads every result."""
+
+import json
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+
+from tests.chaos import checker, feature_checker
+from tests.chaos.storm import TIMEOUT, Storm
+from tests.support.waiting import until
+
+
+class FeatureStorm(Storm):
+    _load = "tests.chaos.feature_load"
+    _LONGEST_QUIET = 45
+    """Seconds without a new entry in the journal, after which the work counts as stopped."""
+
+    def __init__(self, site, seed):
+        super().__init__(site, seed)
+        self.faults += [self.kill_children, self.stop_worker]
+        if self._plan["broker"].startswith("redis"):
+            self._plan["store"] = None  # Redis keeps the records, so there are no transactions.
+
+    def kill_children(self):
+        """Kill the processes in which one worker runs isolated handlers and suspects."""
+        worker = self._random.choice(self._workers)
+        with suppress(psutil.NoSuchProcess):
+            for child in psutil.Process(until(lambda: worker.consumers, TIMEOUT)[-1]).children():
+                child.kill()
+
+    def _inject(self, fault):
+        began = time.time()
+        fault()
+        with self._journal.open("a") as journal:
+            journal.write("\n" + json.dumps(["fault", fault.__name__, [began, time.time()]]))
+
+    def _drain(self):
+        """The workers that went through the storm must finish its work, with no restart."""
+        self._read_results(wait=self._LONGEST_QUIET)
+        until(lambda: not self._lost() or self._is_quiet(), TIMEOUT)
+        self._left_undone = self._lost()
+        super()._drain()
+        self._read_results(wait=0)
+
+    def _lost(self):
+        return feature_checker.violations(checker.read(self._journal), [], [])["lost"]
+
+    def _is_quiet(self):
+        return time.time() > self._journal.stat().st_mtime + self._LONGEST_QUIET
+
+    def _read_results(self, wait):
+        reader = self._site.spawn([sys.executable, "-m", self._load, "read", str(wait)], self._env)
+        until(lambda: not reader.is_running(), TIMEOUT)
+        assert reader.wait() == 0, reader.log
+
+    def _violations(self, entries, orders, payments):
+        found = feature_checker.violations(entries, orders, payments)
+        return found | {"left until a restart": self._left_undone}
+
+
+class BrokenStorm(FeatureStorm):
+    """Kills workers whose Postroad has one of the defects in `broken_load`."""
+
+    _load = "tests.chaos.broken_load"
+    _LONGEST_QUIET = 10
+
+    def __init__(self, site, seed, defect):
+        super().__init__(site, seed)
+        self._plan["defect"] = defect
+        self.faults = [self.kill_worker]
