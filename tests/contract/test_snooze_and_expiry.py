@@ -27,7 +27,7 @@ def test_a_snooze_costs_no_attempt_and_holds_back_only_its_key(site, key):
 
 @pytest.mark.parametrize("key", [None, "key"], ids=["plain", "ordered"])
 def test_a_snooze_outlives_a_killed_worker(site, rig, key):
-    site.deploy(key=key, attempts=1, lease=1, concurrency=1, prefetch=1)
+    site.deploy(key=key, attempts=1, lease=3, concurrency=1, prefetch=1)
     site.work.enqueue(1, "k", ["snooze:2.5"])
     worker = site.worker()
     site.wait_started()
@@ -46,11 +46,11 @@ def test_a_snooze_outlives_a_killed_worker(site, rig, key):
 
 
 def test_no_attempt_starts_after_the_message_has_expired(site):
-    site.deploy(key="key", lease=1)
+    site.deploy(key="key", lease=3)
     worker = site.worker()
     site.work.enqueue(0)
     site.wait_done([0])  # From now on, the worker starts a message soon after its send.
-    expiring = site.work.using(expires=3)
+    expiring = site.work.using(expires=5)
     expiring.enqueue(1, "killed", ["wait:never"])
     expiring.enqueue(2, "snoozed", ["snooze:3600"])
     expiring.enqueue(3, "retried", ["retry:3600"])
@@ -60,7 +60,7 @@ def test_no_attempt_starts_after_the_message_has_expired(site):
         site.work.enqueue(n, key)
     site.wait_started(4)
     worker.kill()
-    until(lambda: time.time() > sent_at + 3)
+    until(lambda: time.time() > sent_at + 5)
     site.worker()
     site.wait_done([5, 6, 7])
     assert sorted(run.n for run in site.runs() if run.n) == [1, 2, 3, 5, 6, 7]

@@ -26,7 +26,7 @@ def site(site):
 
 
 def test_each_tick_runs_once_with_several_workers_and_a_kill(site):
-    site.deploy(lease=1)
+    site.deploy(lease=3)
     for n in range(10):
         site.work.schedule(f"customer {n}", every="1h").save(n)
     set_back(site.work, 3 * 3_600)

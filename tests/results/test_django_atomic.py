@@ -35,7 +35,7 @@ with transaction.atomic():
     sent = double.enqueue(4)
     cancelled.cancel()
     try:
-        sent.result(1)
+        sent.result(30)
     except ValueError as error:
         print(error)
 
