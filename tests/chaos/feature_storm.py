@@ -26,9 +26,10 @@ class FeatureStorm(Storm):
     def kill_children(self):
         """Kill the processes in which one worker runs isolated handlers and suspects."""
         worker = self._random.choice(self._workers)
-        with suppress(psutil.NoSuchProcess):
-            for child in psutil.Process(until(lambda: worker.consumers, TIMEOUT)[-1]).children():
-                child.kill()
+        for process in psutil.Process(worker.pid).children():
+            with suppress(psutil.NoSuchProcess):
+                for child in process.children():
+                    child.kill()
 
     def _inject(self, fault):
         began = time.time()
