@@ -72,6 +72,8 @@ class Process:
         self._popen.send_signal(signal_number)
 
     def send_to_group(self, signal_number):
+        if self._popen.returncode is not None and psutil.pid_exists(self.pid):
+            return  # Our group is gone, and its id has been given to another process.
         with suppress(ProcessLookupError):
             os.killpg(self.pid, signal_number)
 
