@@ -41,6 +41,11 @@ class SQLiteFile:
             with closing(self._connect()) as db:
                 if db.execute("PRAGMA table_info(postroad_messages)").fetchall():
                     return
+        if not (folder := Path(self.path).parent).is_dir():  # No worker could create the file.
+            raise ConfigError(
+                f"The folder {folder} of the SQLite file {self.path} does not exist. Check the URL,"
+                " or create the folder."
+            )
         problem = "does not exist" if inode is None else "has none of Postroad's tables"
         raise MissingDatabase(
             f"The SQLite file {self.path} {problem}. Check the URL, and the working folder if its"
