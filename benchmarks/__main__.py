@@ -11,7 +11,7 @@ from tests.support.rigs import start_server
 SUITES = [comparisons.peers, comparisons.latency, comparisons.features, comparisons.priorities]
 SUITES += [comparisons.isolation, comparisons.release, workflows.workflows]
 SUITES += [scheduling.debounce, scheduling.schedules, tenants.tenants, lookups.lookups]
-SUITES += [batches.batches]
+SUITES += [batches.batches, stress.start]
 SUITES += [stress.idle, stress.memory, stress.fairness, stress.backlogs, stress.tuning]
 
 

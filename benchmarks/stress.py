@@ -1,4 +1,4 @@
-"""Measures Postroad alone: idle CPU, memory, fairness, large backlogs and prefetch tuning."""
+"""Measures Postroad alone: idle CPU, start time, memory, fairness, backlogs and prefetch tuning."""
 
 import time
 from functools import partial
@@ -27,6 +27,17 @@ def idle(backend, server, _):
         worker.line_with("Consuming from")
         time.sleep(5)
         yield f"{handlers} handlers use {worker.cpu_share(seconds=10):.1%} of a core"
+
+
+def start(backend, server, _):
+    settings = {"count": 20 if backend == "kafka" else 500}
+    with fresh_url(server) as url:
+        measure("postroad_task_types", "fill", url=url, **settings)  # This creates the queues.
+        launched_at = time.perf_counter()
+        with RunnerProcess("postroad_task_types", "drain", url=url, **settings) as worker:
+            worker.result()
+            seconds = time.perf_counter() - launched_at
+    yield f"a new worker has run one of each of {settings['count']} tasks after {seconds:.1f} s"
 
 
 def memory(backend, server, _):

@@ -129,6 +129,22 @@ def test_a_deleted_partition_or_dead_letter_queue_is_declared_again(site, rig):
     assert [letter["payload"]["n"] for letter in until(site.dead)] == [1]
 
 
+def test_a_start_restores_each_queue_and_binding_that_was_deleted_among_many(site, rig):
+    queues = [QueueSpec(f"many.task{n}") for n in range(12)]
+    io_thread.run(broker_of(site).declare(queues))
+    with rig.plain_pika() as channel:
+        channel.queue_delete("many.task3")
+        channel.queue_delete("many.task7:dead")
+        channel.queue_unbind(
+            "many.task11", layout.DELAYS_END, layout.arrival_pattern("many.task11")
+        )
+        io_thread.run(broker_of(site).declare(queues))
+        for queue in queues:  # Each of these raises if no queue takes its message.
+            arrival = layout.delay_key(0, queue.name)
+            channel.basic_publish(layout.DELAYS_END, arrival, b"{}", mandatory=True)
+            channel.basic_publish("", layout.dead(queue.name), b"{}", mandatory=True)
+
+
 def test_a_history_copy_that_is_killed_midway_is_done_again(site, rig):
     with site.app.batch():
         for n in range(3_000):

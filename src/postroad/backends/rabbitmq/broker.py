@@ -36,7 +36,7 @@ class RabbitMQBroker(Broker):
     )
 
     def __init__(self, address: RabbitMQAddress) -> None:
-        self._connector = connector = AMQPConnector(address, "topology")
+        self._connector = connector = AMQPConnector(address, "topology", calls_at_once=8)
         self._publisher = publisher = ConfirmingPublisher(address)
         self._catalog = catalog = RabbitMQCatalog(connector, publisher)
         events = RabbitMQEventLog(connector, publisher)

@@ -158,14 +158,18 @@ class AMQPConnector:
     """Holds one connection, which it opens on first use and replaces after a loss."""
 
     def __init__(
-        self, address: RabbitMQAddress, purpose: str, heartbeat: int | None = None
+        self,
+        address: RabbitMQAddress,
+        purpose: str,
+        heartbeat: int | None = None,
+        calls_at_once: int = 1,
     ) -> None:
         self.address = address
         self._purpose = purpose
         self._heartbeat = heartbeat or address.heartbeat
         self._connecting = asyncio.Lock()
-        self._calling = asyncio.Lock()
-        self._call_channel: Channel | None = None
+        self._calling = asyncio.Semaphore(calls_at_once)
+        self._idle_channels: list[Channel] = []
         self.current: AMQPConnection | None = None
 
     @property
@@ -197,17 +201,20 @@ class AMQPConnector:
     async def call(self, method: str, *arguments: Any, **options: Any) -> Any:
         """Call a channel method and return the broker's reply.
 
-        Calls share one channel and run one at a time, because a refusal closes the channel.
+        A channel carries one call at a time, because a refusal closes it.
         """
         async with self._calling:
-            if self._call_channel is None or self._call_channel.error is not None:
-                self._call_channel = await (await self.connect()).channel()
+            channel = self._idle_channels.pop() if self._idle_channels else None
+            if channel is None or channel.error is not None:
+                channel = await (await self.connect()).channel()
             try:
-                return await self._call_channel.call(method, *arguments, **options)
+                return await channel.call(method, *arguments, **options)
             except asyncio.CancelledError:
                 # Otherwise the next caller could receive this call's refusal.
-                self._call_channel.close()
+                channel.close()
                 raise
+            finally:
+                self._idle_channels.append(channel)
 
     async def find_queue(self, queue: str) -> Any | None:
         """Return a queue's `message_count` and `consumer_count`, or None if it does not exist."""

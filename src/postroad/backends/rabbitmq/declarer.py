@@ -1,6 +1,8 @@
 """Declaring the queues, exchanges and bindings that layout.py names. Every step is idempotent."""
 
+import asyncio
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from postroad.backends.rabbitmq import layout
@@ -65,7 +67,18 @@ class Declarer:
         await self._exchange(event.name, "fanout")
         await self._connector.call("queue_bind", stream, event.name, "")
 
-    async def queue(self, queue: QueueSpec) -> None:
+    async def queues(self, queues: Sequence[QueueSpec]) -> None:
+        """Declare queues side by side, since each takes several round trips even if it exists."""
+        if queues:
+            await self._delay_exit()
+        try:
+            async with asyncio.TaskGroup() as group:
+                for queue in queues:
+                    group.create_task(self._queue(queue))
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+    async def _queue(self, queue: QueueSpec) -> None:
         """Declare a queue and all its parts.
 
         Each part is declared before anything that routes to it, so that no message is misrouted.
@@ -80,7 +93,6 @@ class Declarer:
             await self._adopt(queue, difference)
         for partition in layout.partitions(queue):
             await self._ensure_queue(partition, arguments)
-        await self._delay_exit()
         pattern = layout.arrival_pattern(queue.name)
         await self._connector.call("queue_bind", queue.name, layout.DELAYS_END, pattern)
         if queue.ordered and queue.events:
@@ -152,7 +164,8 @@ class Declarer:
 
     async def _queue_or_difference(self, name: str, arguments: Arguments) -> str | None:
         """Declare a queue. If it exists with other arguments, return how they differ."""
-        self.created |= await self._connector.find_queue(name) is None
+        if await self._connector.find_queue(name) is None:
+            self.created = True
         return await self._declare(name, arguments)
 
     async def _declare(self, name: str, arguments: Arguments) -> str | None:

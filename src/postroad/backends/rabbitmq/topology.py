@@ -124,10 +124,9 @@ class RabbitMQTopology:
         await declarer.catalog()
         for event in events:
             await declarer.event(event)
-        for queue in queues:
-            if queue in new:
-                await declarer.histories(queue)
-            await declarer.queue(queue)
+        for queue in new:
+            await declarer.histories(queue)
+        await declarer.queues(queues)
         if tiers:
             await declarer.tiers(tiers)
         # Anything that the catalog lacks may have just been created by another process, so it needs
