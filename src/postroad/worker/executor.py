@@ -23,7 +23,7 @@ from postroad.telemetry.logs import log_message
 from postroad.worker.bridge import on_thread
 from postroad.worker.call import Call, LocalCall, interruption_error
 from postroad.worker.context import ExecutionContext
-from postroad.worker.job import Job
+from postroad.worker.job import LARGE_BODY, Job
 from postroad.worker.local_queue import LocalQueue
 from postroad.worker.process.child_call import ChildCall
 from postroad.worker.process.child_pool import ChildPool
@@ -229,6 +229,8 @@ class Executor:
         is_last = not finalizers
         try:
             if is_last:
+                if len(job.message._body) > LARGE_BODY:
+                    job.free_payload()
                 self._settle(job)
             else:
                 finalizers[0].finalize(job, partial(self._finalize, finalizers[1:]))

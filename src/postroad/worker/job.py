@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from copy import copy
 from enum import Enum
 from functools import partial
 from typing import Any, Literal
@@ -13,6 +14,9 @@ from postroad.core.message import Message
 from postroad.core.outcomes import Ack, Dead, Outcome, Release
 from postroad.core.results.record import Result, Send, State, StoredValue
 from postroad.core.results.workflows import Run
+
+LARGE_BODY = 2**16
+"""Above this many bytes, it is worth some work to free a finished job's memory early."""
 
 
 class Interruption(Enum):
@@ -193,6 +197,12 @@ class Job:
             self.message._cancelled = True
             if cancel := self.cancel:
                 cancel()
+
+    def free_payload(self) -> None:
+        """Let go of the decoded payload and any blob, which settling does not need."""
+        self.message = message = copy(self.message)  # The handler may have kept the original.
+        message._body = self.delivery.envelope.body
+        self.argument = message._payload = None
 
     def restart_clock(self, now: float) -> None:
         """Give `recover` a timeout of its own."""

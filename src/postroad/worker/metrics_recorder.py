@@ -14,7 +14,7 @@ from postroad.telemetry import sentry
 from postroad.telemetry.heartbeats import LastFailure, QueueHeartbeat, RunningCall, Totals
 from postroad.telemetry.history import Attempt, Ending, HistoryRecorder, stored_outcomes
 from postroad.telemetry.logs import log_message
-from postroad.worker.job import Job, Tracking
+from postroad.worker.job import LARGE_BODY, Job, Tracking
 from postroad.worker.local_queue import LocalQueue
 from postroad.worker.recent_calls import RecentCallsRecorder
 
@@ -48,9 +48,11 @@ class MetricsRecorder:
         self._uncounted: list[tuple[str, list[Job], float]] = []
 
     def add(self, queue: str, jobs: list[Job]) -> None:
-        if not self._uncounted:
-            io_thread.after_next_request(self.catch_up)
         self._uncounted.append((queue, jobs, time.monotonic()))
+        if jobs and len(jobs[0].delivery.envelope.body) > LARGE_BODY:
+            self.catch_up()  # Until they are counted, their bodies stay in memory.
+        elif len(self._uncounted) == 1:
+            io_thread.after_next_request(self.catch_up)
 
     def catch_up(self) -> None:
         """Count the batches that have been added but not counted yet."""

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Callable, Coroutine
+from contextvars import Context
 from typing import Any, Protocol
 
 from postroad.runtime.threads import ThreadPool
@@ -125,7 +126,9 @@ class TaskSlots:
                 self._fail(job, error)
         self._is_starting = False
         if self._sweep_timer is None and self._tasks:
-            self._sweep_timer = process.loop.call_later(_SWEEP_INTERVAL, self._sweep)
+            # In the current context, the timer would keep a finished call's message in memory.
+            empty = Context()
+            self._sweep_timer = process.loop.call_later(_SWEEP_INTERVAL, self._sweep, context=empty)
 
     def free(self, job: Job) -> None:
         """Free the job's slot. `run` must call this last, as a wrapper would slow every message."""

@@ -13,7 +13,13 @@ from postroad.backends.postgres.batch import pack
 from postroad.backends.postgres.connection import DEFAULT_TIMEOUT, PostgresConnection
 from postroad.backends.postgres.notify import PostgresNotifyListener
 from postroad.backends.shared.records import decode_headers, to_json
-from postroad.backends.shared.sql import PAGE_BYTES, load_statements, seqs_by_claim, to_envelope
+from postroad.backends.shared.sql import (
+    CLAIM_BYTES,
+    PAGE_BYTES,
+    load_statements,
+    seqs_by_claim,
+    to_envelope,
+)
 from postroad.backends.shared.timers import Presence, WakeTimer
 from postroad.core.envelope import Delivery, Envelope
 from postroad.core.errors import QueueMissing
@@ -206,7 +212,7 @@ class PostgresConsumer(Consumer):
                 "lease": source.lease,
                 "ack_first": source.ack_first,
                 "count": wanted[queue].count if queue in wanted else 0,
-                "bytes": min(wanted[queue].bytes, PAGE_BYTES) if queue in wanted else 0,
+                "bytes": min(wanted[queue].bytes, CLAIM_BYTES) if queue in wanted else 0,
                 "outcomes": settlements[queue],
                 "turns": source.tenant_of and _turns(wanted.get(queue), filings.get(queue, {})),
             }

@@ -211,8 +211,9 @@ class UnorderedQueue(QueueReader):
             return self._pending_copies < self._estimator.within_bytes(_MAX_PENDING_COPIES)
         wanted = self._target_prefetch()
         # Jobs that wait at a gate can fill the prefetch for a long time, so it must grow at once.
+        # Near the limit on bytes it does not, since a new consumer's messages add to those held.
         if wanted > self._in_flight >= self._prefetch:
-            return True
+            return wanted == self._estimator.depth or wanted >= 1.5 * self._prefetch
         # Changing the prefetch count takes a new consumer, so small changes are not worth it.
         return wanted >= 2 * self._prefetch or self._prefetch >= 2 * wanted
 

@@ -13,6 +13,9 @@ from postroad.ports.store import Row
 
 PAGE_BYTES = 16 * 2**20
 """One read stops adding rows once their bodies reach this size."""
+CLAIM_BYTES = 4 * 2**20
+"""The same for a claim. It is smaller because the client library holds several copies of what it
+reads, while the worker holds its other messages too."""
 
 
 def read_sql(package: str, filename: str) -> str:

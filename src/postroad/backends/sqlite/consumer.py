@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from postroad.backends.shared.records import to_json
 from postroad.backends.shared.sql import (
-    PAGE_BYTES,
+    CLAIM_BYTES,
     load_statements,
     seqs_by_claim,
     take_page,
@@ -165,7 +165,7 @@ class SQLiteConsumer(Consumer):
             rows = turns.take(db, credit)
         else:
             with closing(db.execute(SQL["due"], (queue, now, credit.count))) as cursor:
-                rows = take_page(cursor, min(credit.bytes, PAGE_BYTES))
+                rows = take_page(cursor, min(credit.bytes, CLAIM_BYTES))
         seqs = to_json([row[0] for row in rows])
         lease = self._lease_token = self._lease_token + 1
         if source.ack_first:

@@ -10,7 +10,7 @@ from itertools import islice, zip_longest
 from msgspec import json
 
 from postroad.backends.shared.records import to_json
-from postroad.backends.shared.sql import PAGE_BYTES, load_statements, take_page, to_envelope
+from postroad.backends.shared.sql import CLAIM_BYTES, load_statements, take_page, to_envelope
 from postroad.backends.shared.turns import FILED_OFFSET
 from postroad.core.envelope import Envelope
 from postroad.ports.broker import Credit
@@ -60,7 +60,7 @@ class SQLiteTurns:
         )
         owners = dict(islice(in_turn, credit.count))
         with closing(db.execute(SQL["rows"], (to_json([*owners]),))) as cursor:
-            rows = take_page(cursor, min(credit.bytes, PAGE_BYTES))
+            rows = take_page(cursor, min(credit.bytes, CLAIM_BYTES))
         db.execute(SQL["end_turn"], (self._queue, owners[rows[-1][0]]))
         return rows
 
