@@ -3,6 +3,7 @@
 import time
 from functools import partial
 
+from benchmarks.comparisons import BACKLOG
 from benchmarks.harness import RunnerProcess, fill_and_drain, fresh_url, interleaved, measure
 
 BACKLOGS = {
@@ -41,9 +42,12 @@ def start(backend, server, _):
 
 
 def memory(backend, server, _):
+    before, deep, after = (fill_and_drain(server, n) for n in (BACKLOG, 1_000_000, BACKLOG))
+    plain = (before["drain"] + after["drain"]) / 2
     yield (
-        "1,000,000 waiting: {drain:,.0f}/s, {early_mib:.0f} MiB after a tenth, {mib:.0f} at the end"
-    ).format(**fill_and_drain(server, 1_000_000))
+        f"1,000,000 waiting: {deep['drain']:,.0f}/s, {deep['drain'] / plain:.0%} of {plain:,.0f}/s,"
+        f" {deep['early_mib']:.0f} MiB after a tenth, {deep['mib']:.0f} at the end"
+    )
     if backend != "kafka":  # Its messages are under 1 MiB.
         large = fill_and_drain(server, 100, bytes=5_000_000, sleep=0.05)
         yield f"5 MB messages: {large['mib']:.0f} MiB"

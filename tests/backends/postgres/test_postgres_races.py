@@ -5,11 +5,13 @@ import threading
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import psycopg
 import pytest
 
 from postroad.backends import create_broker
+from postroad.backends.postgres import consumer, cursor
 from postroad.backends.postgres.batch import to_batch
 from postroad.core.envelope import Envelope, Outgoing
 from postroad.core.errors import Unavailable
@@ -108,6 +110,51 @@ def test_a_lower_id_that_commits_late_waits_for_its_running_key(rig, client):
         held = one.settle_and_fetch()
     assert (ids(held), other.settle_and_fetch()) == (["running"], [])
     assert one.drain(held) == ["late", "last"]
+
+
+@pytest.mark.parametrize("cause", ["late commit", "release", "lapsed lease"])
+def test_a_message_behind_the_cursor_waits_only_until_that_expires(rig, client, monkeypatch, cause):
+    monkeypatch.setattr(cursor, "_LIFETIME", 3_600)
+    monkeypatch.setattr(consumer, "_RECLAIM_GRACE", 0)
+    worker = client(PLAIN)
+    with transaction(rig) as db:
+        if cause == "late commit":
+            store(db, message(PLAIN, "behind"))
+        else:
+            worker.send(message(PLAIN, "behind"))
+            held = worker.settle_and_fetch()
+        worker.send(*(message(PLAIN, n) for n in range(500)))
+        seen = ids(worker.settle_and_fetch(limit=100))
+    if cause == "release":
+        worker.settle_and_fetch([Release(held[0])], limit=0)
+    elif cause == "lapsed lease":
+        rig.query("UPDATE postroad.messages SET due = postroad.now() WHERE id = 'behind'")
+    seen += ids(worker.settle_and_fetch(limit=100) + worker.settle_and_fetch(limit=100))
+    assert sorted(map(int, seen)) == list(range(300))
+    an_hour_on = SimpleNamespace(monotonic=lambda: time.monotonic() + 3_600)
+    monkeypatch.setattr(consumer, "time", an_hour_on)
+    assert set(ids(worker.settle_and_fetch(limit=2))) == {"behind", "300"}
+
+
+def test_a_cursor_is_dropped_at_the_end_of_the_queue(rig, client, monkeypatch):
+    monkeypatch.setattr(cursor, "_LIFETIME", 3_600)
+    worker = client(PLAIN)
+    with transaction(rig) as db:
+        store(db, message(PLAIN, "late"))
+        worker.send(*(message(PLAIN, n) for n in range(150)))
+        assert len(worker.settle_and_fetch(limit=100)) == 100
+    assert len(worker.settle_and_fetch(limit=100)) == 50
+    assert ids(worker.settle_and_fetch(limit=100)) == ["late"]
+
+
+def test_a_key_that_is_sent_during_a_cursor_keeps_its_order(client, monkeypatch):
+    monkeypatch.setattr(cursor, "_LIFETIME", 3_600)
+    worker = client(PLAIN)
+    worker.send(*(message(PLAIN, n) for n in range(100)))
+    assert len(worker.settle_and_fetch(limit=100)) == 100
+    newer = QueueSpec(PLAIN.name, ordered=True)
+    worker.send(message(newer, "first", "k"), message(newer, "second", "k"))
+    assert ids(worker.settle_and_fetch(limit=100)) == ["first"]
 
 
 @every_isolation

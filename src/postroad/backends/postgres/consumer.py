@@ -11,6 +11,7 @@ from msgspec import Struct, json
 
 from postroad.backends.postgres.batch import pack
 from postroad.backends.postgres.connection import DEFAULT_TIMEOUT, PostgresConnection
+from postroad.backends.postgres.cursor import ClaimCursor, Position
 from postroad.backends.postgres.notify import PostgresNotifyListener
 from postroad.backends.shared.records import decode_headers, to_json
 from postroad.backends.shared.sql import (
@@ -86,6 +87,8 @@ class _ExchangeReply(Struct):
     """The seqs that were claimed from queues with tenants, in the order of their turns."""
     unfiled: list[str]
     """The queues that have ready messages which are not filed under a tenant yet."""
+    reached: dict[str, Position] = {}
+    """The last row of each claim that got all it asked for, on queues without keys or tenants."""
 
 
 _decode_reply = json.Decoder(_ExchangeReply).decode
@@ -104,6 +107,7 @@ class PostgresConsumer(Consumer):
     ) -> None:
         self._sources = {source.spec.name: source for source in sources}
         self._listener = listener
+        self._cursors = {queue: ClaimCursor() for queue in self._sources}
         shortest_lease = min(source.lease for source in sources)
         # This connection times out early enough to renew the leases on a new one.
         timeout = min(max(shortest_lease / 4, 1), DEFAULT_TIMEOUT)
@@ -143,6 +147,8 @@ class PostgresConsumer(Consumer):
             self._presence.mark_announced(now)
         if reply.missing is not None:
             raise QueueMissing(reply.missing)
+        for each in credits:
+            self._cursors[each.queue].note_claim(each.count, reply.reached.get(each.queue), now)
         wait = _POLL_INTERVAL if reply.next_due_in is None else reply.next_due_in
         self._unfiled = reply.unfiled
         self._timer.set(0 if reply.unfiled else min(max(wait, _MIN_WAIT), _POLL_INTERVAL))
@@ -211,6 +217,7 @@ class PostgresConsumer(Consumer):
                 "queue": queue,
                 "lease": source.lease,
                 "ack_first": source.ack_first,
+                "after": self._cursors[queue].position(time.monotonic()),
                 "count": wanted[queue].count if queue in wanted else 0,
                 "bytes": min(wanted[queue].bytes, CLAIM_BYTES) if queue in wanted else 0,
                 "outcomes": settlements[queue],

@@ -191,7 +191,8 @@ BEGIN
 END $$;
 
 -- A source may have `turns`, with the rows to file, the tenants to skip, and the most rows to claim
--- for each tenant. The rest of the function is as in step 3.
+-- for each tenant. It may have a cursor, `after`. Its queue is then not surveyed, since that too
+-- reads from the front. The rest of the function is as in step 3.
 CREATE OR REPLACE FUNCTION postroad.exchange(request jsonb, OUT answer json, OUT bodies bytea)
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -208,6 +209,7 @@ DECLARE
     taken record;
     claims json[] := '{}';
     in_turn bigint[] := '{}';
+    reached jsonb := '{}';
     room bigint := 128 * 2 ^ 20;
 BEGIN
     bodies := '';
@@ -219,12 +221,13 @@ BEGIN
     WHERE (SELECT copied IS NULL FROM postroad.queues WHERE name = s.queue) IS NOT TRUE;
 
     FOR source IN
-        SELECT s.*, may_reclaim AND next_lease_end <= moment AS has_lapsed
+        SELECT s.*, may_reclaim AND s.after IS NULL AND next_lease_end <= moment AS has_lapsed
         FROM jsonb_to_recordset(sources) AS s (
                  queue text, lease float8, ack_first boolean, count integer, bytes bigint,
+                 after jsonb,
                  outcomes jsonb, turns jsonb),
              postroad.survey(s.queue)
-        WHERE s.outcomes <> '[]' OR s.count > 0 AND next_due <= moment
+        WHERE s.outcomes <> '[]' OR s.after IS NOT NULL OR s.count > 0 AND next_due <= moment
            OR may_reclaim AND next_lease_end <= moment OR s.turns -> 'seqs' <> '[]'
         ORDER BY s.queue COLLATE "C"
     LOOP
@@ -245,7 +248,10 @@ BEGIN
             PERFORM postroad.file_messages(source.turns);
         END IF;
         CONTINUE WHEN source.count = 0 OR room <= 0 OR missing IS NOT NULL;
-        IF source.turns IS NULL THEN
+        IF source.after IS NOT NULL AND NOT with_lanes THEN
+            seqs := postroad.pick_after(
+                source.queue, source.count, least(source.bytes, room), source.after);
+        ELSIF source.turns IS NULL THEN
             seqs := postroad.pick(source.queue, source.count, least(source.bytes, room), with_lanes);
         ELSE
             seqs := postroad.pick_in_turn(
@@ -253,6 +259,10 @@ BEGIN
             in_turn := in_turn || seqs;
         END IF;
         CONTINUE WHEN seqs = '{}';
+        IF cardinality(seqs) = source.count AND source.turns IS NULL AND NOT with_lanes THEN
+            SELECT reached || jsonb_build_object(queue, jsonb_build_array(due, seq)) INTO reached
+            FROM postroad.messages WHERE seq = seqs[source.count];
+        END IF;
         taken := postroad.lease(seqs, (request -> 'lease')::bigint, postroad.now() + source.lease);
         IF source.ack_first THEN
             PERFORM postroad.delete_messages(source.queue, seqs, NULL);
@@ -270,7 +280,7 @@ BEGIN
         ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at;
     END IF;
     answer := json_build_object('claims', claims, 'missing', missing, 'in_turn', in_turn,
-        'next_due_in', (
+        'reached', reached, 'next_due_in', (
             SELECT min(CASE WHEN s.turns IS NULL THEN next_due
                             WHEN EXISTS (SELECT FROM postroad.tenants_between(
                                 s.queue, '', NULL, s.turns -> 'skip', 1)) THEN moment
