@@ -127,7 +127,7 @@ def to_envelope(message: Incoming, queue: QueueSpec, default_time: float | None 
         _label(headers[_PARENT_ID]) if _PARENT_ID in headers else None,
         published_at,
         body,
-        _carried(headers, name),
+        None if len(headers) == 1 and _PUBLISHED_AT in headers else _carried(headers, name),
     )
 
 

@@ -6,8 +6,9 @@ import threading
 from typing import Any
 
 from pika.adapters.asyncio_connection import AsyncioConnection
-from pika.frame import Body, Header, Method
-from pika.spec import Basic
+from pika.frame import Header
+
+from postroad.backends.rabbitmq.frames import read_delivery, rest_of_frame
 
 _quiet_threads: set[threading.Thread] = set()
 
@@ -37,21 +38,34 @@ class PikaConnection(AsyncioConnection):
         if self._transport is not None:
             super()._adapter_emit_data(data)
 
+    def _on_data_available(self, data: bytes) -> None:
+        start = 0
+        while start < len(data) and self.is_open and self._error is None:
+            if not self._frame_buffer and (end := self._deliver(data, start)):
+                self.bytes_received += end - start
+            else:  # pika gets a single frame, since a delivery may follow it.
+                end = start + rest_of_frame(self._frame_buffer, data, start)
+                super()._on_data_available(data[start:end])
+            start = end
+        if start < len(data) and not self.is_closed:
+            super()._on_data_available(data[start:])
+
+    def _deliver(self, data: bytes, start: int) -> int | None:
+        """Give the delivery at `start` to its consumer and return its end, or leave it to pika."""
+        if delivery := read_delivery(data, start):
+            end, number, method, properties, body = delivery
+            channel = self._channels.get(number)
+            if channel and channel.is_open and (to := channel._consumers.get(method.consumer_tag)):
+                to(channel, method, properties, body)
+                return end
+        return None
+
     def _process_frame(self, frame: Any) -> None:
-        kind = type(frame)
-        if kind is Header:
+        if type(frame) is Header:
             # If a message's headers nest too deeply, pika rejects it or drops the connection. With
             # the error cleared, the message arrives without its properties instead.
             frame.decode_error = None
-        if (
-            kind is Header
-            or kind is Body
-            or (kind is Method and type(frame.method) is Basic.Deliver)
-        ):
-            # This skips pika's search for frame callbacks, since deliveries have none.
-            self._deliver_frame_to_channel(frame)
-        else:
-            super()._process_frame(frame)
+        super()._process_frame(frame)
 
 
 def close_without_cancelling(channel: Any) -> None:
