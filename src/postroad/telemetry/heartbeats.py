@@ -3,8 +3,7 @@
 The store holds them as JSON that other releases read, so never remove or rename a field.
 """
 
-from bisect import bisect_left
-from collections import Counter
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from functools import partial
 
@@ -28,8 +27,6 @@ OUTCOMES = *ACKED, "snoozed", "retried", "dead", "redelivered"
 STARTING, STOPPING = "It is starting.", "It is stopping."
 """The two values of `Heartbeat.trouble` that every deploy brings."""
 
-_bucket_of = partial(bisect_left, BOUNDS)
-
 
 class Histogram(Struct, omit_defaults=True):
     """Counts of durations, by the index of their bucket in `BOUNDS`."""
@@ -46,7 +43,14 @@ class Histogram(Struct, omit_defaults=True):
         return self.total / count if (count := self.count) else None
 
     def observe(self, seconds: list[float]) -> None:
-        self.add(Histogram(Counter(map(_bucket_of, seconds)), sum(seconds)))
+        self.total += sum(seconds)
+        # Sorting and then searching once for each bucket is quicker than a search for each value.
+        ordered, start = sorted(seconds), 0
+        while start < len(ordered):
+            bucket = bisect_left(BOUNDS, ordered[start])
+            end = bisect_right(ordered, BOUNDS[bucket]) if bucket < len(BOUNDS) else len(ordered)
+            self.buckets[bucket] = self.buckets.get(bucket, 0) + end - start
+            start = end
 
     def add(self, other: "Histogram", sign: int = 1) -> None:
         """Add another histogram's counts to this one, or subtract them if `sign` is -1."""

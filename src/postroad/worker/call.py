@@ -65,16 +65,12 @@ class LocalCall:
         self._tracked = TrackedCall(handler, context.producer)
 
     def attempt(self, job: Job) -> Outcome:
-        message, envelope = job.message, job.delivery.envelope
         self._start(job)
         try:
-            if envelope.body.startswith(PREFIX):
+            if job.delivery.envelope.body.startswith(PREFIX):
                 self._fetch_blob(job)
-            if self._options.batch_size:
-                job.argument = self._decode_batch(job)
-            else:
-                job.argument = message._payload = self._handler.decode(envelope, message._body)
-            if job.error is None and not (job.interruption and message.cancelled):
+            self._decode(job)
+            if job.error is None and not (job.interruption and job.message.cancelled):
                 if self._middleware or job.tracking:
                     self._call_in_middleware(job)
                 else:
@@ -84,18 +80,14 @@ class LocalCall:
         return self._end(job)
 
     async def attempt_async(self, job: Job) -> Outcome:
-        message, envelope = job.message, job.delivery.envelope
         job.uses_loop = True
         job.cancel = partial(self._cancel_soon, job, asyncio.current_task(self._process.loop))
         self._start(job)
         try:
-            if envelope.body.startswith(PREFIX):
+            if job.delivery.envelope.body.startswith(PREFIX):
                 await run_blocking(self._fetch_blob, job)
-            if self._options.batch_size:
-                job.argument = self._decode_batch(job)
-            else:
-                job.argument = message._payload = self._handler.decode(envelope, message._body)
-            if job.error is None and not (job.interruption and message.cancelled):
+            self._decode(job)
+            if job.error is None and not (job.interruption and job.message.cancelled):
                 if self._middleware or job.tracking:
                     await self._call_in_middleware_async(job)
                 else:
@@ -148,6 +140,13 @@ class LocalCall:
         if timeout and now - job.started_at > timeout and self._stalls.is_late(job, timeout, now):
             job.interrupt(Interruption.TIMEOUT, now)
         return decide_outcome(job, self._options, now)
+
+    def _decode(self, job: Job) -> None:
+        message, envelope = job.message, job.delivery.envelope
+        if self._options.batch_size:
+            job.argument = self._decode_batch(job)
+        else:
+            job.argument = message._payload = self._handler.decode(envelope, message._body)
 
     def _decode_batch(self, job: Job) -> list[object]:
         """The events of a batch. If some cannot be decoded, the call fails before it begins."""

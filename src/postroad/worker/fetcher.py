@@ -171,8 +171,10 @@ class Fetcher:
             self._dispatch(deliveries, asked_at)
         for name, jobs in by_queue.items():
             self._on_settled(name, jobs)
-        for observe in self.observers:
-            observe({each.queue for each in credits}, {each.queue for each in deliveries})
+        if self.observers:
+            asked, delivered = {each.queue for each in credits}, {each.queue for each in deliveries}
+            for observe in self.observers:
+                observe(asked, delivered)
 
     def _take_finished(self) -> dict[str, list[Job]]:
         finished = defaultdict(list)
