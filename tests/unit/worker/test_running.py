@@ -12,6 +12,7 @@ import pytest
 
 from postroad import App, Reject, current, event, use_tid
 from postroad.worker.embedded import running
+from postroad.worker.job import LARGE_BODY
 from tests.support.inline import dead_letters, ready, work_until
 from tests.support.waiting import auntil, until
 
@@ -53,6 +54,17 @@ def test_current_describes_the_message(app, kind):
     )
     assert (m.payload, m.body) == ({"order_id": 7, "cents": 5}, b'{"order_id":7}')
     assert before <= m.published_at <= datetime.now(UTC)
+
+
+def test_a_large_message_that_the_handler_keeps_still_has_its_payload(app, declare, settle_all):
+    seen, text = [], "x" * (LARGE_BODY + 1)
+
+    def keep(text: str):
+        seen.append(current())
+
+    declare(keep).enqueue(text)
+    settle_all(lambda: seen)
+    assert seen[0].payload == {"text": text}
 
 
 def test_lifespans_and_middleware_nest_around_handlers(app, kind):
