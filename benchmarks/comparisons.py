@@ -57,12 +57,11 @@ def peers(backend, server, rounds):
         yield (
             "{0:<10} drains {drain:>7,.0f}/s in {mib:>3.0f} MiB,"
             " sends {bulk:>7,.0f}/s in bulk and {single:>5,.0f}/s singly"
-        ).format(name, **each)
+        ).format(name, **each) + (f", {each['async']:,.0f}/s async" if "async" in each else "")
     for label, names in (("the best peer", PEERS[backend]), ("the bare loop", ["bare loop"])):
-        ratios = (
-            f"{kind} {found['Postroad'][kind] / max(found[name][kind] for name in names):.2f}x"
-            for kind in ("drain", "bulk", "single")
-        )
+        best = {kind: max(found[n][kind] for n in names) for kind in ("drain", "bulk", "single")}
+        best["async"] = best["single"]
+        ratios = (f"{kind} {found['Postroad'][kind] / rate:.2f}x" for kind, rate in best.items())
         yield f"against {label}: {', '.join(ratios)}"
     if backend == "kafka":
         with fresh_url(server) as url:

@@ -1,9 +1,10 @@
 """Runs one phase of a benchmark and prints its figures: `python -m benchmarks.runner NAME PHASE`.
 
 NAME is a module in `implementations/`. It defines `send_singly(numbers)`, `send_in_bulk(numbers)`
-and `drain()`, which runs a worker whose handler calls `on_handled(n)`. The phase "time" calls
-the function that the settings name. The peers run in an environment without Postroad, so this
-module must not import it.
+and `drain()`, which runs a worker whose handler calls `on_handled(n)`. If it has both a blocking
+and an async way to send, it also defines `send_singly_async(numbers)`. The phase "time" calls the
+function that the settings name. The peers run in an environment without Postroad, so this module
+must not import it.
 """
 
 import json
@@ -23,6 +24,8 @@ PAD = "x" * SETTINGS.get("bytes", 180)
 """Makes a payload of about 200 bytes, unless told otherwise."""
 
 _WARM_UP, _SINGLES = 20, 1_000
+_SETTLE_TIME = 0.2
+"""Seconds for what the warm-up has started in the background, such as opening a connection."""
 _handled = count(1)
 _seen = {}
 _delays = []
@@ -104,8 +107,11 @@ def main(implementation, phase):
             implementation.drain()
         case "send":
             implementation.send_singly(range(_WARM_UP))  # The first send declares the queue.
-            single = _rate(implementation.send_singly, _SINGLES)
-            _report(single=single, bulk=_rate(implementation.send_in_bulk, COUNT))
+            time.sleep(_SETTLE_TIME)
+            rates = {"single": _rate(implementation.send_singly, _SINGLES)}
+            if send_async := getattr(implementation, "send_singly_async", None):
+                rates["async"] = _rate(send_async, _SINGLES)
+            _report(**rates, bulk=_rate(implementation.send_in_bulk, COUNT))
         case "fill":
             _report(bulk=_rate(implementation.send_in_bulk, COUNT))
         case "time":

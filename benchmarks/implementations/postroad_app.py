@@ -6,6 +6,8 @@ import sys
 from dataclasses import dataclass
 from itertools import cycle
 
+import uvloop
+
 from benchmarks.runner import PAD, SETTINGS, URL, on_handled
 from postroad import App, Retry, event
 
@@ -56,6 +58,14 @@ def send_singly(numbers):
             app.publish(Counted(n, PAD))
         else:
             task.enqueue(n, PAD)
+
+
+def send_singly_async(numbers):
+    async def send():
+        for n in numbers:
+            await count.aenqueue(n, PAD)
+
+    uvloop.run(send())
 
 
 def send_in_bulk(numbers):

@@ -7,6 +7,7 @@ from functools import partial
 from postroad.backends import backend_of, create_broker
 from postroad.backends.sub_queues.broker import SubQueueBroker
 from postroad.client.blobs import MAX_BLOB_BYTES, Blobs
+from postroad.client.direct_sends import DirectSends
 from postroad.core.envelope import MAX_BODY_BYTES
 from postroad.core.errors import ConfigError
 from postroad.core.log import log
@@ -84,6 +85,8 @@ _open: weakref.WeakValueDictionary[tuple[int, str], "BrokerConnection"] = (
 class BrokerConnection:
     """The one `Broker` that a process has for a URL. It is closed when no app uses it any more."""
 
+    direct: DirectSends | None = None
+
     @classmethod
     def to(cls, url: BrokerURL) -> "BrokerConnection":
         identity = (os.getpid(), url.secret)
@@ -96,7 +99,10 @@ class BrokerConnection:
         # The loop must not refer to this object, or this object would never be collected.
         self._pruner = SupervisedLoop(f"Pruning {url}", partial(_prune, self.broker, url))
         self._is_pruning = False
-        self._finalizer = weakref.finalize(self, _dispose, self.broker, self._pruner, self.pid)
+        if sender := self.broker.backend.direct_sender:
+            self.direct = DirectSends(sender, self.broker.features, url)
+        parts = self.broker, self._pruner, self.direct
+        self._finalizer = weakref.finalize(self, _dispose, *parts, self.pid)
         self._finalizer.atexit = False
 
     def start_pruning(self) -> None:
@@ -116,12 +122,14 @@ async def _prune(broker: Broker, url: BrokerURL) -> float:
     return _PRUNE_INTERVAL
 
 
-def _dispose(broker: Broker, pruner: SupervisedLoop, pid: int) -> None:
+def _dispose(broker: Broker, pruner: SupervisedLoop, direct: DirectSends | None, pid: int) -> None:
     async def close() -> None:
         pruner.cancel()
+        if direct:
+            await direct.stop()
         await broker.close()
 
     if pid != os.getpid():
-        io_thread.abandon((broker, pruner))
+        io_thread.abandon((broker, pruner, direct))
     elif io_thread.is_started():
         io_thread.submit(close())

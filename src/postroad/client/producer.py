@@ -98,7 +98,7 @@ class Producer:
                 if batch.is_backed_up():
                     await batch.catch_up(caller)
             else:
-                await buffer.confirm(caller, buffer.add(message))
+                await buffer.send(caller, message)
         receipt: Receipt[Any] = Receipt(message.envelope.id, message.envelope.tid)
         if source is not None:
             block = transaction or batch

@@ -31,13 +31,13 @@ class PendingSend:
 
     __slots__ = ("buffer", "bytes", "deadline", "is_sealed", "messages", "result")
 
-    def __init__(self, buffer: "SendBuffer") -> None:
+    def __init__(self, buffer: "SendBuffer", deadline: float | None = None) -> None:
         self.buffer = buffer
         self.messages: list[Outgoing] = []
         self.bytes = 0
         self.is_sealed = False
         """Whether it takes no more messages, because it is full or has left the buffer."""
-        self.deadline = time.monotonic() + buffer.timeout
+        self.deadline = deadline or time.monotonic() + buffer.timeout
         self.result: Future[Exception | None] = native.new_future()
         # A running future cannot be cancelled, so one cancelled waiter does not affect the others.
         self.result.set_running_or_notify_cancel()
@@ -64,6 +64,7 @@ class SendBuffer:
         self.timeout = timeout
         self._subscriptions = subscriptions
         self._history = history
+        self._direct = connection.direct
         self._declared: Sequence[QueueSpec] = ()
         self._lock = native.Lock()
         self._waiting: deque[PendingSend] = deque()
@@ -71,12 +72,22 @@ class SendBuffer:
         self._is_flushing = False
         self._flusher = SupervisedLoop(f"Sending to {connection.url}", self._flush)
 
-    def add(self, message: Outgoing, pending: PendingSend | None = None) -> PendingSend:
+    async def send(self, caller: Caller, message: Outgoing) -> None:
+        """Send one message and wait until it is stored. A lone one skips the buffer if it can."""
+        deadline = time.monotonic() + self.timeout
+        if not await self._send_directly(caller, message, deadline):
+            await self.confirm(caller, self.add(message, deadline=deadline))
+        elif self._history:
+            self._history.add_sent([message])
+
+    def add(
+        self, message: Outgoing, pending: PendingSend | None = None, deadline: float | None = None
+    ) -> PendingSend:
         """Queue a message. It joins `pending` if that can take it, and else starts a new send."""
         io_thread.loop()  # If the thread cannot be started, fail before anything is queued.
         with self._lock:
             if pending is None or pending.is_sealed:
-                pending = self._last = PendingSend(self)
+                pending = self._last = PendingSend(self, deadline)
                 self._waiting.append(pending)
             pending.messages.append(message)
             pending.bytes += len(message.envelope.body)
@@ -129,6 +140,14 @@ class SendBuffer:
         )
         return SendTimeout(f"{summary} {cause}")
 
+    async def _send_directly(self, caller: Caller, message: Outgoing, deadline: float) -> bool:
+        if self._direct is None or self._is_flushing or self._must_subscribe([message]):
+            return False
+        try:
+            return await self._direct.try_send(caller, message, deadline)
+        except QueueFull as error:
+            raise _from_broker(error) from None
+
     async def _flush(self) -> None:
         while sends := self._take():
             try:
@@ -169,11 +188,8 @@ class SendBuffer:
 
     async def _send(self, messages: list[Outgoing]) -> dict[int, Exception]:
         broker = self.connection.broker
-        subscriptions = self._subscriptions()
-        if subscriptions != self._declared and any(
-            isinstance(message.destination, EventSpec) for message in messages
-        ):
-            # Otherwise an app would miss its own events until its first worker has started.
+        if self._must_subscribe(messages):
+            subscriptions = self._subscriptions()
             await broker.declare(subscriptions, by_sender=True)
             self._declared = subscriptions
             if self._history:
@@ -184,9 +200,14 @@ class SendBuffer:
             history.add_sent([m for at, m in enumerate(messages) if at not in refused])
         return refused
 
+    def _must_subscribe(self, messages: Sequence[Outgoing]) -> bool:
+        """An app subscribes before it publishes, or it would miss its events until a worker ran."""
+        has_events = any(isinstance(message.destination, EventSpec) for message in messages)
+        return has_events and self._subscriptions() != self._declared
+
 
 def _is_task_of_io_thread() -> bool:
-    return asyncio._get_running_loop() is io_thread.loop() and asyncio.current_task() is not None
+    return io_thread.is_current() and asyncio.current_task() is not None
 
 
 def _from_broker(error: _E) -> _E:

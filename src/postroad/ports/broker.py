@@ -1,9 +1,9 @@
 """The interface that each broker's backend implements. The docstrings are the contract.
 
-Every coroutine runs on the I/O thread and must not block it. It must not hang on a dead connection
-either: it raises `Unavailable`, and the next call connects again. A call that cannot succeed until
-the user changes something raises `ConfigError`. A lack of room is `QueueFull`. No error's text may
-hold a password.
+Every coroutine but `DirectSender.send` runs on the I/O thread, and must not block it. It must not
+hang on a dead connection either: it raises `Unavailable`, and the next call connects again. A call
+that cannot succeed until the user changes something raises `ConfigError`. A lack of room is
+`QueueFull`. No error's text may hold a password.
 """
 
 from collections.abc import AsyncGenerator, Callable, Sequence
@@ -16,6 +16,7 @@ from postroad.core.errors import ConfigError
 from postroad.core.outcomes import Outcome
 from postroad.core.specs import Catalog, QueueSpec
 from postroad.ports.store import Store
+from postroad.runtime.callers import Caller
 
 
 class Features(Struct, frozen=True, kw_only=True):
@@ -274,11 +275,32 @@ class Inspector(Protocol):
         """Delete the queue with its messages, dead letters and subscriptions."""
 
 
+class DirectSender(Protocol):
+    """Stores one small message at a time from the caller's own thread.
+
+    Its calls never overlap. After one has raised, the next call is `open` or `close`.
+    """
+
+    async def open(self) -> None:
+        """Connect, unless the connection is open already."""
+
+    async def send(self, caller: Caller, message: Outgoing, deadline: float) -> bool:
+        """Store the message as durably as `Broker.send` does, and wait only through `caller`.
+
+        Return False for a message that was not stored, or raise `Unavailable` if it may have been.
+        In both cases it is then given to `Broker.send`. Any other error is final.
+        """
+
+    async def close(self) -> None:
+        """Close the connection, if it is open."""
+
+
 class Broker(ConsumerFactory, Protocol):
     """A connection to one broker. It connects at its first call."""
 
     inspector: Inspector
     store: Store | None = None
+    direct_sender: DirectSender | None = None
     backpressure: str | None = None
     """While the broker holds sends back for lack of room, a sentence that says why."""
 

@@ -5,6 +5,7 @@ by blocking its thread, so the coroutine never suspends and `run_sync` can run i
 """
 
 import asyncio
+import select
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
@@ -31,6 +32,9 @@ class Caller(Protocol):
     async def wait(self, future: Future[Any], deadline: float) -> None:
         """Return when the future is done, or when `time.monotonic()` reaches the deadline."""
 
+    async def wait_for_socket(self, descriptor: int, deadline: float) -> None:
+        """Return when the socket has something to read, or at the deadline."""
+
 
 class BlockingCaller:
     """Ordinary code, which waits by blocking its own thread."""
@@ -45,6 +49,11 @@ class BlockingCaller:
 
     async def wait(self, future: Future[Any], deadline: float) -> None:
         io_thread.wait(future, deadline - time.monotonic())
+
+    async def wait_for_socket(self, descriptor: int, deadline: float) -> None:
+        poll = select.poll()
+        poll.register(descriptor, select.POLLIN)
+        poll.poll(max(deadline - time.monotonic(), 0) * 1_000)
 
 
 class AsyncCaller:
@@ -66,6 +75,16 @@ class AsyncCaller:
             with suppress(TimeoutError):
                 async with asyncio.timeout(left):
                     await asyncio.wrap_future(future)
+
+    async def wait_for_socket(self, descriptor: int, deadline: float) -> None:
+        loop, woken = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(descriptor, woken.set)
+        timer = loop.call_later(deadline - time.monotonic(), woken.set)
+        try:
+            await woken.wait()
+        finally:
+            timer.cancel()
+            loop.remove_reader(descriptor)
 
 
 BLOCKING: Caller = BlockingCaller()

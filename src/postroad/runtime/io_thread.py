@@ -73,6 +73,11 @@ def is_started() -> bool:
     return _loop is not None
 
 
+def is_current() -> bool:
+    """Whether the calling code runs on the I/O thread."""
+    return _loop is not None and asyncio._get_running_loop() is _loop
+
+
 def submit(work: Coroutine[Any, Any, T]) -> Future[T]:
     """Start a coroutine on the I/O thread, from any thread, without waiting for it."""
     return asyncio.run_coroutine_threadsafe(work, loop())

@@ -16,6 +16,7 @@ from postroad.backends.postgres.batch import to_batch
 from postroad.backends.postgres.schema import VERSION
 from postroad.core.urls import BrokerURL
 from postroad.runtime import io_thread
+from tests.support.direct import warm_up
 from tests.support.ports import free_port
 from tests.support.processes import run_cli
 from tests.support.rigs.postgres import PASSWORD, url_of
@@ -175,6 +176,8 @@ def test_lax_or_strict_defaults_of_the_database_change_nothing(site, rig):
     site.burst()
     assert rig.query("SELECT DISTINCT * FROM seen") == [("on", "read committed")]
     assert site.dead()[0]["published_at"][:16] >= time.strftime("%FT%R", time.gmtime(before))
+    warm_up(site)
+    assert rig.query("SELECT DISTINCT durability FROM seen") == [("on",)]
 
 
 def test_everything_works_through_pgbouncer_in_transaction_mode(site, rig):

@@ -9,6 +9,7 @@ import psycopg
 import pytest
 
 from postroad.backends.postgres.batch import to_batch
+from tests.support.direct import done, warm_up
 from tests.support.rigs.postgres import Server, url_of
 from tests.support.waiting import until
 
@@ -56,21 +57,30 @@ def absent_standby(rig):
 
 
 def shorten_timeout(site):
-    site.app._registry.connection().broker.backend._connection._base_timeout = 1
+    backend = site.app._registry.connection().broker.backend
+    backend._connection._base_timeout = backend.direct_sender._connection._base_timeout = 1
 
 
-def test_a_slow_send_is_cancelled_and_stored_once(site, rig):
+@pytest.fixture(params=["buffered", "direct"])
+def prepare(request, site):
+    """A function that gets the app ready to send in one of the two ways, and counts its sends."""
+    return lambda: warm_up(site) if request.param == "direct" else 0
+
+
+def test_a_slow_send_is_cancelled_and_stored_once(site, rig, prepare):
     site.json("queues")
+    before = prepare()
     rig.query(SLOW_ONCE)
     shorten_timeout(site)
     site.work.enqueue(1)
-    assert not rig.query("SELECT FROM pg_stat_activity WHERE wait_event = 'PgSleep'")
-    assert count(rig) == 1
+    until(lambda: not rig.query("SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'"))
+    assert count(rig) == before + 1
 
 
-def test_a_send_whose_answer_was_lost_is_stored_once(site, rig):
+def test_a_send_whose_answer_was_lost_is_stored_once(site, rig, prepare):
     site.deploy(url=rig.proxied_url)
     site.work.enqueue(1)
+    prepare()
     with ThreadPoolExecutor() as pool:
         with rig.connect() as db:
             db.execute("LOCK postroad.messages IN SHARE MODE")
@@ -80,15 +90,16 @@ def test_a_send_whose_answer_was_lost_is_stored_once(site, rig):
             rig.proxy.cut()
         first.result(), second.result()
     site.burst()
-    assert sorted(site.done()) == [1, 2, 3]
+    assert sorted(done(site)) == [1, 2, 3]
 
 
 @pytest.mark.parametrize("ending", ["statement_timeout", "cancel", "terminate", "own timeout"])
-def test_a_send_waits_for_the_standby_whatever_ends_its_commits_wait(site, rig, ending):
+def test_a_send_waits_for_the_standby_whatever_ends_its_commits_wait(site, rig, ending, prepare):
     site.json("queues")
     rig.query(f"ALTER DATABASE {rig.database} SET client_min_messages = error")
     timeout = 300 if ending == "statement_timeout" else 0
     site.deploy(url=f"{rig.url}?options=-c+statement_timeout%3D{timeout}", send_timeout=90)
+    before = prepare()
     if ending == "own timeout":
         shorten_timeout(site)
     waits = set()
@@ -104,7 +115,7 @@ def test_a_send_waits_for_the_standby_whatever_ends_its_commits_wait(site, rig, 
         until(has_waited_twice)
         assert not sending.done()
     sending.result()
-    assert count(rig) == 1
+    assert count(rig) == before + 1
 
 
 def test_the_first_releases_send_outwaits_a_statement_timeout(site, rig):

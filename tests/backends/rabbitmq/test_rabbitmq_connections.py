@@ -1,6 +1,7 @@
 """TLS, logins, failover, and a broker that blocks or refuses sends."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from urllib.parse import quote
 
@@ -11,6 +12,7 @@ from postroad.core.envelope import Envelope, Outgoing
 from postroad.core.errors import ConfigError, InvalidPayload
 from postroad.core.specs import QueueSpec
 from postroad.runtime import io_thread
+from tests.support.direct import done, warm_up
 from tests.support.ports import free_port
 from tests.support.proxy import Proxy
 from tests.support.rabbitmq_node import PASSWORD, USER
@@ -28,6 +30,28 @@ def test_tls_works_with_a_trusted_certificate_only(site, rig):
     site.work.enqueue(1, script=["fail:1"], pad="x" * 1_000_000)
     site.burst()
     assert site.done() == [1]
+
+
+def test_direct_sends_work_over_tls_and_with_small_frames(site, rig):
+    url = rig.url_for(rig.node.tls_port, scheme="amqps")
+    site.deploy(url=f"{url}?cacertfile={rig.node.certificate}&frame_max=8192")
+    sent = warm_up(site, lambda: site.work.enqueue(1, pad="x" * 16_000))
+    site.burst()
+    assert site.done() == [1] * sent
+
+
+def test_a_direct_send_outwaits_an_alarm_and_is_stored_once(site, rig):
+    site.deploy(send_timeout=90)
+    warm_up(site)
+    with ThreadPoolExecutor() as pool:
+        with rig.refusing_writes():
+            sending = pool.submit(site.work.enqueue, 1)
+            until(
+                lambda: any(c.get("state") == "blocked" for c in rig.node.api("GET", "connections"))
+            )
+        sending.result()
+    site.burst()
+    assert done(site) == [1]
 
 
 def test_the_urls_of_other_clients_work(site, rig):

@@ -12,6 +12,7 @@ from postroad.core.envelope import Envelope, Outgoing
 from postroad.core.errors import ConfigError
 from postroad.core.specs import EventSpec, QueueSpec
 from postroad.runtime import io_thread
+from tests.support.direct import warm_up
 from tests.support.rabbitmq_node import PASSWORD
 from tests.support.scenario import Changed
 from tests.support.waiting import until
@@ -244,6 +245,17 @@ def test_a_queue_at_the_limit_of_a_policy_is_full(site, rig):
         accepted.extend(site.work.enqueue(n) for n in range(50))
     site.burst()
     assert len(site.done()) == len(accepted) >= 2
+
+
+def test_a_direct_send_to_a_full_queue_is_refused(site, rig):
+    before = warm_up(site)
+    policy = {"pattern": r"^shop\.work$", "definition": {"max-length": 2}, "apply-to": "queues"}
+    rig.node.api("PUT", f"policies/{rig.vhost}/bound", policy)
+    accepted = []
+    with pytest.raises(QueueFull, match="length limit of a policy"):
+        until(lambda: accepted.append(site.work.enqueue(1)))
+    site.burst()
+    assert len(site.done()) == before + len(accepted)
 
 
 def test_unacked_messages_are_counted_only_through_the_management_api(site, rig, monkeypatch):

@@ -13,6 +13,7 @@ from postroad import App
 from postroad.backends import create_broker
 from postroad.core.errors import ConfigError
 from postroad.core.urls import BrokerURL
+from tests.support.direct import WARM_UP, done, warm_up
 from tests.support.ports import free_port
 from tests.support.rigs.redis import Node, RedisRig
 from tests.support.site import Site
@@ -43,8 +44,9 @@ def assert_works(site):
     site.deploy(key="key", groups={"a": {"start": "earliest"}})
     site.work.enqueue(1, key="k", script=["fail:1", "publish"])
     site.work.enqueue(3, key="k", script=["reject:no"])
+    warm_up(site, lambda: site.work.enqueue(WARM_UP, key="other"))
     worker = site.worker()
-    until(lambda: (sorted(site.done()), site.stats().dead) == ([1, 2], 1))
+    until(lambda: (sorted(done(site)), site.stats().dead) == ([1, 2], 1))
     return worker
 
 
@@ -194,6 +196,16 @@ def test_a_server_that_is_loading_its_data_is_waited_for_although_it_reports_aof
 def test_a_send_is_not_confirmed_without_the_replicas_that_the_url_asks_for():
     with Node() as node, pytest.raises(TimeoutError, match="may still have been stored"):
         send(f"{node.url}?replicas=1", timeout=1)
+
+
+def test_a_direct_send_waits_for_the_replicas_too(tmp_path):
+    with Node() as node, site_at(f"{node.url}?replicas=1", node, tmp_path) as site:
+        with Node(f"replicaof 127.0.0.1 {node.port}"):
+            site.deploy(send_timeout=90)
+            warm_up(site)
+        site.app._registry.producer().buffer.timeout = 7  # WAIT itself gives up after 5 s.
+        with pytest.raises(TimeoutError, match="may still have been stored"):
+            site.work.enqueue(1)
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificate")

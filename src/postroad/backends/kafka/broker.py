@@ -6,6 +6,7 @@ from postroad.backends.kafka.catalog import KafkaCatalog
 from postroad.backends.kafka.checkpoint import MAX_PENDING
 from postroad.backends.kafka.cluster import Cluster
 from postroad.backends.kafka.consumer import KafkaConsumer
+from postroad.backends.kafka.direct import KafkaDirectSender
 from postroad.backends.kafka.inspector import KafkaInspector
 from postroad.backends.kafka.layout import QUEUE_RETENTION
 from postroad.backends.kafka.producer import KafkaProducer
@@ -35,6 +36,7 @@ class KafkaBroker(Broker):
         self._catalog = catalog = KafkaCatalog(cluster, producer)
         self._topology = KafkaTopology(cluster, catalog)
         self._router = KafkaRouter(cluster, self._topology, producer)
+        self.direct_sender = KafkaDirectSender(self._router, producer)
         self.inspector = KafkaInspector(cluster, catalog, self._topology, self._router)
 
     async def declare(self, queues: Sequence[QueueSpec], *, by_sender: bool = False) -> None:

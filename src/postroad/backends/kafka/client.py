@@ -46,6 +46,7 @@ class KafkaClient(Generic[C]):
         self._thread = ThreadPool("postroad-kafka", max_threads=1)
         self._disposed: Future[None] = Future()
         self._disposed.set_running_or_notify_cancel()  # A waiter that gives up cannot cancel it.
+        self._owner: threading.Thread | None = None
         self._is_used = self._is_closed = False
         self._last_error: tuple[float, KafkaError] | None = None
         """When librdkafka last called the error callback, and with which error."""
@@ -65,6 +66,10 @@ class KafkaClient(Generic[C]):
             raise self.timeout_error() from None
         except KafkaException as failure:
             raise self.explain(failure.args[0], subject) from None
+
+    def borrow(self) -> C | None:
+        """The client, if it exists, for one call on another thread. Keep no reference to it."""
+        return None if self._owner is None else vars(self._owner).get(_CLIENT)
 
     def explain(self, error: KafkaError, subject: str = "") -> PostroadError:
         """The error to raise for a failed call.
@@ -104,7 +109,8 @@ class KafkaClient(Generic[C]):
             self._last_error = time.monotonic(), error
 
     def _call_on_thread(self, work: Callable[[C], T]) -> T:
-        attributes = vars(threading.current_thread())
+        self._owner = threading.current_thread()
+        attributes = vars(self._owner)
         if _CLIENT not in attributes:
             attributes[_CLIENT] = self._create()
         if native.is_patched("threading"):  # Then this "thread" is a greenlet of the I/O thread.

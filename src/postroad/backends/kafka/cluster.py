@@ -64,11 +64,15 @@ class Cluster:
 
     async def replicas(self, topic: str, *, fresh: bool = False) -> Replicas:
         """Empty if the topic does not exist. The answer may be cached, unless `fresh` is set."""
-        seen_at, replicas = self._replicas.get(topic, (0, []))
-        if fresh or not replicas or time.monotonic() - seen_at > _METADATA_TTL:
+        if fresh or not (replicas := self.cached_replicas(topic)):
             replicas = await self._look_up(partial(_list_replicas, topic, self._timeout), topic)
             self._replicas[topic] = time.monotonic(), replicas
         return replicas
+
+    def cached_replicas(self, topic: str) -> Replicas:
+        """Empty unless the topic was seen recently. Any thread may ask."""
+        seen_at, replicas = self._replicas.get(topic, (0, []))
+        return replicas if time.monotonic() - seen_at <= _METADATA_TTL else []
 
     async def partitions(self, *topics: str, fresh: bool = False) -> list[PartitionId]:
         counts = {topic: len(await self.replicas(topic, fresh=fresh)) for topic in topics}

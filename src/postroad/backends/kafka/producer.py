@@ -16,6 +16,7 @@ from postroad.backends.kafka.errors import is_transient
 from postroad.backends.kafka.layout import PartitionId
 from postroad.backends.kafka.settings import KafkaSettings
 from postroad.core.errors import InvalidPayload, PostroadError, Unavailable
+from postroad.runtime import native
 
 ANY_PARTITION = -1
 _POLL_INTERVAL = 0.1
@@ -45,6 +46,7 @@ class KafkaProducer:
         self._settings = settings
         self._client = self._new_client()
         self._writing = asyncio.Lock()
+        self._writing_here = native.Lock()
         self._confirmed_at: dict[PartitionId, float] = {}
         """When each partition last confirmed a record from the present client."""
 
@@ -55,6 +57,8 @@ class KafkaProducer:
         one_by_one = False
         while left:
             async with self._writing:
+                if self._client.is_broken:
+                    self._replace_client()
                 batch = _first_of_each_topic(left) if one_by_one else self._next_batch(left)
                 errors = await self._attempt(batch)
             causes = {at: each for at, each in errors.items() if not isinstance(each, Unavailable)}
@@ -72,6 +76,24 @@ class KafkaProducer:
                 if at in causes or at not in errors:
                     del left[at]
         return refused
+
+    def write_here(self, record: ProducerRecord, deadline: float) -> bool:
+        """Store one record from the calling thread. If this returns False, give it to `write`."""
+        client, timeout = self._client, min(self._settings.timeout, deadline - time.monotonic())
+        is_known = PartitionId(record.topic, record.partition) in self._confirmed_at
+        if not is_known or not self._writing_here.acquire(blocking=False):
+            return False
+        try:
+            producer = client.borrow()
+            if producer is None or client.is_broken or self._writing.locked():
+                return False
+            with suppress(KafkaException):
+                if not _produce({0: record}, (), timeout, producer):
+                    return True
+            client.is_broken = True
+            return False
+        finally:
+            self._writing_here.release()
 
     def close(self) -> None:
         self._client.close()
@@ -96,17 +118,26 @@ class KafkaProducer:
         client, errors = self._client, None
         partitions = {PartitionId(each.topic, each.partition) for each in records.values()}
         new_topics = {each.topic for each in partitions if each not in self._confirmed_at}
+
+        def produce(producer: confluent_kafka.Producer) -> dict[int, KafkaError]:
+            # Two threads may use the client at once, but then one of them sleeps through its own
+            # confirmation. The wait is limited, since the other may be stuck in a signal handler.
+            if self._writing_here.acquire(timeout=_POLL_INTERVAL):
+                self._writing_here.release()
+            return _produce(records, new_topics, self._settings.timeout, producer)
+
         try:
-            errors = await client.call(
-                partial(_produce, records, new_topics, self._settings.timeout)
-            )
+            errors = await client.call(produce)
             return {at: client.explain(error, records[at].topic) for at, error in errors.items()}
         finally:
             if errors == {}:
                 self._confirmed_at |= dict.fromkeys(partitions, time.monotonic())
             else:
-                client.close()
-                self._client, self._confirmed_at = self._new_client(), {}
+                self._replace_client()
+
+    def _replace_client(self) -> None:
+        self._client.close()
+        self._client, self._confirmed_at = self._new_client(), {}
 
     def _new_client(self) -> KafkaClient[confluent_kafka.Producer]:
         settings = self._settings

@@ -54,7 +54,9 @@ class KafkaRouter:
             if unusable and each.destination in unusable:
                 refused[at] = unusable[each.destination]
             else:
-                records[at] = await self._to_record(each, key_partitions[each.destination])
+                records[at] = await self._to_delayed_record(each) or self._to_record(
+                    each, key_partitions[each.destination]
+                )
         try:
             errors = await self._producer.write(list(records.values()))
         except Unavailable:
@@ -63,22 +65,34 @@ class KafkaRouter:
         indexes = list(records)
         return refused | {indexes[at]: error for at, error in errors.items()}
 
-    async def _to_record(self, message: RoutedEnvelope, key_partitions: int) -> ProducerRecord:
-        destination, envelope, due, attempt, failure = message
+    def record_if_prepared(self, message: RoutedEnvelope) -> ProducerRecord | None:
+        """For any thread: the record of a message without a delay, if its topic is known."""
+        key_partitions = self._topology.cached_key_partitions(message.destination)
+        return self._to_record(message, key_partitions) if key_partitions else None
+
+    def _to_record(self, message: RoutedEnvelope, key_partitions: int) -> ProducerRecord:
+        destination, envelope, _, attempt, failure = message
         partition = ANY_PARTITION
         if envelope.key is not None:
             partition = confluent_kafka.murmur2(envelope.key.encode(), key_partitions)
         if isinstance(destination, EventSpec):
             return codec.to_record(self._cluster.layout.lead(destination), envelope, {}, partition)
-        topics, now = self._cluster.layout.topics(destination), time.time()
+        topics = self._cluster.layout.topics(destination)
         if failure is not None:
             return codec.to_record(topics.dead, envelope, codec.failure_headers(failure), 0)
-        headers = codec.attempt_headers(attempt)
-        if due is None or due <= now:
-            return codec.to_record(topics.own, envelope, headers, partition)
-        tier, wait = choose_tier(due - now, len(await self._cluster.replicas(topics.delay)))
-        headers |= codec.delay_headers(due, wake=min(now + wait, due))
-        return codec.to_record(topics.delay, envelope, headers, tier)
+        return codec.to_record(topics.own, envelope, codec.attempt_headers(attempt), partition)
+
+    async def _to_delayed_record(self, message: RoutedEnvelope) -> ProducerRecord | None:
+        """None unless the message has to wait in the queue's delay topic."""
+        destination, envelope, due, attempt, failure = message
+        now = time.time()
+        if due is None or due <= now or failure or isinstance(destination, EventSpec):
+            return None
+        topic = self._cluster.layout.topics(destination).delay
+        tier, wait = choose_tier(due - now, len(await self._cluster.replicas(topic)))
+        wake = min(now + wait, due)
+        headers = codec.attempt_headers(attempt) | codec.delay_headers(due, wake=wake)
+        return codec.to_record(topic, envelope, headers, tier)
 
 
 def choose_tier(delay: float, partitions: int) -> tuple[int, float]:

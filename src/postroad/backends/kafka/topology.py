@@ -59,12 +59,18 @@ class KafkaTopology:
 
     async def key_partitions(self, destination: Destination) -> int:
         """How many partitions the destination's keys use. Call `prepare` first."""
-        lead = self._layout.lead(destination)
-        topic = lead if isinstance(destination, EventSpec) else self._layout.topics(destination).own
+        topic = self._written_topic(destination)
         if not (existing := len(await self._cluster.replicas(topic))):
             self.forget_prepared()
             raise Unavailable(f"The topic {topic} was deleted from {self._cluster.settings.url}.")
-        return min(self._catalog.key_partitions.get(lead, existing), existing)
+        return self._limit_to_pinned(destination, existing)
+
+    def cached_key_partitions(self, destination: Destination) -> int:
+        """Like `key_partitions`, for any thread. It is 0 if the cluster would have to be asked."""
+        if destination not in self._prepared:
+            return 0
+        existing = len(self._cluster.cached_replicas(self._written_topic(destination)))
+        return self._limit_to_pinned(destination, existing)
 
     def forget_prepared(self) -> None:
         """Have the next sends check their topics again, because one may have been deleted."""
@@ -82,6 +88,15 @@ class KafkaTopology:
             await self._catalog.record([entry])
             await self._cluster.delete_group(self._layout.group(queue.name))
             self.forget_prepared()
+
+    def _written_topic(self, destination: Destination) -> str:
+        if isinstance(destination, EventSpec):
+            return self._layout.lead(destination)
+        return self._layout.topics(destination).own
+
+    def _limit_to_pinned(self, destination: Destination, existing: int) -> int:
+        pinned = self._catalog.key_partitions.get(self._layout.lead(destination), existing)
+        return min(pinned, existing)
 
     def _known_event(self, event: EventSpec) -> EventSpec:
         """The catalog's spec of the event, if it has one for the same topic."""

@@ -8,6 +8,7 @@ from msgspec import json
 
 from postroad.backends.postgres.connection import PostgresConnection
 from postroad.backends.postgres.consumer import PostgresConsumer
+from postroad.backends.postgres.direct import PostgresDirectSender
 from postroad.backends.postgres.inspector import SQL, PostgresInspector
 from postroad.backends.postgres.notify import PostgresNotifier
 from postroad.backends.postgres.records import PostgresRecords
@@ -18,6 +19,7 @@ from postroad.core.envelope import Outgoing
 from postroad.core.specs import QueueSpec
 from postroad.core.urls import BrokerURL
 from postroad.ports.broker import Broker, ConsumerListener, ConsumerSpec, Features
+from postroad.runtime import io_thread
 
 _BACKLOG_BATCH = 5_000
 """How many rows one call of `postroad.order_backlog` reads."""
@@ -37,6 +39,9 @@ class PostgresBroker(Broker):
         self._sender = PostgresSender(self._connection)
         self._notifier = PostgresNotifier(self._connection)
         self._consumers: WeakSet[PostgresConsumer] = WeakSet()
+        self.direct_sender = PostgresDirectSender(
+            url, self._sender, self._notifier, self._wake_consumers_threadsafe
+        )
         self.inspector = PostgresInspector(self._slow)
         declare = partial(self.declare, by_sender=True)
         self.store = PostgresStore(
@@ -65,9 +70,7 @@ class PostgresBroker(Broker):
 
     async def send(self, messages: Sequence[Outgoing]) -> dict[int, Exception]:
         queues = await self._sender.send(messages)
-        # Notifications are spaced out, which would slow each step of a chain of messages.
-        for consumer in self._consumers:
-            consumer.wake_for(queues)
+        self._wake_consumers(queues)
         self._notifier.notify(queues)
         return {}
 
@@ -89,6 +92,15 @@ class PostgresBroker(Broker):
         await self._slow.close()
         await self._locking.close()
         await self._records.close()
+
+    def _wake_consumers(self, queues: list[str]) -> None:
+        """Notifications are spaced out, which would slow each step of a chain of messages."""
+        for consumer in self._consumers:
+            consumer.wake_for(queues)
+
+    def _wake_consumers_threadsafe(self, queues: list[str]) -> None:
+        if self._consumers:
+            io_thread.loop().call_soon_threadsafe(self._wake_consumers, queues)
 
     async def _order_backlogs(self, positions: dict[str, int]) -> None:
         """Put waiting events in key order. `positions` has the last seq done for each queue."""

@@ -17,6 +17,8 @@ from postroad.backends.shared.sql import load_statements
 from postroad.core.errors import ConfigError, Unavailable
 from postroad.core.urls import BrokerURL
 from postroad.ports.store import Row
+from postroad.runtime import io_thread
+from postroad.runtime.callers import Caller
 from postroad.runtime.loops import spawn
 
 SQL = load_statements(__package__, "connection.sql")
@@ -66,14 +68,38 @@ class PostgresConnection:
             extra = len(request) / _MIN_UPLOAD_RATE
             self._is_unreplicated = False
             rows = await self._execute(SQL[procedure], (operation, request), extra, operation)
-            if self._is_unreplicated:
-                self._is_down = True
-                raise Unavailable(
-                    f"{self.url} stopped waiting for its synchronous standby to confirm a write."
-                    " Check that the standby is up."
-                )
+            self._check_replicated()
         ((answer, bodies),) = rows
         return answer, bodies or b""
+
+    async def open(self) -> None:
+        async with self._connected():
+            pass
+
+    async def call_here(
+        self, caller: Caller, sql: str, parameters: Sequence[object], deadline: float
+    ) -> Row:
+        """Call a procedure on the caller's thread, while nothing else uses the connection.
+
+        This does not connect, and every failure is `Unavailable`.
+        """
+        connection, self._is_unreplicated = self._connection, False
+        if connection is None or not _is_open(connection):
+            raise Unavailable(f"{self.url} has closed the connection.")
+        deadline = min(deadline, time.monotonic() + self._base_timeout)
+        try:
+            (row,) = await libpq.execute_here(connection, sql, parameters, caller, deadline)
+        except Unavailable:
+            self._connection = None
+            io_thread.submit(_cancel_and_close(connection))
+            raise
+        except BaseException as error:
+            self._drop()
+            if isinstance(error, psycopg.Error):
+                raise Unavailable(str(translate_error(error, self.url))) from error
+            raise
+        self._check_replicated()
+        return row
 
     async def query(self, sql: str, *parameters: object) -> list[Row]:
         """Run a statement that only reads. Writes go through `call`, which makes them durable."""
@@ -163,6 +189,14 @@ class PostgresConnection:
             # If the server is only slow, the same timeout would fail every time. So the next run
             # gets twice as long as this one took.
             self._timeouts[name] = min(2 * (time.monotonic() - started), _MAX_TIMEOUT)
+
+    def _check_replicated(self) -> None:
+        if self._is_unreplicated:
+            self._is_down = True
+            raise Unavailable(
+                f"{self.url} stopped waiting for its synchronous standby to confirm a write."
+                " Check that the standby is up."
+            )
 
     def _on_notice(self, notice: psycopg.errors.Diagnostic) -> None:
         # A commit whose wait for a standby is cancelled succeeds, with only a warning. The warning

@@ -4,6 +4,7 @@ Notifications are only hints. If one is lost, the worker finds the message at it
 """
 
 import asyncio
+import time
 from collections.abc import Callable, Container, Iterable
 
 from postroad.backends.postgres.connection import PostgresConnection
@@ -22,18 +23,29 @@ class PostgresNotifier:
     def __init__(self, connection: PostgresConnection) -> None:
         self._connection = connection
         self._queues: set[str] = set()
+        self._next_turn_at = 0.0
         self._loop = SupervisedLoop("Notifying workers", self._flush)
 
     def notify(self, queues: Iterable[str]) -> None:
+        """Announce the queues soon. Any thread may call this."""
         self._queues.update(queues)
         if self._queues:
-            self._loop.wake()
+            self._loop.wake_threadsafe()
+
+    def take_turn(self) -> bool:
+        """Whether the last notification was long enough ago that a send may make its own."""
+        if (now := time.monotonic()) < self._next_turn_at:
+            return False
+        self._next_turn_at = now + _MIN_NOTIFY_INTERVAL
+        return True
 
     def close(self) -> None:
         self._loop.cancel()
 
     async def _flush(self) -> None:
-        queues, self._queues = self._queues, set()
+        queues = self._queues.copy()
+        self._queues -= queues
+        self._next_turn_at = time.monotonic() + _MIN_NOTIFY_INTERVAL
         # The pauses are part of the step, because a `wake()` would cut a returned delay short.
         try:
             await self._connection.call("ring", queues)

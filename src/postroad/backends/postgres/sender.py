@@ -11,7 +11,7 @@ from postroad.backends.postgres.batch import to_batch
 from postroad.backends.postgres.connection import PostgresConnection
 from postroad.core.envelope import Outgoing
 
-_RECEIPT_TTL = 300.0
+RECEIPT_TTL = 300.0
 
 _MessageKey = tuple[str, str, int]
 
@@ -26,35 +26,51 @@ class PostgresSender:
     def __init__(self, connection: PostgresConnection) -> None:
         self._connection = connection
         self._lock = asyncio.Lock()
-        self._in_doubt: tuple[str, list[_MessageKey]] | None = None
-        """The receipt and the messages of a send that may or may not have been stored."""
+        self._in_doubt: dict[str, list[_MessageKey]] = {}
+        """The messages of each send that may or may not have been stored, by its receipt."""
         self._stored: dict[_MessageKey, float] = {}
         """Messages that were stored although their send failed, and when to forget each."""
+
+    @property
+    def has_doubts(self) -> bool:
+        """Whether a message that is sent now may have been stored already."""
+        return bool(self._in_doubt or self._stored)
+
+    def add_doubt(self, receipt: str, messages: Sequence[Outgoing]) -> None:
+        """From any thread: have the next send check whether these messages were stored."""
+        self._in_doubt[receipt] = list(map(_key, messages))
 
     async def send(self, messages: Sequence[Outgoing]) -> list[str]:
         """Store the messages, and return the queues that got any."""
         async with self._lock:
-            await self._check_receipt()
+            await self._check_receipts()
             keys = list(map(_key, messages))
             new = [m for m, key in zip(messages, keys, strict=True) if key not in self._stored]
-            receipt = f"send:{secrets.token_hex(16)}"
-            request = {"receipt": receipt, "keep": _RECEIPT_TTL, "runs": Raw(to_batch(new))}
-            self._in_doubt = receipt, keys
-            queues = await self._connection.call("send_with_receipt", request)
-            self._in_doubt = None
+            receipt = new_receipt()
+            self._in_doubt[receipt] = keys
+            queues = await self._connection.call("send_with_receipt", to_request(receipt, new))
+            del self._in_doubt[receipt]
             for key in self._stored.keys() & keys:
                 del self._stored[key]
             return json.decode(queues, type=list[str])
 
-    async def _check_receipt(self) -> None:
+    async def _check_receipts(self) -> None:
         now = time.monotonic()
         self._stored = {key: until for key, until in self._stored.items() if until > now}
-        if self._in_doubt is not None:
-            receipt, keys = self._in_doubt
-            request = {"receipt": receipt, "keep": _RECEIPT_TTL}
+        for receipt, keys in self._in_doubt.copy().items():
+            request = {"receipt": receipt, "keep": RECEIPT_TTL}
             if json.decode(await self._connection.call("check_receipt", request)):
-                self._stored |= dict.fromkeys(keys, now + _RECEIPT_TTL)
-            self._in_doubt = None
+                self._stored |= dict.fromkeys(keys, now + RECEIPT_TTL)
+            del self._in_doubt[receipt]
+
+
+def new_receipt() -> str:
+    return f"send:{secrets.token_hex(16)}"
+
+
+def to_request(receipt: str, messages: Sequence[Outgoing]) -> dict[str, object]:
+    """A send as `postroad.send_with_receipt` reads it."""
+    return {"receipt": receipt, "keep": RECEIPT_TTL, "runs": Raw(to_batch(messages))}
 
 
 def _key(message: Outgoing) -> _MessageKey:

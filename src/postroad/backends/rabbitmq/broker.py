@@ -6,6 +6,7 @@ from postroad.backends.rabbitmq.address import RabbitMQAddress
 from postroad.backends.rabbitmq.catalog import RabbitMQCatalog
 from postroad.backends.rabbitmq.connection import AMQPConnector
 from postroad.backends.rabbitmq.consumer import RabbitMQConsumer
+from postroad.backends.rabbitmq.direct import RabbitMQDirectSender
 from postroad.backends.rabbitmq.eventlog import RabbitMQEventLog
 from postroad.backends.rabbitmq.health import check_server_version
 from postroad.backends.rabbitmq.inspector import RabbitMQInspector
@@ -42,6 +43,7 @@ class RabbitMQBroker(Broker):
         events = RabbitMQEventLog(connector, publisher)
         self._topology = RabbitMQTopology(connector, catalog, events)
         self._router = RabbitMQRouter(self._topology, publisher)
+        self.direct_sender = RabbitMQDirectSender(address, self._topology)
         self.inspector = RabbitMQInspector(connector, catalog, events, self._topology, self._router)
 
     @property

@@ -75,10 +75,7 @@ class _ConfirmChannel:
         refused = isinstance(method, Basic.Nack)
         for batch, index in confirmed:
             if refused:
-                batch.refused[index] = QueueFull(
-                    f"RabbitMQ refused a message for {_target(batch.publications[index])}: a queue"
-                    " is at the length limit of a policy. Let workers catch up, or raise the limit."
-                )
+                batch.refused[index] = queue_full(batch.publications[index])
             batch.unconfirmed -= 1
             if not batch.unconfirmed:
                 batch.done.set()
@@ -102,12 +99,7 @@ class ConfirmingPublisher:
 
     @property
     def backpressure(self) -> str | None:
-        if not self._blocked.is_set():
-            return None
-        return (
-            f"RabbitMQ blocks all publishers because it is {self._blocked_reason}."
-            " Let workers catch up, or give it more room."
-        )
+        return blocked_because(self._blocked_reason) if self._blocked.is_set() else None
 
     async def publish(self, publications: Sequence[Publication]) -> dict[int, Exception]:
         """Wait for the broker's answer to each message. Return the refusals by index."""
@@ -180,6 +172,20 @@ class ConfirmingPublisher:
             f" RabbitMQ's max_message_size of {self._max_message_size:,}. Raise that, or store"
             " the data elsewhere and send its address."
         )
+
+
+def queue_full(publication: Publication) -> QueueFull:
+    return QueueFull(
+        f"RabbitMQ refused a message for {_target(publication)}: a queue is at the length limit of"
+        " a policy. Let workers catch up, or raise the limit."
+    )
+
+
+def blocked_because(reason: str) -> str:
+    return (
+        f"RabbitMQ blocks all publishers because it is {reason}. Let workers catch up, or give it"
+        " more room."
+    )
 
 
 def _target(publication: Publication) -> str:

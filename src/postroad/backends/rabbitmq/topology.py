@@ -55,6 +55,10 @@ class RabbitMQTopology:
             ]
         await self._build(queues, [], tiers=0, by_sender=by_sender)
 
+    def is_prepared(self, destination: Destination, tiers: int) -> bool:
+        """Whether `prepare` would have nothing to do. Any thread may ask."""
+        return destination in self._prepared and tiers <= self._tiers
+
     async def prepare(self, destinations: Collection[Destination], tiers: int = 0) -> None:
         """Make destinations safe to send to. This changes nothing that a worker declared."""
         unseen = [each for each in destinations if each not in self._prepared]

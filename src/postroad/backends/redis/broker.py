@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from itertools import groupby
 
 from postroad.backends.redis.connection import RedisConnection
 from postroad.backends.redis.consumer import RedisConsumer
+from postroad.backends.redis.direct import RedisDirectSender
 from postroad.backends.redis.entries import to_lane, to_meta
 from postroad.backends.redis.inspector import RedisInspector
 from postroad.backends.redis.scripts import ScriptCall, milliseconds
@@ -29,6 +31,8 @@ class RedisBroker(Broker):
         self._admin = RedisConnection(server)
         self.inspector = RedisInspector(server, self._admin)
         self.store = self._store = RedisStore(server)
+        if not server.sentinels:
+            self.direct_sender = RedisDirectSender(server, partial(self._to_send, "send"))
         self._subscriptions: dict[str, QueueSpec] = {}
         self._epochs: dict[str, str] = {}
         """The epoch in which this process last declared each subscription.

@@ -12,6 +12,7 @@ from postroad.backends.redis.errors import CLIENT_ERRORS
 from postroad.backends.redis.failover import FailoverGuard
 from postroad.backends.redis.scripts import LuaScript, ScriptCall, milliseconds
 from postroad.backends.redis.server import RedisServer, address_of
+from postroad.backends.redis.settings import RedisSettings
 from postroad.core.errors import Unavailable
 
 DEFAULT_TIMEOUT = 5.0
@@ -49,12 +50,12 @@ class RedisConnection:
         async with self._lock:
             try:
                 connection = await self._connect()
-                waits = self._waits() if durably else []
+                waits = wait_commands(self._server.settings, self._timeout) if durably else []
                 waits += [guard.before_write()] if guard else []
                 replies = await self._round_trip(connection, [*map(self._command, calls), *waits])
                 if guard:
                     await guard.after_write(address_of(connection), replies.pop())
-                self._check_waits(replies[len(calls) :])
+                check_waits(self._server, replies[len(calls) :])
             except BaseException as error:
                 # Start afresh: replies may still be on their way, or the primary may have changed.
                 await self.close()
@@ -79,12 +80,9 @@ class RedisConnection:
         return self._connection
 
     def _command(self, call: ScriptCall) -> Command:
-        script = call.script
-        named = msgspec.json.encode(call.named | {"database": self._server.settings.database})
-        if script in self._loaded:
-            return ("EVALSHA", script.digest, 0, named, *call.raw)
-        self._loaded.add(script)
-        return ("EVAL", script.source, 0, named, *call.raw)
+        is_loaded = call.script in self._loaded
+        self._loaded.add(call.script)
+        return to_command(call, self._server.settings, is_loaded=is_loaded)
 
     async def _round_trip(
         self, connection: AbstractConnection, commands: list[Command]
@@ -98,24 +96,33 @@ class RedisConnection:
             deadline.reschedule(asyncio.get_running_loop().time() + _TRANSFER_TIMEOUT + upload)
             return [await connection.read_response() for _ in commands]
 
-    def _waits(self) -> list[Command]:
-        """The commands that wait for the fsync and the replicas that the URL asks for."""
-        settings, limit = self._server.settings, milliseconds(self._timeout)
-        if settings.fsync:
-            return [("WAITAOF", 1, settings.replicas, limit)]
-        return [("WAIT", settings.replicas, limit)] if settings.replicas else []
 
-    def _check_waits(self, replies: list[Any]) -> None:
-        url, wanted = self._server.url, self._server.settings.replicas
-        for reply in replies:
-            is_synced, replicas = reply if isinstance(reply, list) else (True, reply)
-            if not is_synced:
-                raise Unavailable(f"{url} did not write to its disk in time.")
-            if replicas < wanted:
-                raise Unavailable(
-                    f"The URL asks for replicas={wanted}, but {replicas} of {url} confirmed the"
-                    " write. Check that they are up."
-                )
+def to_command(call: ScriptCall, settings: RedisSettings, *, is_loaded: bool) -> Command:
+    named = msgspec.json.encode(call.named | {"database": settings.database})
+    if is_loaded:
+        return ("EVALSHA", call.script.digest, 0, named, *call.raw)
+    return ("EVAL", call.script.source, 0, named, *call.raw)
+
+
+def wait_commands(settings: RedisSettings, timeout: float) -> list[Command]:
+    """The commands that wait for the fsync and the replicas that the URL asks for."""
+    limit = milliseconds(timeout)
+    if settings.fsync:
+        return [("WAITAOF", 1, settings.replicas, limit)]
+    return [("WAIT", settings.replicas, limit)] if settings.replicas else []
+
+
+def check_waits(server: RedisServer, replies: list[Any]) -> None:
+    url, wanted = server.url, server.settings.replicas
+    for reply in replies:
+        is_synced, replicas = reply if isinstance(reply, list) else (True, reply)
+        if not is_synced:
+            raise Unavailable(f"{url} did not write to its disk in time.")
+        if replicas < wanted:
+            raise Unavailable(
+                f"The URL asks for replicas={wanted}, but {replicas} of {url} confirmed the"
+                " write. Check that they are up."
+            )
 
 
 async def _was_closed(connection: AbstractConnection) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import ssl
 import time
 from contextlib import suppress
 from functools import partial
@@ -70,15 +71,10 @@ class RedisServer:
     def translate_error(self, error: Exception) -> PostroadError:
         return translate_error(error, self.url, self.settings.redact(str(error)))
 
-    def _new_connection(self, address: Address, **options: Any) -> AbstractConnection:
-        host, port = address
-        # Callers put a timeout on each whole round trip, so the socket needs none.
-        options |= {"socket_timeout": None, "socket_connect_timeout": None, "protocol": 2}
-        if path := self.settings.socket_path:
-            return UnixDomainSocketConnection(path=path, **options)
+    def tls_context(self) -> ssl.SSLContext | None:
+        """Ask for each new connection, since certificates are renewed in place."""
         if (tls := self.settings.tls) is None:
-            return Connection(host=host, port=port, **options)
-        # The files are read for each connection, since certificates are renewed in place.
+            return None
         context = tls_context(
             self.url,
             ca_file=tls.ca_file,
@@ -88,6 +84,16 @@ class RedisServer:
         )
         context.load_default_certs()  # As in redis-py, a named authority adds to the system's.
         context.check_hostname = tls.check_hostname
+        return context
+
+    def _new_connection(self, address: Address, **options: Any) -> AbstractConnection:
+        host, port = address
+        # Callers put a timeout on each whole round trip, so the socket needs none.
+        options |= {"socket_timeout": None, "socket_connect_timeout": None, "protocol": 2}
+        if path := self.settings.socket_path:
+            return UnixDomainSocketConnection(path=path, **options)
+        if (context := self.tls_context()) is None:
+            return Connection(host=host, port=port, **options)
         connection = SSLConnection(host=host, port=port, **options)
         connection.ssl_context.context = context
         return connection

@@ -9,6 +9,7 @@ from itertools import chain
 from postroad.backends.shared.records import decode_queue, merged, to_json
 from postroad.backends.sqlite.consumer import SQLiteConsumer
 from postroad.backends.sqlite.database import SQLiteDatabase
+from postroad.backends.sqlite.direct import SQLiteDirectSender
 from postroad.backends.sqlite.file import SQLiteFile
 from postroad.backends.sqlite.inspector import SQLiteInspector
 from postroad.backends.sqlite.sending import SQL, statements_for
@@ -29,6 +30,7 @@ class SQLiteBroker(Broker):
         self._database = SQLiteDatabase(path)
         self.inspector = SQLiteInspector(self._database)
         self.store = self._store = SQLiteStore(self._database, path)
+        self.direct_sender = SQLiteDirectSender(path, self._database)
 
     async def declare(self, queues: Sequence[QueueSpec], *, by_sender: bool = False) -> None:
         while queues:

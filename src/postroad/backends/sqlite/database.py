@@ -1,11 +1,9 @@
 """Running SQLite's blocking calls on a thread, and noticing what other processes commit."""
 
 import asyncio
-import os
 import queue
 import sqlite3
 import time
-import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -37,12 +35,10 @@ class SQLiteDatabase:
         self._file = SQLiteFile(path)
         self._calls: queue.SimpleQueue[_Call | None] = native.SimpleQueue()
         self._is_serving = False
-        self._in_use = native.Lock()
         self.watchers: set[Callable[[], None]] = set()
         """Called on the I/O thread when there may be new work in the file."""
         self.last_blocked_at = 0.0
         """When a call last waited long for the write lock."""
-        _databases.add(self)
 
     async def run(
         self, work: Callable[Concatenate[SQLiteFile, P], T], *args: P.args, **kwargs: P.kwargs
@@ -103,7 +99,7 @@ class SQLiteDatabase:
             # This goes by the clock, so that a steady stream of calls cannot put the poll off.
             if self.watchers and time.monotonic() >= polled_at + poll:
                 poll = min(poll * _POLL_GROWTH, _MAX_POLL_INTERVAL)
-                with self._in_use, suppress(sqlite3.Error, PostroadError):
+                with self._file.in_use, suppress(sqlite3.Error, PostroadError):
                     if self._file.has_changed():
                         poll = _MIN_POLL_INTERVAL
                         loop.call_soon_threadsafe(self.notify)
@@ -133,7 +129,7 @@ class SQLiteDatabase:
         started = time.monotonic()
         while True:
             try:
-                with self._in_use:
+                with self._file.in_use:
                     return work()
             except sqlite3.Error as error:
                 waited = time.monotonic() - started
@@ -149,31 +145,3 @@ class SQLiteDatabase:
 def _resolve(result: asyncio.Future[Any], settle: Callable[[Any], None], value: object) -> None:
     if not result.cancelled():
         settle(value)
-
-
-# SQLite tracks its file locks for the whole process. A forked child would inherit that record but
-# not the locks, which would make even its new connections unsafe. So every connection is closed
-# before a fork, and is reopened on its next use.
-_databases: weakref.WeakSet[SQLiteDatabase] = weakref.WeakSet()
-_forking = native.Lock()
-_paused: list[SQLiteDatabase] = []
-
-
-def _before_fork() -> None:
-    _forking.acquire()
-    _paused.extend(_databases)
-    for database in _paused:
-        database._in_use.acquire()
-        database._file.close()
-
-
-def _after_fork() -> None:
-    while _paused:
-        _paused.pop()._in_use.release()
-    _forking.release()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
-    )

@@ -2,12 +2,14 @@
 
 import os
 import sqlite3
+import weakref
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from postroad.backends.sqlite import schema
 from postroad.core.errors import ConfigError, MissingDatabase, PostroadError, QueueFull, Unavailable
+from postroad.runtime import native
 
 _MIN_SQLITE_VERSION = (3, 35)
 _WAL_LIMIT = 4 * 2**20
@@ -23,6 +25,13 @@ class SQLiteFile:
         self._db: sqlite3.Connection | None = None
         self._inode: int | None = None
         self._seen_version: int | None = None
+        self.in_use = native.Lock()
+        """Hold this while using the connection, so that a fork does not close it meanwhile."""
+        _files.add(self)
+
+    @property
+    def is_open(self) -> bool:
+        return self._db is not None
 
     def connection(self) -> sqlite3.Connection:
         # Reopen if the file was deleted or replaced. Writes to the old file would be lost.
@@ -59,9 +68,15 @@ class SQLiteFile:
         with _transaction(db):
             yield db
         # The commit has succeeded. A checkpoint that fails is tried again after the next one.
-        with suppress(OSError, sqlite3.OperationalError):
-            if os.stat(f"{self.path}-wal").st_size > _WAL_LIMIT:  # noqa: PTH116
+        if self.needs_checkpoint():
+            with suppress(sqlite3.OperationalError):
                 self.checkpoint()
+
+    def needs_checkpoint(self) -> bool:
+        try:
+            return os.stat(f"{self.path}-wal").st_size > _WAL_LIMIT  # noqa: PTH116
+        except OSError:
+            return False
 
     def checkpoint(self) -> None:
         # Before SQLite 3.51.3, a checkpoint that overlaps a commit can corrupt the file (the
@@ -157,3 +172,31 @@ def _inode(path: str) -> int | None:
         return os.stat(path).st_ino  # noqa: PTH116
     except OSError:
         return None
+
+
+# SQLite tracks its file locks for the whole process. A forked child would inherit that record but
+# not the locks, which would make even its new connections unsafe. So every connection is closed
+# before a fork, and is reopened on its next use.
+_files: weakref.WeakSet[SQLiteFile] = weakref.WeakSet()
+_forking = native.Lock()
+_paused: list[SQLiteFile] = []
+
+
+def _before_fork() -> None:
+    _forking.acquire()
+    _paused.extend(_files)
+    for file in _paused:
+        file.in_use.acquire()
+        file.close()
+
+
+def _after_fork() -> None:
+    while _paused:
+        _paused.pop().in_use.release()
+    _forking.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
+    )

@@ -9,7 +9,7 @@ from postroad.backends.shared.records import to_json
 from postroad.backends.shared.sql import load_statements, to_columns
 from postroad.backends.shared.turns import FILED_OFFSET, tenant_at_send
 from postroad.core.envelope import Outgoing
-from postroad.core.specs import EventSpec
+from postroad.core.specs import EventSpec, QueueSpec
 
 SQL = load_statements(__package__, "produce.sql")
 
@@ -24,24 +24,15 @@ def statements_for(messages: Sequence[Outgoing]) -> Iterator[tuple[str, list[Any
             yield SQL["append_to_log"], rows
             yield SQL["fan_out"], [{"count": len(rows), "now": now}]
         else:
-            queue, ordered, tasks = destination.name, destination.ordered, list(run)
-            rows = [
-                (
-                    queue,
-                    m.envelope.key if ordered else None,
-                    now if m.due is None else max(m.due, now),
-                    *to_columns(m.envelope),
-                )
-                for m in tasks
-            ]
-            yield SQL["add_queue"], [(queue, to_json(destination), ordered)]
-            if destination.tenant:
-                yield SQL["enqueue_filed"], list(map(_with_tenant, tasks, rows))
-            else:
-                yield SQL["enqueue"], rows
+            declared = destination.name, to_json(destination), destination.ordered
+            yield SQL["add_queue"], [declared]
+            yield SQL["enqueue"], [task_row(destination, message, now) for message in run]
 
 
-def _with_tenant(message: Outgoing, row: tuple[Any, ...]) -> tuple[Any, ...]:
-    queue, lane, due, *columns = row
-    tenant = tenant_at_send(message)
-    return queue, lane, due if tenant is None else due - FILED_OFFSET, tenant, *columns
+def task_row(queue: QueueSpec, message: Outgoing, now: float) -> tuple[Any, ...]:
+    lane = message.envelope.key if queue.ordered else None
+    due = now if message.due is None else max(message.due, now)
+    tenant = tenant_at_send(message) if queue.tenant else None
+    if tenant is not None:
+        due -= FILED_OFFSET
+    return queue.name, lane, due, tenant, *to_columns(message.envelope)

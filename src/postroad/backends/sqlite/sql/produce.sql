@@ -28,13 +28,13 @@ INSERT INTO postroad_subscriptions (event, queue) VALUES (?, ?) ON CONFLICT DO N
 
 -- name: enqueue
 INSERT INTO postroad_messages
-    (queue, lane, due, id, name, key, tid, parent_id, published_at, headers, body)
-VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?);
-
--- name: enqueue_filed
-INSERT INTO postroad_messages
     (queue, lane, due, tenant, id, name, key, tid, parent_id, published_at, headers, body)
 VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?);
+
+-- name: enqueue_if_declared
+INSERT INTO postroad_messages
+    (queue, lane, due, tenant, id, name, key, tid, parent_id, published_at, headers, body)
+SELECT ?1, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ? FROM postroad_queues WHERE name = ?1;
 
 -- name: append_to_log
 INSERT INTO postroad_log (expires_at, id, name, key, tid, parent_id, published_at, headers, body)

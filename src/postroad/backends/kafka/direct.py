@@ -1,0 +1,34 @@
+"""Writing one message to Kafka from the caller's own thread."""
+
+from postroad.backends.kafka.producer import KafkaProducer
+from postroad.backends.kafka.router import KafkaRouter, RoutedEnvelope
+from postroad.core.envelope import Outgoing
+from postroad.ports.broker import DirectSender
+from postroad.runtime.callers import Caller
+
+
+class KafkaDirectSender(DirectSender):
+    """Borrows the ordinary producer's client. A new one would wait up to a second for its id."""
+
+    def __init__(self, router: KafkaRouter, producer: KafkaProducer) -> None:
+        self._router = router
+        self._producer = producer
+
+    async def open(self) -> None:
+        """There is no connection of its own to open."""
+
+    async def send(self, caller: Caller, message: Outgoing, deadline: float) -> bool:
+        if message.due is not None:
+            return False
+        record = self._router.record_if_prepared(
+            RoutedEnvelope(message.destination, message.envelope)
+        )
+        if record is None:
+            return False
+        try:
+            return await caller.run_blocking(self._producer.write_here, record, deadline)
+        except RuntimeError:  # An async caller needs a thread, and the system may refuse one.
+            return False
+
+    async def close(self) -> None:
+        """There is no connection of its own to close."""

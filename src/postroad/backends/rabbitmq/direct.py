@@ -1,0 +1,148 @@
+"""Publishing one message to RabbitMQ from the caller's own thread.
+
+pika's connections either need an event loop or can block for ever, so this uses only its frames.
+"""
+
+import time
+from contextlib import suppress
+from typing import Any
+
+from pika import spec
+from pika.exceptions import AMQPError
+from pika.frame import Body, Header, Method, ProtocolHeader, decode_frame
+
+from postroad.backends.rabbitmq.address import RabbitMQAddress
+from postroad.backends.rabbitmq.publisher import Publication, blocked_because, queue_full
+from postroad.backends.rabbitmq.router import route
+from postroad.backends.rabbitmq.topology import RabbitMQTopology
+from postroad.backends.shared.direct_socket import DirectSocket
+from postroad.core.envelope import Outgoing
+from postroad.core.errors import QueueFull, Unavailable
+from postroad.ports.broker import DirectSender
+from postroad.runtime.callers import ASYNC, Caller
+from postroad.runtime.threads import run_blocking
+
+_CONNECTION, _CHANNEL = 0, 1
+_FRAME_OVERHEAD = spec.FRAME_HEADER_SIZE + spec.FRAME_END_SIZE
+_TIMEOUT = 10.0
+
+
+class RabbitMQDirectSender(DirectSender):
+    """Its connection has no heartbeats, because nothing runs on it between two sends."""
+
+    def __init__(self, address: RabbitMQAddress, topology: RabbitMQTopology) -> None:
+        self._address = address
+        self._topology = topology
+        self._socket: DirectSocket | None = None
+        self._unread = b""
+        self._frame_max = 0
+
+    async def open(self) -> None:
+        if self._socket is not None:
+            return
+        host = self._address.hosts[0]  # This is the one that answered last.
+        settings = self._address.parameters(host, "direct publisher", heartbeat=0)
+        options = settings.ssl_options
+        tls = (options.context, options.server_hostname) if options else ()
+        self._socket = await run_blocking(DirectSocket, host, _TIMEOUT, *tls)
+        try:
+            await self._handshake(settings, time.monotonic() + _TIMEOUT)
+        except BaseException as error:
+            await self._drop(error)
+            raise
+
+    async def send(self, caller: Caller, message: Outgoing, deadline: float) -> bool:
+        publication, destination, tiers = route(message.envelope, message.destination, message.due)
+        if not self._topology.is_prepared(destination, tiers):
+            return False
+        assert self._socket is not None
+        try:
+            self._socket.check_idle()
+            self._write(*self._to_frames(publication))
+            answer = await self._read(caller, min(deadline, time.monotonic() + _TIMEOUT))
+            if isinstance(answer, spec.Connection.Blocked):
+                answer = await self._read_after_block(caller, deadline, str(answer.reason))
+            if isinstance(answer, spec.Basic.Nack):
+                raise queue_full(publication)
+            _expect(answer, spec.Basic.Ack)
+        except BaseException as error:
+            await self._drop(error)
+            raise
+        return True
+
+    async def close(self) -> None:
+        if self._socket is not None:
+            with suppress(Unavailable):
+                self._write(Method(_CONNECTION, spec.Connection.Close(200, "", 0, 0)))
+            self._socket.close()
+        self._socket, self._unread = None, b""
+
+    async def _handshake(self, settings: Any, deadline: float) -> None:
+        async def ask(kind: type, *frames: Any) -> Any:
+            self._write(*frames)
+            return _expect(await self._read(ASYNC, deadline), kind)
+
+        connection = spec.Connection
+        start = await ask(connection.Start, ProtocolHeader())
+        properties = settings.client_properties | {"capabilities": {"connection.blocked": True}}
+        login = connection.StartOk(properties, *settings.credentials.response_for(start))
+        tune = await ask(connection.Tune, Method(_CONNECTION, login))
+        self._frame_max = min(tune.frame_max or settings.frame_max, settings.frame_max)
+        await ask(
+            connection.OpenOk,
+            Method(_CONNECTION, connection.TuneOk(_CHANNEL, self._frame_max, heartbeat=0)),
+            Method(_CONNECTION, connection.Open(settings.virtual_host)),
+        )
+        await ask(spec.Channel.OpenOk, Method(_CHANNEL, spec.Channel.Open()))
+        await ask(spec.Confirm.SelectOk, Method(_CHANNEL, spec.Confirm.Select()))
+
+    def _to_frames(self, publication: Publication) -> list[Any]:
+        exchange, key, body, properties = publication
+        size = self._frame_max - _FRAME_OVERHEAD
+        return [
+            Method(_CHANNEL, spec.Basic.Publish(0, exchange, key, mandatory=True)),
+            Header(_CHANNEL, len(body), properties),
+            *(Body(_CHANNEL, body[at : at + size]) for at in range(0, len(body), size)),
+        ]
+
+    async def _read_after_block(self, caller: Caller, deadline: float, reason: str) -> Any:
+        """Wait for the block to end, since the broker then stores the message."""
+        answer = None
+        try:
+            while answer is None or answer.NAME in ("Connection.Blocked", "Connection.Unblocked"):
+                answer = await self._read(caller, deadline)
+        except Unavailable:
+            if time.monotonic() < deadline:
+                raise
+            raise QueueFull(
+                f"{self._address} did not confirm the send in time; it may still have been stored."
+                f" {blocked_because(reason)}"
+            ) from None
+        return answer
+
+    def _write(self, *frames: Any) -> None:
+        assert self._socket is not None
+        self._socket.write(b"".join(frame.marshal() for frame in frames))
+
+    async def _read(self, caller: Caller, deadline: float) -> Any:
+        """The next method that the broker sends."""
+        assert self._socket is not None
+        while True:
+            size, frame = decode_frame(self._unread)
+            self._unread = self._unread[size:]
+            if isinstance(frame, Method):
+                return frame.method
+            if frame is None:
+                self._unread += await self._socket.read(caller, deadline)
+
+    async def _drop(self, error: BaseException) -> None:
+        """Close the connection after an error, and raise `Unavailable` in place of pika's."""
+        await self.close()
+        if isinstance(error, AMQPError):
+            raise Unavailable(f"{self._address} cannot be used: {error!r}.") from None
+
+
+def _expect(answer: Any, kind: type) -> Any:
+    if not isinstance(answer, kind):
+        raise Unavailable(f"RabbitMQ answered with {answer.NAME}.")
+    return answer

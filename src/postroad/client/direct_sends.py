@@ -1,0 +1,88 @@
+"""Sending a lone message from the caller's own thread, which saves the way to the I/O thread."""
+
+import asyncio
+import select
+
+from postroad.backends.sub_queues.layout import route
+from postroad.core.envelope import Outgoing
+from postroad.core.errors import PostroadError, Unavailable
+from postroad.core.log import log
+from postroad.core.urls import BrokerURL
+from postroad.ports.broker import DirectSender, Features
+from postroad.runtime import io_thread, native
+from postroad.runtime.callers import Caller
+from postroad.runtime.loops import SupervisedLoop
+
+MIN_SENDS = 10
+"""The connection opens after this many lone sends, and closes after a minute with fewer."""
+_CHECK_INTERVAL = 60.0
+_RETRY_DELAY = 5.0
+_MAX_BODY_BYTES = 16 * 2**10
+"""A request of this size fits into a socket's buffer, so writing it never has to wait."""
+
+
+class DirectSends:
+    """Lets one caller at a time use a backend's `DirectSender`, and opens and closes it.
+
+    This is only a shortcut. Whatever it does not store goes through the `SendBuffer`, which does
+    all the retrying. Other sends do not queue behind a direct one, whose caller may be held up.
+    """
+
+    def __init__(self, sender: DirectSender, features: Features, url: BrokerURL) -> None:
+        self._sender = sender
+        self._features = features
+        self._url = url
+        self._in_use = native.Lock()
+        self._is_open = False
+        self._recent_sends = 0
+        self._opener = SupervisedLoop(f"Connecting to {url} for direct sends", self._open_or_close)
+
+    async def try_send(self, caller: Caller, message: Outgoing, deadline: float) -> bool:
+        """Return whether the broker has confirmed the message. If not, it must be sent again."""
+        if not _may_send_directly(caller, message) or not self._in_use.acquire(blocking=False):
+            return False
+        try:
+            self._recent_sends += 1
+            if self._is_open:
+                return await self._sender.send(caller, route(message, self._features), deadline)
+            if self._recent_sends >= MIN_SENDS:
+                self._opener.wake_threadsafe()
+        except BaseException as error:
+            self._is_open, self._recent_sends = False, 0
+            if not isinstance(error, Unavailable):
+                raise
+        finally:
+            self._in_use.release()
+        return False
+
+    async def stop(self) -> None:
+        await self._opener.stop()
+        await self._sender.close()
+
+    async def _open_or_close(self) -> float | None:
+        if not self._in_use.acquire(blocking=False):
+            return _CHECK_INTERVAL
+        try:
+            is_wanted = self._recent_sends >= MIN_SENDS
+            self._is_open, self._recent_sends = False, 0
+            await (self._sender.open() if is_wanted else self._sender.close())
+            self._is_open = is_wanted
+        except PostroadError as error:  # If sends fail too, the send buffer reports that.
+            log.debug("Sends to %s go through the I/O thread for now: %s", self._url, error)
+            await asyncio.sleep(_RETRY_DELAY)
+        finally:
+            self._in_use.release()
+        return _CHECK_INTERVAL if self._is_open else None
+
+
+def _may_send_directly(caller: Caller, message: Outgoing) -> bool:
+    # Tasks that `asyncio.gather` starts send in turn, without waiting for each other. Only the
+    # send buffer keeps such messages in order.
+    needs_order = caller.is_async and message.envelope.key is not None
+    return (
+        not needs_order
+        and len(message.envelope.body) <= _MAX_BODY_BYTES
+        and hasattr(select, "poll")
+        and not native.is_patched()
+        and not io_thread.is_current()
+    )

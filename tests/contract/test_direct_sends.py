@@ -1,0 +1,234 @@
+"""A lone send goes out from the caller's own thread, with the same guarantees as any other."""
+
+import asyncio
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+import pytest
+
+from postroad.client import direct_sends
+from postroad.runtime import io_thread
+from tests.support.direct import WARM_UP, done, is_direct, warm_up
+from tests.support.scenario import Changed
+from tests.support.waiting import TIMEOUT, until
+
+pytestmark = pytest.mark.on("sqlite", "postgres", "rabbitmq", "redis", "kafka")
+
+
+@contextmanager
+def io_thread_held():
+    """A block in which the I/O thread does nothing, so that only direct sends can succeed."""
+    held, released = threading.Event(), threading.Event()
+    io_thread.loop().call_soon_threadsafe(lambda: (held.set(), released.wait(TIMEOUT)))
+    assert held.wait(TIMEOUT)
+    try:
+        yield
+    finally:
+        released.set()
+
+
+# SQLite's file may be locked and Kafka's metadata out of date, which takes the I/O thread.
+@pytest.mark.on("postgres", "rabbitmq", "redis")
+def test_a_lone_send_needs_no_io_thread(site):
+    warm_up(site)
+    with io_thread_held():
+        site.work.enqueue(1)
+        asyncio.run(site.work.aenqueue(2))
+    site.burst()
+    assert sorted(done(site)) == [1, 2]
+
+
+def test_keys_keep_their_order_when_the_ways_of_sending_alternate(site):
+    site.deploy(key="key", groups={"a": {}})
+    warm_up(site, lambda: site.work.enqueue(WARM_UP, "k"))
+
+    async def send_together(numbers):
+        await asyncio.gather(*(site.work.aenqueue(n, "k") for n in numbers))
+
+    direct = 0
+    for n in range(0, 100, 10):
+        site.app.publish(Changed(1_000 + n, "k"))
+        direct += is_direct(site.app, lambda n=n: site.work.enqueue(n, "k"))
+        with site.app.batch():
+            site.work.enqueue(n + 1, "k")
+        site.work.enqueue(n + 2, "k", pad="x" * 20_000)
+        asyncio.run(send_together(range(n + 3, n + 10)))
+    site.burst()
+    assert direct
+    assert [n for n in site.done(queue="shop.work") if n != WARM_UP] == list(range(100))
+    assert site.done(queue="shop.a") == list(range(1_000, 1_100, 10))
+
+
+def test_a_direct_send_keeps_its_delay_and_its_priority(site):
+    site.deploy(priority="normal")
+    warm_up(site, lambda: site.work.using(priority="high").enqueue(WARM_UP))
+    site.work.using(delay="1h").enqueue(1)
+    site.work.using(delay="1h").enqueue(2)
+    site.work.enqueue(3)
+    until(lambda: site.stats().priorities["normal"] == 1)
+    site.burst()
+    assert done(site) == [3]
+
+
+@pytest.mark.on("sqlite", "postgres", "redis")
+def test_a_direct_send_is_filed_under_its_tenant(site):
+    site.deploy(tenant="key")
+    sent = warm_up(site, lambda: site.work.enqueue(1, "acme"))
+    assert site.json("queues")[0]["tenants"] == {"acme": sent}
+    site.burst()
+    assert site.done() == [1] * sent
+
+
+def test_an_event_is_not_sent_before_its_subscription_exists(site):
+    site.deploy(groups={"a": {}})
+    warm_up(site)
+    site.app.publish(Changed(1))
+    site.app.publish(Changed(2))
+    site.burst()
+    assert sorted(done(site)) == [1, 2]
+
+
+def test_a_send_after_the_queue_was_removed_makes_it_again(site):
+    site.deploy(send_timeout=TIMEOUT)
+    warm_up(site)
+    site.json("remove", "shop.work", "--yes")
+    site.work.enqueue(1)
+    assert [queue["name"] for queue in site.json("queues")] == ["shop.work"]
+    site.burst()
+    assert done(site) == [1]
+
+
+def test_a_refused_send_raises_and_later_ones_are_direct_again(site, rig):
+    warm_up(site)
+    buffer = site.app._registry.producer().buffer
+    buffer.timeout = 2
+    with rig.refusing_writes(), pytest.raises(rig.refusals):
+        site.work.enqueue(1)
+    buffer.timeout = TIMEOUT
+    warm_up(site)
+    site.work.enqueue(2)
+    site.burst()
+    assert 2 in site.done()
+
+
+@pytest.mark.needs(remote=True)
+def test_a_cut_between_sends_repeats_nothing(site, rig):
+    site.deploy(url=rig.proxied_url)
+    for n in range(2):
+        warm_up(site)
+        rig.proxy.cut()
+        site.work.enqueue(n)
+    site.deploy()
+    site.burst()
+    assert sorted(done(site)) == [0, 1]
+
+
+@pytest.mark.needs(remote=True)
+def test_a_send_on_a_silent_connection_is_made_again_on_another(site, rig):
+    site.deploy(url=rig.proxied_url, send_timeout=TIMEOUT)
+    warm_up(site)
+    rig.proxy.black_hole()
+    site.work.enqueue(1)
+    site.deploy()
+    site.burst()
+    assert done(site) == [1]
+
+
+@pytest.mark.needs(remote=True)
+def test_a_direct_send_ends_at_the_send_timeout(site, rig):
+    site.deploy(url=rig.proxied_url)
+    warm_up(site)
+    site.app._registry.producer().buffer.timeout = 1
+    rig.proxy.black_hole(new_ones_too=True)
+    started = time.monotonic()
+    with pytest.raises(TimeoutError, match="may still have been stored"):
+        site.work.enqueue(1)
+    assert time.monotonic() - started >= 1
+    rig.proxy.close()
+
+
+def test_a_cancelled_send_does_not_answer_for_the_next_one(site, rig):
+    async def start_and_cancel():
+        sending = asyncio.create_task(site.work.aenqueue(WARM_UP))
+        await asyncio.sleep(0)
+        sending.cancel()
+        with suppress(asyncio.CancelledError):
+            await sending
+
+    warm_up(site)
+    asyncio.run(start_and_cancel())
+    site.app._registry.producer().buffer.timeout = 2
+    with rig.refusing_writes(), pytest.raises(rig.refusals):
+        site.work.enqueue(1)
+
+
+def test_a_blocking_send_goes_past_an_async_one_whose_loop_it_blocks(site):
+    async def send_both():
+        first = asyncio.create_task(site.work.aenqueue(1))
+        await asyncio.sleep(0)
+        site.work.enqueue(2)
+        await first
+
+    warm_up(site)
+    asyncio.run(send_both())
+    site.burst()
+    assert sorted(done(site)) == [1, 2]
+
+
+def test_many_threads_each_get_their_messages_stored_once_and_in_order(site):
+    def send(thread):
+        for n in range(thread * 100, thread * 100 + 40):
+            site.work.enqueue(n, f"k{thread}")
+
+    site.deploy(key="key")
+    warm_up(site, lambda: site.work.enqueue(WARM_UP, "k0"))
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(send, range(4)))
+    site.burst()
+    assert sorted(done(site), key=lambda n: n // 100) == [n for n in range(400) if n % 100 < 40]
+
+
+def test_a_fork_and_a_signal_handler_send_beside_direct_sends(site):
+    sender = site.script("""
+import sys
+from tests.support.direct import WARM_UP, is_direct
+from tests.support.waiting import until
+
+def warm_up():
+    until(lambda: is_direct(scenario.app, lambda: scenario.work.enqueue(WARM_UP)))
+
+def interrupt(*_):
+    scenario.work.enqueue(3)
+    interrupted.append(True)
+
+warm_up()
+if not (child := os.fork()):
+    warm_up()
+    scenario.work.enqueue(1)
+    sys.exit()
+scenario.work.enqueue(2)
+assert os.waitpid(child, 0)[1] == 0
+interrupted = []
+signal.signal(signal.SIGALRM, interrupt)
+warm_up()
+signal.setitimer(signal.ITIMER_REAL, 0.01)
+while not interrupted:
+    scenario.work.enqueue(WARM_UP)
+""")
+    assert sender.wait() == 0
+    site.burst()
+    assert sorted(done(site)) == [1, 2, 3]
+
+
+@pytest.mark.on("postgres")
+def test_the_connection_closes_when_sends_become_rare(site, rig, monkeypatch):
+    sessions = "SELECT 1 FROM pg_stat_activity WHERE query LIKE 'CALL postroad.send_task%%'"
+    sessions += " AND datname = current_database()"
+    warm_up(site)
+    direct = site.app._registry.connection().direct
+    monkeypatch.setattr(direct_sends, "_CHECK_INTERVAL", 0.01)
+    assert rig.query(sessions)
+    direct._opener.wake_threadsafe()
+    until(lambda: not rig.query(sessions))
