@@ -10,7 +10,7 @@ SLOW = not (quick or stand_in or chaos or packaging or docs)
 # ARGS may select no test in one part of a target, which pytest reports with exit code 5.
 SELECTION = $(ARGS) $(if $(filter test-all test-slow,$(MAKECMDGOALS)),$(if $(ARGS),|| [ $$? = 5 ]))
 
-.PHONY: demo test test-slow stand-ins elasticmq test-all test-python3.14 chaos packaging docs test-docs lint bench
+.PHONY: demo test test-slow stand-ins elasticmq test-all test-python3.14 chaos chaos-million packaging docs test-docs lint bench
 # Each test target keeps the cores busy by itself.
 .NOTPARALLEL:
 
@@ -40,7 +40,11 @@ test-python3.14: .venv-3.14/dev
 	.venv-3.14/bin/pytest $(PARALLEL) -m 'quick and not real_server' $(ARGS)
 
 chaos: .venv/dev
-	$(BIN)/pytest -m chaos $(ARGS)
+	$(BIN)/pytest -m 'chaos and not million' $(ARGS)
+
+# About an hour for each broker. ARGS="-k redis" chooses one.
+chaos-million: .venv/dev
+	$(BIN)/pytest -m million -s $(ARGS)
 
 packaging: .venv/dev
 	$(BIN)/pytest -m packaging $(ARGS)

@@ -20,7 +20,7 @@ from tests.support import ledger, short_waits
 PLAN = json.loads(os.environ["CHAOS"])
 OPTIONS = {"lease": 2, "attempts": 100, "min_backoff": 0.05, "max_backoff": 1, "partitions": 4}
 AT_MOST_ONCE = PLAN["ack"] == "before"
-BURST, BURST_EVERY, KEYS = 50, 0.1, 20
+BURST, SINGLES, BURST_EVERY, KEYS = PLAN["burst"], 4, 0.1, PLAN["burst"] * 2 // 5
 
 app = App("chaos", broker=PLAN["broker"], store=PLAN["store"], send_timeout=5)
 _journal = os.open(PLAN["journal"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
@@ -47,12 +47,12 @@ class Moved:
     failures: int
 
 
-@app.task(**{"ack": "before"} if AT_MOST_ONCE else OPTIONS)
+@app.task(concurrency=BURST // 5, **{"ack": "before"} if AT_MOST_ONCE else OPTIONS)
 async def work(n: int, failures: int):
     await act(n, None, failures)
 
 
-@app.on(Moved, ordered=PLAN["ordered"], **OPTIONS)
+@app.on(Moved, ordered=PLAN["ordered"], concurrency=BURST // 5, **OPTIONS)
 async def follow(moved: Moved):
     await act(moved.n, moved.key, moved.failures)
 
@@ -70,19 +70,24 @@ def thank(n: int):
 
 
 def send_burst(rng, numbers, keys):
-    accepted = []
+    """Most messages go in one batch. The others go singly, and so by direct sends."""
     with app.batch():
-        for _ in range(BURST):
-            n, key, kind = next(numbers), None, rng.random()
-            failures = rng.choice([0] * 48 + [1, 2]) * (kind < 0.5 or not AT_MOST_ONCE)
-            if kind < 0.5:
-                app.publish(Moved(n, key := f"{keys}-{rng.randrange(KEYS)}", failures))
-            elif kind < 0.55:
-                work.using(delay=rng.random() * 2).enqueue(n, failures)
-            else:
-                work.enqueue(n, failures)
-            accepted.append(["accepted", n, key])
+        accepted = [send_one(rng, next(numbers), keys) for _ in range(BURST - SINGLES)]
     write(*accepted)
+    for _ in range(SINGLES):
+        write(send_one(rng, next(numbers), keys))
+
+
+def send_one(rng, n, keys):
+    key, kind = None, rng.random()
+    failures = rng.choice([0] * 48 + [1, 2]) * (kind < 0.5 or not AT_MOST_ONCE)
+    if kind < 0.5:
+        app.publish(Moved(n, key := f"{keys}-{rng.randrange(KEYS)}", failures))
+    elif kind < 0.55:
+        work.using(delay=rng.random() * 2).enqueue(n, failures)
+    else:
+        work.enqueue(n, failures)
+    return ["accepted", n, key]
 
 
 def place_order(rng, n):

@@ -3,9 +3,11 @@
 import json
 import os
 import random
+import re
 import signal
 import sys
 import time
+from collections import Counter
 from contextlib import contextmanager, suppress
 from itertools import count
 
@@ -25,17 +27,19 @@ class Storm:
 
     _load = "tests.chaos.load"
 
-    def __init__(self, site, seed, ack="after", ordered=True):
+    def __init__(self, site, seed, ack="after", ordered=True, burst=50):
+        """Each sender sends `burst` messages at a time, up to ten times a second."""
         site.use_store(transactional=True)
         for table in ("orders", "payments"):
             ledger.create(site.database, table)
         self._site, self._rig, self._random = site, site.rig, random.Random(seed)
         self._journal = site.folder / "journal"
         self._journal.touch()
+        self._counts, self._counted_bytes = Counter(), 0
         remote = self._rig.features.remote
         plan = {"broker": self._rig.proxied_url if remote else self._rig.url, "store": site.store}
         plan |= {"database": site.database, "journal": str(self._journal)}
-        self._plan = plan | {"seed": seed, "ack": ack, "ordered": ordered}
+        self._plan = plan | {"seed": seed, "ack": ack, "ordered": ordered, "burst": burst}
         self._sender_numbers = count(1)
         self.faults = [self.kill_sender, self.kill_worker, self.kill_worker_process]
         self.faults += [self.freeze_worker, self.fill_storage]
@@ -121,7 +125,12 @@ class Storm:
 
     def _count(self, what):
         time.sleep(0.1)  # Reading the journal too often would take the CPU from the workers.
-        return self._journal.read_bytes().count(f'["{what}"'.encode())
+        with self._journal.open("rb") as journal:
+            journal.seek(self._counted_bytes)
+            whole_lines, _, _ = journal.read().rpartition(b"\n")
+        self._counted_bytes += len(whole_lines)
+        self._counts.update(re.findall(rb'\n\["(\w+)"', whole_lines))
+        return self._counts[what.encode()]
 
     def _stop_senders(self):
         for sender in self._senders:
@@ -134,7 +143,12 @@ class Storm:
             assert worker.is_running(), worker.log
             assert worker.stop() == 0, worker.log
         last = self._worker("--burst")
-        until(lambda: not last.is_running(), TIMEOUT)
+        while last.is_running():  # A long storm can leave a long backlog.
+            self._wait_for_any_call(last)
+
+    def _wait_for_any_call(self, worker):
+        before = self._count("done")
+        until(lambda: self._count("done") > before or not worker.is_running(), TIMEOUT)
 
     def _violations(self, entries, orders, payments):
         return checker.violations(entries, orders, payments)
