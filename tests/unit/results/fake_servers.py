@@ -165,8 +165,6 @@ class Faults:
 class Connection:
     """One process's requests. Before and after each, it may die, freeze or see an error."""
 
-    direct = None
-
     def __init__(self, random, faults, store, broker, on_lease_lost):
         self._random = random
         self._faults = faults

@@ -38,7 +38,9 @@ class Process:
         broker = SimpleNamespace(
             store=connection.store, send=connection.send, features=features, backpressure=None
         )
-        fake = SimpleNamespace(url=BrokerURL(_URL), broker=broker, start_pruning=lambda: None)
+        fake = SimpleNamespace(
+            url=BrokerURL(_URL), broker=broker, direct=None, start_pruning=lambda: None
+        )
         with patch.object(BrokerConnection, "to", lambda url: fake):
             connections = Connections(ConnectionURLs(_URL, None, None))
         self.producer = app._registry.new_producer(connections, None)
