@@ -14,7 +14,8 @@ from postroad.core.errors import ConfigError, QueueMissing
 from postroad.core.log import log
 from postroad.core.outcomes import Ack
 from postroad.core.prefetch import MAX_PREFETCH
-from postroad.ports.broker import Consumer, ConsumerFactory, Credit
+from postroad.core.specs import QueueSpec
+from postroad.ports.broker import Consumer, ConsumerFactory, Credit, Features
 from postroad.runtime import io_thread
 from postroad.runtime.loops import SupervisedLoop
 from postroad.telemetry.logs import log_message
@@ -45,9 +46,9 @@ class Fetcher:
         self._budget = budget
         self._on_delivered = on_delivered
         self._on_settled = on_settled
-        # From a server, half of the prefetch is fetched while the other half runs. With a SQLite
-        # file that would gain nothing, since the fetch would compete with handlers for the GIL.
-        self._max_fetch = MAX_PREFETCH // 2 if broker.features.remote else MAX_PREFETCH
+        self._max_fetch = {
+            queue: _max_fetch(broker.features, queue.spec.spec) for queue in queues.values()
+        }
         self._shortest_lease = min(queue.options.lease for queue in queues.values())
         self.loop = SupervisedLoop("Consuming", self._step)
         self._is_started = False
@@ -200,7 +201,8 @@ class Fetcher:
         queues = self._queues.values()
         spare = self._budget.spare_bytes(self, sum(queue.held_bytes for queue in queues))
         share = spare // len(queues)
-        return [credit for queue in queues if (credit := queue.credit(self._max_fetch, share))]
+        credits = (queue.credit(most, share) for queue, most in self._max_fetch.items())
+        return [credit for credit in credits if credit]
 
     def _dispatch(self, deliveries: list[Delivery], asked_at: float) -> None:
         self.wake()  # The broker may have more.
@@ -210,3 +212,13 @@ class Fetcher:
         with ExitStack() as calls:  # Each queue gets its deliveries, even if another's call raises.
             for name, group in reversed(by_queue.items()):
                 calls.callback(self._on_delivered, name, group, asked_at)
+
+
+def _max_fetch(features: Features, queue: QueueSpec) -> int:
+    """The most messages to ask for at once, so that some are fetched while others run."""
+    if not features.remote:
+        return MAX_PREFETCH  # A fetch from a SQLite file competes with handlers for the GIL.
+    if queue.ordered and not features.partitioned:
+        # A fetch that took a message of every key would leave nothing to fetch until those end.
+        return MAX_PREFETCH // 4
+    return MAX_PREFETCH // 2

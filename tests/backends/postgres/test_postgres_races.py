@@ -11,7 +11,7 @@ import psycopg
 import pytest
 
 from postroad.backends import create_broker
-from postroad.backends.postgres import consumer, cursor
+from postroad.backends.postgres import consumer, cursor, parking
 from postroad.backends.postgres.batch import to_batch
 from postroad.core.envelope import Envelope, Outgoing
 from postroad.core.errors import Unavailable
@@ -208,7 +208,9 @@ def test_a_copy_of_history_that_was_cut_short_is_finished_before_live_events(rig
 
 
 @pytest.mark.parametrize("purging", [False, True])
-def test_rivals_never_share_a_key_or_strand_a_message(rig, client, purging):
+@pytest.mark.parametrize("plenty", [1, 250], ids=["pausing", "parking"])
+def test_rivals_never_share_a_key_or_strand_a_message(rig, client, purging, plenty, monkeypatch):
+    monkeypatch.setattr(parking, "_PLENTY", plenty)
     running, handled, sent = {}, defaultdict(list), threading.Event()
 
     def send(sender):
@@ -381,6 +383,63 @@ def test_a_claim_reads_no_backlog_though_it_was_planned_on_an_empty_table(rig, c
     by_index = "SELECT sum(idx_tup_read) FROM pg_stat_user_indexes WHERE relid = t.relid"
     read = f"seq_tup_read + ({by_index}) FROM pg_stat_user_tables t"
     assert counters(rig, read) < 2_000
+
+
+@pytest.fixture
+def busy_worker(client, monkeypatch):
+    """A worker that has paused parking for good, and the first of four messages of 300 keys."""
+    monkeypatch.setattr(parking, "_PAUSE", 3_600)
+    worker = client(KEYED)
+    worker.send(*(message(KEYED, n, f"k{n % 300}") for n in range(1_200)))
+    return worker, worker.settle_and_fetch(limit=300)
+
+
+def test_a_busy_worker_keeps_key_order_with_one_update_for_each_message(rig, busy_worker):
+    worker, held = busy_worker
+    for first in range(0, 1_200, 300):
+        assert sorted(map(int, ids(held))) == list(range(first, first + 300))
+        assert worker.settle_and_fetch(limit=1_000) == []
+        held = worker.settle_and_fetch(list(map(Ack, held)), limit=1_000)
+    assert counters(rig, "n_tup_upd FROM pg_stat_user_tables") == 1_200
+
+
+def test_a_busy_worker_gets_the_messages_that_another_has_parked(client, busy_worker):
+    worker, held = busy_worker
+    assert client(KEYED).settle_and_fetch(limit=1_000) == []
+    assert sorted(map(int, worker.drain(held))) == list(range(300, 1_200))
+
+
+def test_a_busy_worker_keeps_to_its_byte_budget(busy_worker):
+    worker, held = busy_worker
+    fetching = worker.consumer.settle_and_fetch(list(map(Ack, held)), [Credit(KEYED.name, 9, 5, 9)])
+    assert ids(io_thread.run(fetching)) == ["300", "301", "302"]
+
+
+def test_a_worker_whose_keys_all_fail_reaches_the_key_behind_them(busy_worker):
+    worker, held = busy_worker
+    worker.send(message(KEYED, "behind", "other"))
+    worker.settle_and_fetch([RetryLater(delivery, 3_600) for delivery in held])
+    assert ids(until(worker.settle_and_fetch)) == ["behind"]
+
+
+def test_a_worker_whose_calls_are_slow_reaches_the_key_behind_them(client):
+    worker = client(KEYED)
+    worker.send(*(message(KEYED, n, f"k{n % 300}") for n in range(1_200)))
+    worker.send(message(KEYED, "behind", "other"))
+    assert len(worker.settle_and_fetch(limit=300)) == 300
+    assert ids(until(worker.settle_and_fetch)) == ["behind"]
+
+
+def test_a_claim_that_parks_nothing_waits_for_an_unfinished_fan_out(rig, client):
+    """The publisher may commit after `exchange` has finished the fan-outs that it could see."""
+    queue, publisher = QueueSpec("a.late", (EVENT,), ordered=True), client(PLAIN)
+    pick = "SELECT cardinality(postroad.pick_without_parking('a.late', 10, 1000))"
+    with transaction(rig) as db:
+        store(db, message(EVENT, "before", "k"))
+        client(queue)
+        publisher.send(message(EVENT, "after", "k"))
+        assert rig.query(pick) == [(1,)]
+    assert rig.query(pick) == [(0,)]
 
 
 def test_claims_are_cheap_again_once_a_long_transaction_lets_vacuum_run(rig, client):

@@ -13,6 +13,7 @@ from postroad.backends.postgres.batch import pack
 from postroad.backends.postgres.connection import DEFAULT_TIMEOUT, PostgresConnection
 from postroad.backends.postgres.cursor import ClaimCursor, Position
 from postroad.backends.postgres.notify import PostgresNotifyListener
+from postroad.backends.postgres.parking import ParkingPause
 from postroad.backends.shared.records import decode_headers, to_json
 from postroad.backends.shared.sql import (
     CLAIM_BYTES,
@@ -115,6 +116,7 @@ class PostgresConsumer(Consumer):
         self._lease_token = self._last_answered_token = secrets.randbits(62)
         self._presence = Presence(shortest_lease, _POLL_INTERVAL)
         self._unfiled: list[str] = []
+        self._parking_pauses = {queue: ParkingPause() for queue in self._sources}
         self._timer = WakeTimer(listener.wake)
         self._notifications = PostgresNotifyListener(url, self._sources, listener.wake)
 
@@ -152,6 +154,7 @@ class PostgresConsumer(Consumer):
         wait = _POLL_INTERVAL if reply.next_due_in is None else reply.next_due_in
         self._unfiled = reply.unfiled
         self._timer.set(0 if reply.unfiled else min(max(wait, _MIN_WAIT), _POLL_INTERVAL))
+        self._pause_parking(outcomes, credits, reply.claims)
         deliveries: list[Delivery] = []
         for claim in reply.claims:
             source = self._sources[claim.queue]
@@ -197,6 +200,15 @@ class PostgresConsumer(Consumer):
         rows = await self._connection.query(SQL["unfiled"], queue, PAGE_BYTES)
         return {row[0]: tenant_of(to_envelope(row)) for row in rows}
 
+    def _pause_parking(
+        self, outcomes: Sequence[Outcome], credits: Sequence[Credit], claims: list[_ClaimColumns]
+    ) -> None:
+        now, taken = time.monotonic(), {claim.queue: len(claim.seqs) for claim in claims}
+        settled = {outcome.delivery.queue for outcome in outcomes}
+        for queue in (credit.queue for credit in credits):
+            pause = self._parking_pauses[queue]
+            pause.note_claim(taken.get(queue, 0), now, has_settled=queue in settled)
+
     def _queue_requests(
         self, outcomes: Sequence[Outcome], credits: Sequence[Credit], filings: dict[str, _Filings]
     ) -> list[dict[str, object]]:
@@ -211,7 +223,7 @@ class PostgresConsumer(Consumer):
             }
             for queue in self._sources:
                 settlements[queue].append(unanswered)
-        wanted = {credit.queue: credit for credit in credits}
+        now, wanted = time.monotonic(), {credit.queue: credit for credit in credits}
         return [
             {
                 "queue": queue,
@@ -221,6 +233,7 @@ class PostgresConsumer(Consumer):
                 "count": wanted[queue].count if queue in wanted else 0,
                 "bytes": min(wanted[queue].bytes, CLAIM_BYTES) if queue in wanted else 0,
                 "outcomes": settlements[queue],
+                "may_park": self._parking_pauses[queue].is_over(now),
                 "turns": source.tenant_of and _turns(wanted.get(queue), filings.get(queue, {})),
             }
             for queue, source in self._sources.items()

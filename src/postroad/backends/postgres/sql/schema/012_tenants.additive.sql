@@ -192,7 +192,7 @@ END $$;
 
 -- A source may have `turns`, with the rows to file, the tenants to skip, and the most rows to claim
 -- for each tenant. It may have a cursor, `after`. Its queue is then not surveyed, since that too
--- reads from the front. The rest of the function is as in step 3.
+-- reads from the front. It may turn `may_park` off. The rest of the function is as in step 3.
 CREATE OR REPLACE FUNCTION postroad.exchange(request jsonb, OUT answer json, OUT bodies bytea)
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -224,8 +224,7 @@ BEGIN
         SELECT s.*, may_reclaim AND s.after IS NULL AND next_lease_end <= moment AS has_lapsed
         FROM jsonb_to_recordset(sources) AS s (
                  queue text, lease float8, ack_first boolean, count integer, bytes bigint,
-                 after jsonb,
-                 outcomes jsonb, turns jsonb),
+                 outcomes jsonb, turns jsonb, after jsonb, may_park boolean),
              postroad.survey(s.queue)
         WHERE s.outcomes <> '[]' OR s.after IS NOT NULL OR s.count > 0 AND next_due <= moment
            OR may_reclaim AND next_lease_end <= moment OR s.turns -> 'seqs' <> '[]'
@@ -251,6 +250,9 @@ BEGIN
         IF source.after IS NOT NULL AND NOT with_lanes THEN
             seqs := postroad.pick_after(
                 source.queue, source.count, least(source.bytes, room), source.after);
+        ELSIF source.turns IS NULL AND with_lanes AND source.may_park IS FALSE THEN
+            seqs := postroad.pick_without_parking(
+                source.queue, source.count, least(source.bytes, room));
         ELSIF source.turns IS NULL THEN
             seqs := postroad.pick(source.queue, source.count, least(source.bytes, room), with_lanes);
         ELSE
