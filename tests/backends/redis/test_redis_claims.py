@@ -9,7 +9,7 @@ from postroad.backends import create_broker
 from postroad.backends.redis import consumer
 from postroad.backends.redis.connection import RedisConnection
 from postroad.core.envelope import Envelope, Outgoing
-from postroad.core.errors import Unavailable
+from postroad.core.errors import ConfigError, Unavailable
 from postroad.core.outcomes import Ack, Dead, Release, RetryLater
 from postroad.core.specs import QueueSpec
 from postroad.core.urls import BrokerURL
@@ -91,6 +91,27 @@ def test_a_repeated_outcome_releases_only_one_more_message_of_its_key(connect):
     client.settle(*every_outcome(first))
     assert [delivery.envelope.id for delivery in client.fetch()] == ["1"]
     assert client.counts() == (1, 2, 0, 0)
+
+
+def test_acks_that_fail_midway_release_only_one_more_message_of_each_key(connect, rig):
+    client = connect()
+    client.send("k", "damaged", "k", "k")
+    acks = list(map(Ack, until(client.fetch)))
+    rig.ask("SET", "postroad:{a.q}:lane:=damaged", "not a list")
+    with pytest.raises(ConfigError, match="something else wrote"):
+        client.settle(*acks)
+    rig.ask("DEL", "postroad:{a.q}:lane:=damaged")
+    client.settle(*acks)
+    assert [delivery.envelope.id for delivery in client.fetch()] == ["2"]
+    assert client.counts() == (1, 1, 0, 0)
+
+
+def test_a_key_goes_on_past_a_parked_message_that_someone_deleted(connect, rig):
+    client = connect()
+    client.send("k", "k", "k")
+    rig.ask("XTRIM", "postroad:{a.q}:parked", "MAXLEN", 1)
+    client.settle(*map(Ack, until(client.fetch)))
+    assert [delivery.envelope.id for delivery in client.fetch()] == ["2"]
 
 
 def test_a_claim_whose_reply_was_lost_goes_back_at_once_and_is_no_crash(connect, monkeypatch):

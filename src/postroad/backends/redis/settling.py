@@ -34,8 +34,8 @@ def to_calls(outcomes: Sequence[Outcome]) -> Iterator[ScriptCall]:
             moves.setdefault((queue, receipt.claim), []).append(_move(outcome))
     for (queue, claim), receipts in acks.items():
         unkeyed = [receipt.id for receipt in receipts if not receipt.lane]
-        keyed = [(receipt.id, receipt.lane) for receipt in receipts if receipt.lane]
-        yield ScriptCall("ack", queue=queue, claim=claim, unkeyed=unkeyed, keyed=keyed)
+        lanes = {receipt.id: receipt.lane for receipt in receipts if receipt.lane}
+        yield ScriptCall("ack", queue=queue, claim=claim, unkeyed=unkeyed, lanes=lanes)
     for (queue, claim), of_claim in moves.items():
         yield ScriptCall("requeue", queue=queue, claim=claim, moves=of_claim)
 

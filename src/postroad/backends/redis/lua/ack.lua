@@ -5,15 +5,28 @@
 local queue, claim = open_queue(ARGS.queue), ARGS.claim
 if not is_open(queue, claim) then return end
 
-local stream, has_advanced = stream_of(queue, claim), false
--- No ownership check is needed here: while a claim is open, its entries are its own or are gone.
-if #ARGS.unkeyed > 0 then delete(stream, unpack(ARGS.unkeyed)) end
-for _, keyed in ipairs(ARGS.keyed) do
-  local id, lane = unpack(keyed)
-  if holds(queue, claim, id) then
-    has_advanced = advance_lane(queue, lane) or has_advanced
-    delete(stream, id)
+-- No ownership check is needed for these: while a claim is open, its entries are its own or gone.
+local acked, unparked = ARGS.unkeyed, {}
+
+-- `lanes` has the lane of each keyed message, by its id. An ack may be repeated, so only a message
+-- that the claim still holds advances its lane.
+local function advance_lanes()
+  for _, held in ipairs(pending(queue, claim, '-', '+', STEP_ENTRIES)) do
+    local id = held[1]
+    if ARGS.lanes[id] then
+      unparked[#unparked + 1] = unpark_next(queue, ARGS.lanes[id])
+      acked[#acked + 1] = id
+    end
   end
 end
+
+-- Even if one lane fails, the messages of those that have advanced must be deleted.
+local is_ok, failure = true, nil
+if next(ARGS.lanes) then is_ok, failure = pcall(advance_lanes) end
+if #acked > 0 then delete(stream_of(queue, claim), unpack(acked)) end
+if #unparked > 0 then
+  call('XDEL', queue.parked, unpack(unparked))
+  notify(queue)
+end
 close_if_empty(queue, claim)
-if has_advanced then notify(queue) end
+if not is_ok then return redis.error_reply(failure) end

@@ -111,20 +111,26 @@ local function enqueue(queue, meta, body, lane, delay, tenant)
   if lane ~= '' then call('SADD', queue.busy, lane) end
 end
 
+-- Copies a lane's next message to the front stream, or frees the lane if it has none. Returns the
+-- message's id in the parked stream, from which the caller must delete it.
+local function unpark_next(queue, lane)
+  local list = queue.lane .. lane
+  while true do
+    local id = call('LINDEX', list, 0)
+    if not id then break end
+    local entry = call('XRANGE', queue.parked, id, id)[1]
+    if entry then call('XADD', queue.front, '*', unpack(entry[2])) end
+    call('LPOP', list)
+    if entry then return id end
+  end
+  call('SREM', queue.busy, lane)
+  return nil
+end
+
 -- Call this when a lane's first message is finished. It moves the lane's next message to the front
 -- stream, and returns whether there was one.
 local function advance_lane(queue, lane)
-  while lane ~= '' do
-    local id = call('LINDEX', queue.lane .. lane, 0)
-    if not id then
-      call('SREM', queue.busy, lane)
-      break
-    end
-    local message = find(queue.parked, id)
-    if message then append(queue.front, message) end
-    call('LPOP', queue.lane .. lane)
-    call('XDEL', queue.parked, id)
-    if message then return true end
-  end
-  return false
+  local id = lane ~= '' and unpark_next(queue, lane)
+  if id then call('XDEL', queue.parked, id) end
+  return id and true or false
 end
