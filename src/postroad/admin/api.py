@@ -103,7 +103,7 @@ class Admin:
         return [describe_waiting(spec, message) for message in page.messages]
 
     def dead(self, queue: str, **selectors: Unpack[Selectors]) -> list[DeadMessage]:
-        """A queue's dead letters, oldest first.
+        """A queue's dead letters, oldest first within each priority level or group of tenants.
 
         Args:
             queue: The queue's name.
