@@ -29,7 +29,7 @@ def io_thread_held():
         released.set()
 
 
-# SQLite's file may be locked and Kafka's metadata out of date, which takes the I/O thread.
+# A send needs the I/O thread after all if SQLite's file is locked or Kafka's metadata is stale.
 @pytest.mark.on("postgres", "rabbitmq", "redis")
 def test_a_lone_send_needs_no_io_thread(site):
     warm_up(site)

@@ -3,11 +3,11 @@
 from tests.support.waiting import until
 
 WARM_UP = -1
-"""The number of the scenario's messages that only serve this purpose."""
+"""The `n` of messages that are sent only to get direct sends started."""
 
 
 def is_direct(app, send):
-    """Call `send`, and return whether its message went past the send buffer."""
+    """Call `send`, and return whether its message skipped the send buffer."""
     buffer = app._registry.producer().buffer
     until(lambda: not buffer._is_flushing)
     before = buffer._last

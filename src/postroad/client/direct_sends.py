@@ -1,4 +1,4 @@
-"""Sending a lone message from the caller's own thread, which saves the way to the I/O thread."""
+"""Sending a lone message from the caller's own thread, which saves two switches of thread."""
 
 import asyncio
 import select
@@ -24,8 +24,9 @@ _MAX_BODY_BYTES = 16 * 2**10
 class DirectSends:
     """Lets one caller at a time use a backend's `DirectSender`, and opens and closes it.
 
-    This is only a shortcut. Whatever it does not store goes through the `SendBuffer`, which does
-    all the retrying. Other sends do not queue behind a direct one, whose caller may be held up.
+    This is only a shortcut. A message that is not confirmed here goes to the `SendBuffer`, which
+    does all the retrying. So does one that finds the sender in use. It must not wait for its turn,
+    because the other caller may be suspended, for example by a signal handler that sends.
     """
 
     def __init__(self, sender: DirectSender, features: Features, url: BrokerURL) -> None:
@@ -76,7 +77,7 @@ class DirectSends:
 
 
 def _may_send_directly(caller: Caller, message: Outgoing) -> bool:
-    # Tasks that `asyncio.gather` starts send in turn, without waiting for each other. Only the
+    # Sends under `asyncio.gather` start in order, but none waits for the one before it. Only the
     # send buffer keeps such messages in order.
     needs_order = caller.is_async and message.envelope.key is not None
     return (

@@ -201,7 +201,10 @@ class SendBuffer:
         return refused
 
     def _must_subscribe(self, messages: Sequence[Outgoing]) -> bool:
-        """An app subscribes before it publishes, or it would miss its events until a worker ran."""
+        """Whether the app must declare its subscriptions before it sends these messages.
+
+        Otherwise it would miss its own events until its first worker has started.
+        """
         has_events = any(isinstance(message.destination, EventSpec) for message in messages)
         return has_events and self._subscriptions() != self._declared
 

@@ -1,7 +1,7 @@
 """The interface that each broker's backend implements. The docstrings are the contract.
 
-Every coroutine but `DirectSender.send` runs on the I/O thread, and must not block it. It must not
-hang on a dead connection either: it raises `Unavailable`, and the next call connects again. A call
+Every coroutine except `DirectSender.send` runs on the I/O thread, and must not block it. No call
+may hang on a dead connection: it raises `Unavailable`, and the next call connects again. A call
 that cannot succeed until the user changes something raises `ConfigError`. A lack of room is
 `QueueFull`. No error's text may hold a password.
 """
@@ -287,8 +287,9 @@ class DirectSender(Protocol):
     async def send(self, caller: Caller, message: Outgoing, deadline: float) -> bool:
         """Store the message as durably as `Broker.send` does, and wait only through `caller`.
 
-        Return False for a message that was not stored, or raise `Unavailable` if it may have been.
-        In both cases it is then given to `Broker.send`. Any other error is final.
+        Return True once it is confirmed. After False or `Unavailable`, the message is given to
+        `Broker.send`; `Unavailable` also stops direct sends until the next `open`. Any other error
+        reaches the user. `deadline` is a value of `time.monotonic()`.
         """
 
     async def close(self) -> None:

@@ -1,6 +1,7 @@
-"""The I/O thread, whose event loop owns every broker connection of a process.
+"""The I/O thread, whose event loop opens every broker connection of a process.
 
-No handler runs on it, so no handler can delay the renewal of a lease.
+Only a direct send uses a connection from a caller's thread. No handler runs on the I/O thread, so
+no handler can delay the renewal of a lease.
 """
 
 import asyncio

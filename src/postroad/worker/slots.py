@@ -126,7 +126,7 @@ class TaskSlots:
                 self._fail(job, error)
         self._is_starting = False
         if self._sweep_timer is None and self._tasks:
-            # In the current context, the timer would keep a finished call's message in memory.
+            # A copy of the current context would keep a finished call's message in memory.
             empty = Context()
             self._sweep_timer = process.loop.call_later(_SWEEP_INTERVAL, self._sweep, context=empty)
 

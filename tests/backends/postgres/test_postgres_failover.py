@@ -63,7 +63,7 @@ def shorten_timeout(site):
 
 @pytest.fixture(params=["buffered", "direct"])
 def prepare(request, site):
-    """A function that gets the app ready to send in one of the two ways, and counts its sends."""
+    """A function that readies the app for one way of sending, and returns how many it has sent."""
     return lambda: warm_up(site) if request.param == "direct" else 0
 
 

@@ -8,7 +8,7 @@ from postroad.runtime.callers import Caller
 
 
 class KafkaDirectSender(DirectSender):
-    """Borrows the ordinary producer's client. A new one would wait up to a second for its id."""
+    """Uses the ordinary producer's client, since a new one waits up to 1 s for a producer id."""
 
     def __init__(self, router: KafkaRouter, producer: KafkaProducer) -> None:
         self._router = router
@@ -26,7 +26,7 @@ class KafkaDirectSender(DirectSender):
         if record is None:
             return False
         try:
-            return await caller.run_blocking(self._producer.write_here, record, deadline)
+            return await caller.run_blocking(self._producer.write_directly, record, deadline)
         except RuntimeError:  # An async caller needs a thread, and the system may refuse one.
             return False
 

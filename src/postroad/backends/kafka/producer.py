@@ -46,7 +46,7 @@ class KafkaProducer:
         self._settings = settings
         self._client = self._new_client()
         self._writing = asyncio.Lock()
-        self._writing_here = native.Lock()
+        self._writing_directly = native.Lock()
         self._confirmed_at: dict[PartitionId, float] = {}
         """When each partition last confirmed a record from the present client."""
 
@@ -77,11 +77,11 @@ class KafkaProducer:
                     del left[at]
         return refused
 
-    def write_here(self, record: ProducerRecord, deadline: float) -> bool:
+    def write_directly(self, record: ProducerRecord, deadline: float) -> bool:
         """Store one record from the calling thread. If this returns False, give it to `write`."""
         client, timeout = self._client, min(self._settings.timeout, deadline - time.monotonic())
         is_known = PartitionId(record.topic, record.partition) in self._confirmed_at
-        if not is_known or not self._writing_here.acquire(blocking=False):
+        if not is_known or not self._writing_directly.acquire(blocking=False):
             return False
         try:
             producer = client.borrow()
@@ -93,7 +93,7 @@ class KafkaProducer:
             client.is_broken = True
             return False
         finally:
-            self._writing_here.release()
+            self._writing_directly.release()
 
     def close(self) -> None:
         self._client.close()
@@ -120,10 +120,11 @@ class KafkaProducer:
         new_topics = {each.topic for each in partitions if each not in self._confirmed_at}
 
         def produce(producer: confluent_kafka.Producer) -> dict[int, KafkaError]:
-            # Two threads may use the client at once, but then one of them sleeps through its own
-            # confirmation. The wait is limited, since the other may be stuck in a signal handler.
-            if self._writing_here.acquire(timeout=_POLL_INTERVAL):
-                self._writing_here.release()
+            # Let a direct send finish first. If two threads poll the client, one can take the
+            # other's delivery report, and the other then waits out its poll. The wait is limited,
+            # since a signal handler may have interrupted the direct send and be waiting for us.
+            if self._writing_directly.acquire(timeout=_POLL_INTERVAL):
+                self._writing_directly.release()
             return _produce(records, new_topics, self._settings.timeout, producer)
 
         try:

@@ -66,7 +66,7 @@ class KafkaRouter:
         return refused | {indexes[at]: error for at, error in errors.items()}
 
     def record_if_prepared(self, message: RoutedEnvelope) -> ProducerRecord | None:
-        """For any thread: the record of a message without a delay, if its topic is known."""
+        """An undelayed message's record, or None if its topic is not cached. Any thread may ask."""
         key_partitions = self._topology.cached_key_partitions(message.destination)
         return self._to_record(message, key_partitions) if key_partitions else None
 

@@ -94,7 +94,10 @@ class PostgresBroker(Broker):
         await self._records.close()
 
     def _wake_consumers(self, queues: list[str]) -> None:
-        """Notifications are spaced out, which would slow each step of a chain of messages."""
+        """Wake this process's own consumers without a notification.
+
+        Notifications are spaced out, which would slow each step of a chain of messages.
+        """
         for consumer in self._consumers:
             consumer.wake_for(queues)
 

@@ -76,7 +76,7 @@ class PostgresConnection:
         async with self._connected():
             pass
 
-    async def call_here(
+    async def call_directly(
         self, caller: Caller, sql: str, parameters: Sequence[object], deadline: float
     ) -> Row:
         """Call a procedure on the caller's thread, while nothing else uses the connection.
@@ -88,7 +88,7 @@ class PostgresConnection:
             raise Unavailable(f"{self.url} has closed the connection.")
         deadline = min(deadline, time.monotonic() + self._base_timeout)
         try:
-            (row,) = await libpq.execute_here(connection, sql, parameters, caller, deadline)
+            (row,) = await libpq.execute_directly(connection, sql, parameters, caller, deadline)
         except Unavailable:
             self._connection = None
             io_thread.submit(_cancel_and_close(connection))

@@ -10,9 +10,9 @@ Position = tuple[float, int]
 """The `due` and `seq` that a row had when it was claimed."""
 
 _LIFETIME = 0.25
-"""The same as the time between polls, which is how long an idle worker takes to find such rows."""
+"""The time between polls. An idle worker may take as long to find a message at the front."""
 _MIN_CLAIM = 100
-"""A worker that claims fewer at a time is too slow to leave many entries between two vacuums."""
+"""A smaller claim starts no cursor. Its worker is too slow for many dead entries to build up."""
 
 
 class ClaimCursor:

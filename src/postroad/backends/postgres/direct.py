@@ -20,7 +20,10 @@ from postroad.runtime.callers import Caller
 
 
 class PostgresDirectSender(DirectSender):
-    """After a failure it gives its receipt to the ordinary sender, whose retry checks that."""
+    """Sends on a connection of its own, with a receipt as `PostgresSender` does.
+
+    After a failure, that sender checks the receipt before it retries, so nothing is stored twice.
+    """
 
     def __init__(
         self,
@@ -45,7 +48,7 @@ class PostgresDirectSender(DirectSender):
             if isinstance(queue, QueueSpec):
                 return await self._send_task(caller, message, queue, receipt, deadline)
             request = "send_with_receipt", to_json(to_request(receipt, [message]))
-            answer, _ = await self._connection.call_here(caller, SQL["run"], request, deadline)
+            answer, _ = await self._connection.call_directly(caller, SQL["run"], request, deadline)
         except Unavailable:
             self._sender.add_doubt(receipt, [message])
             raise
@@ -60,7 +63,7 @@ class PostgresDirectSender(DirectSender):
     async def _send_task(
         self, caller: Caller, message: Outgoing, queue: QueueSpec, receipt: str, deadline: float
     ) -> bool:
-        notifies = self._notifier.take_turn()
+        notifies = self._notifier.reserve_notification()
         delay = 0 if message.due is None else max(message.due - time.time(), 0)
         request = {
             "receipt": receipt,
@@ -71,7 +74,7 @@ class PostgresDirectSender(DirectSender):
             "message": pack(message.envelope, delay),
             "notifies": notifies,
         }
-        (is_stored,) = await self._connection.call_here(
+        (is_stored,) = await self._connection.call_directly(
             caller, SQL["send_task"], [to_json(request)], deadline
         )
         if is_stored:

@@ -36,14 +36,14 @@ async def execute(
     return _to_rows(adapter, await _last_result(pgconn, wait))
 
 
-async def execute_here(
+async def execute_directly(
     connection: AsyncConnection[Any],
     sql: str,
     parameters: Sequence[object],
     caller: Caller,
     deadline: float,
 ) -> list[Row]:
-    """Like `execute`, for a small statement and any caller. It raises `Unavailable` if late."""
+    """Like `execute`, for a small statement on any thread. Raises `Unavailable` at the deadline."""
     pgconn = connection.pgconn
     adapter = _start(connection, sql, parameters)
     if pgconn.flush():

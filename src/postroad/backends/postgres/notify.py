@@ -23,7 +23,7 @@ class PostgresNotifier:
     def __init__(self, connection: PostgresConnection) -> None:
         self._connection = connection
         self._queues: set[str] = set()
-        self._next_turn_at = 0.0
+        self._next_notify_at = 0.0
         self._loop = SupervisedLoop("Notifying workers", self._flush)
 
     def notify(self, queues: Iterable[str]) -> None:
@@ -32,20 +32,20 @@ class PostgresNotifier:
         if self._queues:
             self._loop.wake_threadsafe()
 
-    def take_turn(self) -> bool:
-        """Whether the last notification was long enough ago that a send may make its own."""
-        if (now := time.monotonic()) < self._next_turn_at:
+    def reserve_notification(self) -> bool:
+        """Whether a direct send may notify workers itself. If so, the next one has to wait."""
+        if (now := time.monotonic()) < self._next_notify_at:
             return False
-        self._next_turn_at = now + _MIN_NOTIFY_INTERVAL
+        self._next_notify_at = now + _MIN_NOTIFY_INTERVAL
         return True
 
     def close(self) -> None:
         self._loop.cancel()
 
     async def _flush(self) -> None:
-        queues = self._queues.copy()
+        queues = self._queues.copy()  # Other threads may add to the set meanwhile.
         self._queues -= queues
-        self._next_turn_at = time.monotonic() + _MIN_NOTIFY_INTERVAL
+        self._next_notify_at = time.monotonic() + _MIN_NOTIFY_INTERVAL
         # The pauses are part of the step, because a `wake()` would cut a returned delay short.
         try:
             await self._connection.call("ring", queues)

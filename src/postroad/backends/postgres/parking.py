@@ -6,9 +6,10 @@ until their turn. Either way, a claim takes only the head of a lane.
 """
 
 _PLENTY = 250
-"""With smaller claims, the round trips cost more than parking would."""
+"""A claim of this many messages pauses parking. With fewer, the extra claims would cost more."""
 _PAUSE = 0.1
-"""A worker prefetches this many seconds of work. If it takes longer, more keys may help it."""
+"""In seconds, and as much work as a worker prefetches. A worker that takes longer over a claim has
+slow calls, so it parks again to reach more keys."""
 
 
 class ParkingPause:

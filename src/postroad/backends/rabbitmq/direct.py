@@ -1,6 +1,7 @@
 """Publishing one message to RabbitMQ from the caller's own thread.
 
-pika's connections either need an event loop or can block for ever, so this uses only its frames.
+pika's connections either need an event loop or can block for ever. So this module has a socket of
+its own, and uses pika only to encode and decode frames.
 """
 
 import time
@@ -12,7 +13,7 @@ from pika.exceptions import AMQPError
 from pika.frame import Body, Header, Method, ProtocolHeader, decode_frame
 
 from postroad.backends.rabbitmq.address import RabbitMQAddress
-from postroad.backends.rabbitmq.publisher import Publication, blocked_because, queue_full
+from postroad.backends.rabbitmq.publisher import Publication, describe_block, queue_full
 from postroad.backends.rabbitmq.router import route
 from postroad.backends.rabbitmq.topology import RabbitMQTopology
 from postroad.backends.shared.direct_socket import DirectSocket
@@ -40,7 +41,7 @@ class RabbitMQDirectSender(DirectSender):
     async def open(self) -> None:
         if self._socket is not None:
             return
-        host = self._address.hosts[0]  # This is the one that answered last.
+        host = self._address.hosts[0]  # The host that last accepted a connection comes first.
         settings = self._address.parameters(host, "direct publisher", heartbeat=0)
         options = settings.ssl_options
         tls = (options.context, options.server_hostname) if options else ()
@@ -106,7 +107,7 @@ class RabbitMQDirectSender(DirectSender):
         ]
 
     async def _read_after_block(self, caller: Caller, deadline: float, reason: str) -> Any:
-        """Wait for the block to end, since the broker then stores the message."""
+        """Wait out an alarm. The broker then stores the message, so a retry would repeat it."""
         answer = None
         try:
             while answer is None or answer.NAME in ("Connection.Blocked", "Connection.Unblocked"):
@@ -116,7 +117,7 @@ class RabbitMQDirectSender(DirectSender):
                 raise
             raise QueueFull(
                 f"{self._address} did not confirm the send in time; it may still have been stored."
-                f" {blocked_because(reason)}"
+                f" {describe_block(reason)}"
             ) from None
         return answer
 

@@ -50,7 +50,10 @@ def read_delivery(data: bytes, start: int) -> tuple[int, int, Any, Any, bytes] |
 
 
 def rest_of_frame(begun: bytes | bytearray, data: bytes, start: int) -> int:
-    """How many bytes from `start` complete the frame that has `begun`, as far as that is known."""
+    """How many bytes of `data`, from `start` on, complete the frame whose first part is `begun`.
+
+    `begun` may be empty. If the frame's size has not arrived yet, the answer is all of them.
+    """
     head = begun[: _FRAME.size] + data[start : start + _FRAME.size]
     if len(head) < _FRAME.size:
         return len(data) - start

@@ -99,7 +99,7 @@ class ConfirmingPublisher:
 
     @property
     def backpressure(self) -> str | None:
-        return blocked_because(self._blocked_reason) if self._blocked.is_set() else None
+        return describe_block(self._blocked_reason) if self._blocked.is_set() else None
 
     async def publish(self, publications: Sequence[Publication]) -> dict[int, Exception]:
         """Wait for the broker's answer to each message. Return the refusals by index."""
@@ -181,7 +181,7 @@ def queue_full(publication: Publication) -> QueueFull:
     )
 
 
-def blocked_because(reason: str) -> str:
+def describe_block(reason: str) -> str:
     return (
         f"RabbitMQ blocks all publishers because it is {reason}. Let workers catch up, or give it"
         " more room."

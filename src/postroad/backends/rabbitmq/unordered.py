@@ -211,7 +211,8 @@ class UnorderedQueue(QueueReader):
             return self._pending_copies < self._estimator.within_bytes(_MAX_PENDING_COPIES)
         wanted = self._target_prefetch()
         # Jobs that wait at a gate can fill the prefetch for a long time, so it must grow at once.
-        # Near the limit on bytes it does not, since a new consumer's messages add to those held.
+        # If the byte limit is what caps it, only a large step is taken, because a new consumer's
+        # messages come on top of those that are held already.
         if wanted > self._in_flight >= self._prefetch:
             return wanted == self._estimator.depth or wanted >= 1.5 * self._prefetch
         # Changing the prefetch count takes a new consumer, so small changes are not worth it.

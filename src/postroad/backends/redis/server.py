@@ -72,7 +72,7 @@ class RedisServer:
         return translate_error(error, self.url, self.settings.redact(str(error)))
 
     def tls_context(self) -> ssl.SSLContext | None:
-        """Ask for each new connection, since certificates are renewed in place."""
+        """None without TLS. Call it for each connection, as certificates are renewed in place."""
         if (tls := self.settings.tls) is None:
             return None
         context = tls_context(

@@ -34,7 +34,8 @@ class DirectSocket:
     def check_idle(self) -> None:
         """Raise if the server has closed the connection, or has sent something unasked.
 
-        Check this before a request. After one, we could not tell whether it had been carried out.
+        Call this before a request. If the loss were noticed only afterwards, we could not tell
+        whether the server had carried the request out.
         """
         if self._input.poll(0):
             raise Unavailable("The server has closed the connection.")
@@ -74,4 +75,4 @@ def _connect(address: str | tuple[str, int], timeout: float) -> socket.socket:
     with socket.socket(socket.AF_UNIX) as local:
         local.settimeout(timeout)
         local.connect(address)
-        return local.dup()  # The block closes the original, also if it fails to connect.
+        return local.dup()  # `with` closes the original, whether or not it has connected.

@@ -53,7 +53,8 @@ class SQLiteDirectSender(DirectSender):
             await run_blocking(self._use_file, self._file.close)
 
     def _insert(self, row: tuple[Any, ...]) -> bool:
-        # A checkpoint takes a transaction, so an ordinary send has to make it.
+        # A checkpoint needs a transaction. So leave this message to the send buffer, whose commit
+        # is followed by one.
         if next(self._inserts) % _WAL_CHECK_EVERY == 0 and self._file.needs_checkpoint():
             return False
         return bool(self._file.connection().execute(SQL["enqueue_if_declared"], row).rowcount)

@@ -80,7 +80,7 @@ class _AnnouncingSendBuffer(SendBuffer):
         super().__init__(plain.connection, plain.timeout, tuple, None)
         self._store = store
         self._plain = plain
-        self._direct = None
+        self._direct = None  # A direct send would skip `_send`, which stores the record first.
 
     async def _send(self, messages: list[Outgoing]) -> dict[int, Exception]:
         sends = [message.send for message in messages if message.send]

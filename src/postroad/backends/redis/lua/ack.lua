@@ -5,7 +5,8 @@
 local queue, claim = open_queue(ARGS.queue), ARGS.claim
 if not is_open(queue, claim) then return end
 
--- No ownership check is needed for these: while a claim is open, its entries are its own or gone.
+-- Messages without a key need no ownership check: while a claim is open, its entries are its own or
+-- are gone.
 local acked, unparked = ARGS.unkeyed, {}
 
 -- `lanes` has the lane of each keyed message, by its id. An ack may be repeated, so only a message

@@ -191,8 +191,9 @@ BEGIN
 END $$;
 
 -- A source may have `turns`, with the rows to file, the tenants to skip, and the most rows to claim
--- for each tenant. It may have a cursor, `after`. Its queue is then not surveyed, since that too
--- reads from the front. It may turn `may_park` off. The rest of the function is as in step 3.
+-- for each tenant. With a cursor, `after`, the claim starts behind that row (step 15). It then
+-- skips postroad.survey, which reads from the front, and so takes over no expired lease. With
+-- `may_park` false, the claim parks nothing (step 14). The rest of the function is as in step 3.
 CREATE OR REPLACE FUNCTION postroad.exchange(request jsonb, OUT answer json, OUT bodies bytea)
 LANGUAGE plpgsql AS $$
 DECLARE

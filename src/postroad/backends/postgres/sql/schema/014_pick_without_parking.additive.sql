@@ -1,6 +1,6 @@
 -- Like postroad.pick, but a row that is not the head of its lane stays ready instead of being
--- parked. The next claim reads such a row again, so this gives up once they clearly outnumber the
--- rows that it has picked. The caller holds lock_lanes. See backends/postgres/parking.py.
+-- parked. Every claim has to read such rows again, so this stops once it has skipped 50 more rows
+-- than it has picked. The caller holds lock_lanes. See backends/postgres/parking.py.
 CREATE FUNCTION postroad.pick_without_parking(of_queue text, most integer, most_bytes bigint)
 RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
