@@ -1,70 +1,51 @@
 """A lone send goes out from the caller's own thread, with the same guarantees as any other."""
 
 import asyncio
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import pytest
 
 from postroad.client import direct_sends
-from postroad.runtime import io_thread
-from tests.support.direct import WARM_UP, done, is_direct, warm_up
+from tests.support.direct import WARM_UP, done, warm_up
 from tests.support.scenario import Changed
 from tests.support.waiting import TIMEOUT, until
 
 pytestmark = pytest.mark.on("sqlite", "postgres", "rabbitmq", "redis", "kafka")
 
 
-@contextmanager
-def io_thread_held():
-    """A block in which the I/O thread does nothing, so that only direct sends can succeed."""
-    held, released = threading.Event(), threading.Event()
-    io_thread.loop().call_soon_threadsafe(lambda: (held.set(), released.wait(TIMEOUT)))
-    assert held.wait(TIMEOUT)
-    try:
-        yield
-    finally:
-        released.set()
-
-
-# A send needs the I/O thread after all if SQLite's file is locked or Kafka's metadata is stale.
-@pytest.mark.on("postgres", "rabbitmq", "redis")
-def test_a_lone_send_needs_no_io_thread(site):
-    warm_up(site)
-    with io_thread_held():
-        site.work.enqueue(1)
-        asyncio.run(site.work.aenqueue(2))
+def test_blocking_and_async_sends_become_direct_and_are_stored_once(site):
+    blocking = warm_up(site, lambda: site.work.enqueue(1))
+    awaited = warm_up(site, lambda: asyncio.run(site.work.aenqueue(2)))
     site.burst()
-    assert sorted(done(site)) == [1, 2]
+    assert sorted(site.done()) == [1] * blocking + [2] * awaited
 
 
 def test_keys_keep_their_order_when_the_ways_of_sending_alternate(site):
     site.deploy(key="key", groups={"a": {}})
-    warm_up(site, lambda: site.work.enqueue(WARM_UP, "k"))
 
     async def send_together(numbers):
         await asyncio.gather(*(site.work.aenqueue(n, "k") for n in numbers))
 
-    direct = 0
     for n in range(0, 100, 10):
         site.app.publish(Changed(1_000 + n, "k"))
-        direct += is_direct(site.app, lambda n=n: site.work.enqueue(n, "k"))
+        warm_up(site, lambda: site.work.enqueue(WARM_UP, "k"))
+        site.work.enqueue(n, "k")
         with site.app.batch():
             site.work.enqueue(n + 1, "k")
         site.work.enqueue(n + 2, "k", pad="x" * 20_000)
         asyncio.run(send_together(range(n + 3, n + 10)))
     site.burst()
-    assert direct
     assert [n for n in site.done(queue="shop.work") if n != WARM_UP] == list(range(100))
     assert site.done(queue="shop.a") == list(range(1_000, 1_100, 10))
 
 
-def test_a_direct_send_keeps_its_delay_and_its_priority(site):
+def test_a_direct_send_keeps_its_delay_and_its_priority(site, backend):
     site.deploy(priority="normal")
     warm_up(site, lambda: site.work.using(priority="high").enqueue(WARM_UP))
-    site.work.using(delay="1h").enqueue(1)
+    if backend != "kafka":  # Its delayed sends are never direct.
+        warm_up(site, lambda: site.work.using(delay="1h").enqueue(1))
     site.work.using(delay="1h").enqueue(2)
     site.work.enqueue(3)
     until(lambda: site.stats().priorities["normal"] == 1)
@@ -137,7 +118,7 @@ def test_a_send_on_a_silent_connection_is_made_again_on_another(site, rig):
 
 
 @pytest.mark.needs(remote=True)
-def test_a_direct_send_ends_at_the_send_timeout(site, rig):
+def test_a_direct_send_that_gets_no_answer_raises(site, rig):
     site.deploy(url=rig.proxied_url)
     warm_up(site)
     site.app._registry.producer().buffer.timeout = 1
@@ -190,9 +171,8 @@ def test_many_threads_each_get_their_messages_stored_once_and_in_order(site):
     assert sorted(done(site), key=lambda n: n // 100) == [n for n in range(400) if n % 100 < 40]
 
 
-def test_a_fork_and_a_signal_handler_send_beside_direct_sends(site):
+def test_a_signal_handler_can_send_and_fork_during_a_direct_send(site):
     sender = site.script("""
-import sys
 from tests.support.direct import WARM_UP, is_direct
 from tests.support.waiting import until
 
@@ -200,22 +180,28 @@ def warm_up():
     until(lambda: is_direct(scenario.app, lambda: scenario.work.enqueue(WARM_UP)))
 
 def interrupt(*_):
-    scenario.work.enqueue(3)
-    interrupted.append(True)
-
-warm_up()
-if not (child := os.fork()):
-    warm_up()
     scenario.work.enqueue(1)
-    sys.exit()
-scenario.work.enqueue(2)
-assert os.waitpid(child, 0)[1] == 0
-interrupted = []
+    if not (child := os.fork()):
+        warm_up()
+        scenario.work.enqueue(2)
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+
+def signal_at_the_write(frame, event, function):
+    name = function.__name__ if event == "c_call" else ""
+    if name in ("execute", "sendall", "poll", "flush") and direct._in_use.locked():
+        sys.setprofile(None)
+        interrupted.append(True)
+        signal.raise_signal(signal.SIGALRM)
+
+import sys
+interrupted, direct = [], scenario.app._registry.connection().direct
 signal.signal(signal.SIGALRM, interrupt)
 warm_up()
-signal.setitimer(signal.ITIMER_REAL, 0.01)
+sys.setprofile(signal_at_the_write)
 while not interrupted:
     scenario.work.enqueue(WARM_UP)
+scenario.work.enqueue(3)
 """)
     assert sender.wait() == 0
     site.burst()

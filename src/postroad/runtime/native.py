@@ -40,6 +40,8 @@ Lock: Callable[[], _thread.LockType] = _original("_thread", "allocate_lock")
 """For data that senders share with the I/O thread. Its holder must not wait for anything, because
 a greenlet that wants the lock blocks all the others."""
 
+RLock: Callable[[], _thread.RLock] = _thread.RLock  # gevent leaves this one alone.
+
 SimpleQueue = _original("queue", "SimpleQueue")
 
 
@@ -55,5 +57,5 @@ def new_future() -> Future[Any]:
     """A future for the I/O thread to finish. Under gevent, only `green.wait` may wait for it."""
     future: Future[Any] = Future()
     if is_patched():
-        future._condition = threading.Condition(_thread.RLock())
+        future._condition = threading.Condition(RLock())
     return future

@@ -54,6 +54,29 @@ def test_a_direct_send_outwaits_an_alarm_and_is_stored_once(site, rig):
     assert done(site) == [1]
 
 
+def test_a_direct_send_outwaits_a_slow_queue_and_is_stored_once(site, rig, monkeypatch):
+    def tell_queue(action):
+        queue = f'rabbit_misc:r(<<"{rig.vhost}">>, queue, <<"shop.work">>)'
+        process = f"amqqueue:get_pid(element(2, rabbit_amqqueue:lookup({queue})))"
+        rig.node.control("eval", f"sys:{action}({process}).")
+
+    site.deploy(send_timeout=90)
+    warm_up(site)
+    sender, written = site.app._registry.connection().broker.backend.direct_sender, []
+    write = sender._write
+    monkeypatch.setattr(sender, "_write", lambda *frames: (written.append(frames), write(*frames)))
+    tell_queue("suspend")
+    with ThreadPoolExecutor() as pool:
+        try:
+            sending = pool.submit(site.work.enqueue, 1)
+            until(lambda: len(written) >= 3)  # The message, and two requests for a sign of life.
+        finally:
+            tell_queue("resume")
+        sending.result()
+    site.burst()
+    assert done(site) == [1]
+
+
 def test_the_urls_of_other_clients_work(site, rig):
     tls = rig.url_for(rig.node.tls_port, scheme="amqps")
     urls = [

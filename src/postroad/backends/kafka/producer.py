@@ -125,7 +125,11 @@ class KafkaProducer:
             # since a signal handler may have interrupted the direct send and be waiting for us.
             if self._writing_directly.acquire(timeout=_POLL_INTERVAL):
                 self._writing_directly.release()
-            return _produce(records, new_topics, self._settings.timeout, producer)
+            try:
+                return _produce(records, new_topics, self._settings.timeout, producer)
+            except KafkaException:
+                _drop_everything(producer)
+                raise
 
         try:
             errors = await client.call(produce)
@@ -169,7 +173,6 @@ def _produce(
 
     def check_deadline() -> None:
         if time.monotonic() > deadline:
-            _drop_everything(client)
             raise KafkaException(KafkaError(KafkaError._MSG_TIMED_OUT))
 
     # Look new topics up now. The client would wait for its next timer, which takes up to a second.

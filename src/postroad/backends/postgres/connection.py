@@ -93,10 +93,12 @@ class PostgresConnection:
             self._connection = None
             io_thread.submit(_cancel_and_close(connection))
             raise
-        except BaseException as error:
+        except psycopg.Error as error:
+            if not keeps_connection_usable(error):
+                self._drop()
+            raise Unavailable(str(translate_error(error, self.url))) from error
+        except BaseException:
             self._drop()
-            if isinstance(error, psycopg.Error):
-                raise Unavailable(str(translate_error(error, self.url))) from error
             raise
         self._check_replicated()
         return row

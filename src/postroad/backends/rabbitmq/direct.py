@@ -26,6 +26,8 @@ from postroad.runtime.threads import run_blocking
 _CONNECTION, _CHANNEL = 0, 1
 _FRAME_OVERHEAD = spec.FRAME_HEADER_SIZE + spec.FRAME_END_SIZE
 _TIMEOUT = 10.0
+_PROBE_AFTER = 5.0
+"""After this many silent seconds a send asks for a sign of life, and waits as long again for it."""
 
 
 class RabbitMQDirectSender(DirectSender):
@@ -60,9 +62,7 @@ class RabbitMQDirectSender(DirectSender):
         try:
             self._socket.check_idle()
             self._write(*self._to_frames(publication))
-            answer = await self._read(caller, min(deadline, time.monotonic() + _TIMEOUT))
-            if isinstance(answer, spec.Connection.Blocked):
-                answer = await self._read_after_block(caller, deadline, str(answer.reason))
+            answer = await self._read_confirm(caller, deadline)
             if isinstance(answer, spec.Basic.Nack):
                 raise queue_full(publication)
             _expect(answer, spec.Basic.Ack)
@@ -106,20 +106,34 @@ class RabbitMQDirectSender(DirectSender):
             *(Body(_CHANNEL, body[at : at + size]) for at in range(0, len(body), size)),
         ]
 
-    async def _read_after_block(self, caller: Caller, deadline: float, reason: str) -> Any:
-        """Wait out an alarm. The broker then stores the message, so a retry would repeat it."""
-        answer = None
-        try:
-            while answer is None or answer.NAME in ("Connection.Blocked", "Connection.Unblocked"):
-                answer = await self._read(caller, deadline)
-        except Unavailable:
-            if time.monotonic() < deadline:
-                raise
-            raise QueueFull(
-                f"{self._address} did not confirm the send in time; it may still have been stored."
-                f" {describe_block(reason)}"
-            ) from None
-        return answer
+    async def _read_confirm(self, caller: Caller, deadline: float) -> Any:
+        """Wait for as long as the broker shows that it is alive.
+
+        It still stores a message after an alarm or a slow election, so a retry would repeat it.
+        """
+        blocked_reason, has_probed = None, False
+        while True:
+            limit = deadline if blocked_reason else min(deadline, time.monotonic() + _PROBE_AFTER)
+            try:
+                answer = await self._read(caller, limit)
+            except Unavailable:
+                if blocked_reason and time.monotonic() >= deadline:
+                    raise QueueFull(
+                        f"{self._address} did not confirm the send in time; it may still have been"
+                        f" stored. {describe_block(blocked_reason)}"
+                    ) from None
+                if has_probed or not limit <= time.monotonic() < deadline:
+                    raise
+                # This request changes nothing, and the broker answers it at once.
+                self._write(Method(_CHANNEL, spec.Basic.Qos()))
+                has_probed = True
+                continue
+            if isinstance(answer, spec.Connection.Blocked):
+                blocked_reason = str(answer.reason)
+            elif isinstance(answer, spec.Connection.Unblocked | spec.Basic.QosOk):
+                blocked_reason, has_probed = None, False
+            else:
+                return answer
 
     def _write(self, *frames: Any) -> None:
         assert self._socket is not None

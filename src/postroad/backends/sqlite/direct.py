@@ -42,7 +42,7 @@ class SQLiteDirectSender(DirectSender):
         queue = message.destination
         if not isinstance(queue, QueueSpec):
             return False
-        insert = partial(self._insert, task_row(queue, message, time.time()))
+        insert = partial(self._insert, (*task_row(queue, message, time.time()), queue.name))
         is_stored: bool = await caller.run_blocking(self._use_file, insert)
         if is_stored and self._database.watchers:
             io_thread.loop().call_soon_threadsafe(self._database.notify)

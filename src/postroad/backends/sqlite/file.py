@@ -25,8 +25,9 @@ class SQLiteFile:
         self._db: sqlite3.Connection | None = None
         self._inode: int | None = None
         self._seen_version: int | None = None
-        self.in_use = native.Lock()
-        """Hold this while using the connection, so that a fork does not close it meanwhile."""
+        self.in_use = native.RLock()
+        """Hold this while using the connection, so that a fork does not close it meanwhile. It is
+        reentrant, because a signal handler may fork while its thread holds it."""
         _files.add(self)
 
     @property

@@ -34,7 +34,7 @@ VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?);
 -- name: enqueue_if_declared
 INSERT INTO postroad_messages
     (queue, lane, due, tenant, id, name, key, tid, parent_id, published_at, headers, body)
-SELECT ?1, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ? FROM postroad_queues WHERE name = ?1;
+SELECT ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ? FROM postroad_queues WHERE name = ?;
 
 -- name: append_to_log
 INSERT INTO postroad_log (expires_at, id, name, key, tid, parent_id, published_at, headers, body)
