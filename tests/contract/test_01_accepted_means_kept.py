@@ -1,3 +1,4 @@
+import sys
 import time
 
 import pytest
@@ -91,6 +92,20 @@ def test_a_send_made_while_python_exits_is_kept(site):
     assert site.script(code).wait() == 0
     site.burst()
     assert sorted(site.done()) == [1, 2]
+
+
+@pytest.mark.on("sqlite", "redis")
+def test_a_thread_that_outlives_the_main_one_can_make_the_first_send(site):
+    code = f"""
+import threading
+from postroad import App
+
+work = App("shop", broker={site.rig.url!r}).task("work")(lambda n: None)
+threading.Thread(target=lambda: (threading.main_thread().join(), work.enqueue(1))).start()
+"""
+    assert site.spawn([sys.executable, "-c", code]).wait() == 0
+    site.burst()
+    assert site.done() == [1]
 
 
 @pytest.mark.needs(remote=True)

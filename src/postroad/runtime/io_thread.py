@@ -6,6 +6,9 @@ no handler can delay the renewal of a lease.
 
 import asyncio
 import atexit
+
+# Client libraries need this module, which cannot be imported once the main thread has ended.
+import concurrent.futures.thread  # noqa: F401
 import os
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
