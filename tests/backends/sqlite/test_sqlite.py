@@ -186,10 +186,10 @@ else:
     assert sorted(site.done()) == [0, 1, 2]
 
 
-def test_a_claim_ends_at_16_mib_however_much_is_asked_for(app):
+def test_a_claim_ends_at_4_mib_however_much_is_asked_for(app):
     task = app.task("work")(lambda text: None)
     for _ in range(5):
-        task.enqueue("x" * 6 * 2**20)
+        task.enqueue("x" * 1_500_000)
 
     async def claim():
         source = ConsumerSpec(task._handler.spec, lease=30, ack_first=False)
