@@ -7,7 +7,7 @@ that cannot succeed until the user changes something raises `ConfigError`. A lac
 """
 
 from collections.abc import AsyncGenerator, Callable, Sequence
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from msgspec import Struct, field
 
@@ -16,7 +16,9 @@ from postroad.core.errors import ConfigError
 from postroad.core.outcomes import Outcome
 from postroad.core.specs import Catalog, QueueSpec
 from postroad.ports.store import Store
-from postroad.runtime.callers import Caller
+
+if TYPE_CHECKING:  # It loads asyncio, which the supervisor must not.
+    from postroad.runtime.callers import Caller
 
 
 class Features(Struct, frozen=True, kw_only=True):
@@ -284,7 +286,7 @@ class DirectSender(Protocol):
     async def open(self) -> None:
         """Connect, unless the connection is open already."""
 
-    async def send(self, caller: Caller, message: Outgoing, deadline: float) -> bool:
+    async def send(self, caller: "Caller", message: Outgoing, deadline: float) -> bool:
         """Store the message as durably as `Broker.send` does, and wait only through `caller`.
 
         Return True once it is confirmed. After False or `Unavailable`, the message is given to
