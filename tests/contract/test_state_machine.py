@@ -85,7 +85,7 @@ class Machine(RuleBasedStateMachine):
     def fetch(self, client, limit, skip=frozenset(), per_tenant=None):
         credit = Credit(self.queue.name, limit, 2**20, 100, skip, per_tenant)
         deliveries = io_thread.run(client.consumer.settle_and_fetch([], [credit]))
-        # With priorities, each level is asked for at least one message.
+        # With priorities, a level that was empty keeps a credit of one message.
         assert len(deliveries) <= limit + (2 if self.queue.priority else 0)
         for tenant, taken in Counter(tenant_of(each.envelope) for each in deliveries).items():
             assert tenant not in skip
