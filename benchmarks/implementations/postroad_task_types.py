@@ -6,7 +6,7 @@ import sys
 from benchmarks.runner import COUNT, URL, on_handled
 from postroad import App
 
-app = App("bench", broker=URL, history=False)
+app = App("bench", broker=URL, history=False, send_timeout=240)
 
 
 async def count(n: int) -> None:
@@ -17,8 +17,9 @@ tasks = [app.task(f"count{number}")(count) for number in range(COUNT)]
 
 
 def send_in_bulk(numbers):
-    for n in numbers:
-        tasks[n].enqueue(n)
+    with app.batch():  # RabbitMQ would otherwise wait a second for each new queue.
+        for n in numbers:
+            tasks[n].enqueue(n)
 
 
 def drain():
