@@ -151,6 +151,8 @@ def test_a_queue_with_other_arguments_is_used_with_a_warning(site, rig, kind):
     with rig.plain_pika() as channel:
         channel.queue_declare("shop.work", durable=True, arguments={"x-queue-type": kind})
         channel.basic_publish("", "shop.work", bare(n=1, script=["fail:1"]))
+    # If the retry had to create the delay tiers, it could outlast this queue's consumer timeout.
+    site.work.using(delay="1h").enqueue(0)
     worker = site.burst()
     assert site.done() == [1]
     assert "shop.work already exists with other arguments" in worker.log

@@ -48,9 +48,8 @@ def test_a_subscription_whose_history_does_not_fit_refuses_to_start(site, rig):
 def test_a_length_limit_deletes_no_unrouted_delay(site, rig):
     set_policy(rig, "unrouted", {"max-length": 2})
     site.work.using(delay="1h").enqueue(0)
+    rig.put_in_shortest_delay_tier("gone.queue", [b"{}"] * 10)
     with rig.plain_pika() as channel:
-        for _ in range(10):
-            channel.basic_publish(layout.tier(0), layout.delay_key(1, "gone.queue"), b"{}")
 
         def count(queue):
             return channel.queue_declare(queue, passive=True).method.message_count
@@ -143,10 +142,9 @@ def test_doctor_judges_only_the_policy_that_applies(site, rig, check_health):
 
 def test_doctor_reports_a_stalled_delay_tier(site, rig, check_health):
     set_policy(rig, r"^shop\.work$", {"max-length": 1})
+    site.work.using(delay="1h").enqueue(0)
     with pytest.raises(QueueFull):
         list(map(site.work.enqueue, range(50)))
-    with site.app.batch():
-        for n in range(40):
-            site.work.using(delay=2).enqueue(n)
+    rig.put_in_shortest_delay_tier("shop.work", [b"{}"] * 40)
     (found,) = until(lambda: [each for each in check_health() if each.check == "late-delays"])
     assert "postroad:delay:" in found.evidence

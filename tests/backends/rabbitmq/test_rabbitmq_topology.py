@@ -167,12 +167,11 @@ def test_a_history_copy_that_is_killed_midway_is_done_again(site, rig):
 def test_delays_for_a_deleted_queue_are_kept_and_hold_up_no_others(site, rig):
     site.deploy(groups={"a": {"ordered": False}})
     site.work.using(delay="1h").enqueue(0)
+    rig.put_in_shortest_delay_tier("gone.queue", [b"{}"] * 40)
+    rig.put_in_shortest_delay_tier("shop.work", [b'{"n": 1}'])
+    site.burst()
+    assert site.done() == [1]
     with rig.plain_pika() as channel:
-        for _ in range(40):
-            channel.basic_publish(layout.tier(0), layout.delay_key(1, "gone.queue"), b"{}")
-        site.work.using(delay=0.1).enqueue(1)
-        site.burst()
-        assert site.done() == [1]
         assert channel.queue_declare(layout.UNROUTED, passive=True).method.message_count == 40
     findings = io_thread.run(broker_of(site).inspector.check_health())
     assert "40 delayed messages found no queue." in [finding.finding for finding in findings]
@@ -189,7 +188,7 @@ def test_a_delay_that_ends_before_its_queue_is_up_is_kept(site, rig):
     site.deploy()
     site.work.using(delay="1h").enqueue(0)
     evaluate("shop.work", "ok = ra:stop_server(quorum_queues, amqqueue:get_pid(Queue))")
-    site.work.using(delay=0.1).enqueue(1)
+    rig.put_in_shortest_delay_tier("shop.work", [b'{"n": 1}'])
     in_transit = "rabbit_quorum_queue:info(Queue, [messages_dlx])"
     until(lambda: evaluate(layout.tier(0), in_transit) == "[{messages_dlx,1}]")
     evaluate("shop.work", "ok = ra:restart_server(quorum_queues, amqqueue:get_pid(Queue))")

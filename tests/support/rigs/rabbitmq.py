@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 
 import pika
 
+from postroad.backends.rabbitmq import layout
 from tests.support.proxy import Proxy
 from tests.support.rabbitmq_node import PASSWORD, USER, Node, PortMapper
 from tests.support.rig import Rig
@@ -64,6 +65,12 @@ class RabbitMQRig(Rig):
             channel = connection.channel()
             channel.confirm_delivery()
             yield channel
+
+    def put_in_shortest_delay_tier(self, queue, bodies):
+        """Postroad's own send would skip the tiers if a short delay ended before it published."""
+        with self.plain_pika() as channel:
+            for body in bodies:
+                channel.basic_publish(layout.tier(0), layout.delay_key(1, queue), body)
 
     @contextmanager
     def refusing_writes(self):
