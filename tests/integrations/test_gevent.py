@@ -44,6 +44,7 @@ def test_gunicorns_gevent_workers_send(env, spawn, client_of, backend, preload):
     if preload and backend == "sqs":  # botocore fails if gevent patches `ssl` after its import.
         env["PATCH"] = "first"
     options = ["-k", "gevent", "-b", "127.0.0.1:0", "--no-control-socket", *["--preload"] * preload]
+    options.append("--timeout=0")  # A worker that imports the app and sends may be slow to boot.
     command = sys.executable, "-m", "gunicorn", *options, f"{MODULE}:wsgi"
     server = spawn(*command, cwd=ROOT, env=env | {"SEND_ON_IMPORT": "1"})
     client = client_of(server)

@@ -317,7 +317,7 @@ def test_what_handlers_commit_side_by_side_is_sent_once(app, tmp_path):
         plain.enqueue()
 
     async def look_meanwhile(kit):
-        draining = asyncio.create_task(kit.adrain())
+        draining = asyncio.create_task(kit.adrain(timeout=TIMEOUT))
         while not draining.done():
             await asyncio.to_thread(kit.sent, OrderCreated)
         await draining

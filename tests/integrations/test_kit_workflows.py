@@ -9,7 +9,7 @@ import pytest
 from postroad import Reject, TaskFailed, current, event, results, sleep, wait_for
 from postroad.testing import Kit
 from tests.support import ledger
-from tests.support.waiting import TIMEOUT
+from tests.support.waiting import TIMEOUT, until
 
 
 @event("order.approved")
@@ -156,9 +156,10 @@ def test_a_wait_that_nothing_could_end_is_refused(kit, double, approval):
         results([receipt, unapproved], TIMEOUT)
 
 
-def test_a_wait_is_allowed_while_a_worker_runs(kit, app, approval):
+def test_a_wait_is_allowed_while_a_worker_runs(kit, app, approval, calls):
     @app.task(keep_result=True)
     async def slow() -> int:
+        calls.append("slow")
         await asyncio.sleep(0.3)  # The kit looks for a worker several times meanwhile.
         return 7
 
@@ -167,16 +168,26 @@ def test_a_wait_is_allowed_while_a_worker_runs(kit, app, approval):
             return await slow.enqueue().aresult(TIMEOUT)
 
     async def beside_a_drain(receipt):
-        return await asyncio.gather(receipt.aresult(TIMEOUT), kit.adrain(skip=0))
+        return await asyncio.gather(kit.adrain(skip=0), receipt.aresult(TIMEOUT))
 
     assert asyncio.run(beside_a_worker()) == 7
-    assert asyncio.run(beside_a_drain(slow.enqueue())) == [7, None]
+    assert asyncio.run(beside_a_drain(slow.enqueue())) == [None, 7]
     unapproved = approval.enqueue()
     slow.enqueue()
     with ThreadPoolExecutor() as pool:
         pool.submit(kit.drain, skip=0)
+        until(lambda: len(calls) == 3)  # Without a drain under way, the wait is refused at once.
         with pytest.raises(ValueError, match="waits for"):  # That is, once the drain has ended.
             unapproved.result(TIMEOUT)
+
+
+def test_a_wait_may_begin_just_before_its_drain(kit, double, monkeypatch):
+    monkeypatch.setattr("postroad.testing._results._WORKER_CHECK_INTERVAL", 3_600)
+
+    async def wait_and_drain(receipt):
+        return await asyncio.gather(receipt.aresult(TIMEOUT), kit.adrain(skip=0))
+
+    assert asyncio.run(wait_and_drain(double.enqueue(1))) == [2, None]
 
 
 @pytest.mark.on("sqlite", "postgres")

@@ -127,7 +127,9 @@ def test_jms_keeps_ids_names_and_tids(rig, spawn, tmp_path):
         ("order.cancelled", '{"order_id":6}', cancelled, "order-6"),
     ]
     task, event = lines(warehouse, r"^sent (ID:\S+)$", 2)
-    handled = r"^(\w+) order 7 as (\S+) in flow (\S+) after (\S+)$"
+    # The two handlers print at once, so one's text may come before the other's newline.
+    verb = "announced|charged"
+    handled = rf"({verb}) order 7 as (\S+) in flow (\S+) after (\S+?)(?={verb}|$)"
     expected = [("announced", event, "order-7", created), ("charged", task, "order-7", created)]
     assert sorted(lines(shop, handled, 2)) == expected
     assert shop.stop() == 0

@@ -12,6 +12,8 @@ from postroad.core.results.record import step_names
 from tests.unit.results import programs
 from tests.unit.results.world import World
 
+pytestmark = pytest.mark.usefixtures("no_old_apps")
+
 FIRST, LAST = map(int, os.environ.get("MODEL_SEEDS", "0:160").split(":"))
 BATCHES = [range(start, min(start + 40, LAST)) for start in range(FIRST, LAST, 40)]
 

@@ -107,7 +107,7 @@ class Site:
 
 
 @pytest.fixture
-def site():
+def site(no_old_apps):
     loop = FakeTimeLoop()
     with loop.installed():
         yield Site(loop)

@@ -36,6 +36,11 @@ class Steps:
         assert self.count == count
 
 
+def logged(caplog, activity):
+    """The lines about this activity. The apps of earlier tests may log at any moment."""
+    return [text for text in caplog.messages if text.startswith(activity)]
+
+
 def test_wakes_during_a_step_cause_exactly_one_more():
     async def main():
         steps = Steps(gate := asyncio.Event())
@@ -71,7 +76,7 @@ def test_a_step_that_raises_is_logged_and_called_again(caplog, error):
         assert steps.loop.backoff.trouble is None
 
     asyncio.run(main())
-    assert caplog.messages[0].startswith("Stepping")
+    assert logged(caplog, "Stepping")
     assert error.__name__ in caplog.text
 
 
@@ -85,7 +90,7 @@ def test_a_lasting_failure_is_trouble_and_is_logged_once(caplog):
         await steps.loop.stop()
 
     asyncio.run(main())
-    assert len(caplog.messages) == 1
+    assert len(logged(caplog, "Stepping")) == 1
 
 
 @pytest.mark.parametrize("turns", [0, 1], ids=["before it starts", "during its backoff"])
@@ -161,7 +166,7 @@ def test_a_spawned_task_that_fails_is_logged(caplog):
         await asyncio.wait([spawn("Stopping", fail())])
 
     asyncio.run(main())
-    assert caplog.messages == ["Stopping failed: KeyError: 1"]
+    assert logged(caplog, "Stopping") == ["Stopping failed: KeyError: 1"]
 
 
 def test_a_blocking_call_that_raises_stop_iteration_ends():

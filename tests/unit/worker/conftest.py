@@ -7,8 +7,6 @@ from postroad.worker.group import WorkerGroup
 from tests.support.inline import stats_of
 from tests.support.waiting import auntil
 
-_TIMEOUT = 30
-
 
 @pytest.fixture
 def declare(app, kind):
@@ -50,7 +48,7 @@ def settle_all(app, groups):
     async def work(condition, meanwhile):
         async with app.running():
             await asyncio.to_thread(meanwhile)
-            await auntil(lambda: condition() and is_idle(), _TIMEOUT)
+            await auntil(lambda: condition() and is_idle())
 
     return lambda condition=lambda: True, meanwhile=lambda: None: asyncio.run(
         work(condition, meanwhile)

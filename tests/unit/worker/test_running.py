@@ -190,7 +190,7 @@ def test_a_stuck_handler_keeps_its_message_and_its_host(app):
 
 
 def test_concurrent_async_sends_and_batches_all_arrive(app):
-    task = app.task("t")(lambda n: None)
+    task, batch_has_ended = app.task("t")(lambda n: None), asyncio.Event()
 
     async def send():
         await asyncio.gather(*(task.aenqueue(n) for n in range(100)))
@@ -199,10 +199,11 @@ def test_concurrent_async_sends_and_batches_all_arrive(app):
             await asyncio.to_thread(task.enqueue, 0)
             straggler = asyncio.create_task(later())
         assert ready(app) == {"shop.t": 5_101}
+        batch_has_ended.set()
         await straggler
 
     async def later():
-        await asyncio.sleep(0.2)
+        await batch_has_ended.wait()
         await task.aenqueue(0)
 
     asyncio.run(send())

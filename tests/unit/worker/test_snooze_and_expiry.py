@@ -2,6 +2,7 @@
 
 import logging
 import sqlite3
+import threading
 import time
 from contextlib import closing
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from postroad.core.retry import unwrap_group
 from postroad.testing import Kit
 from postroad.worker.gates.suspects import SuspectGate
 from tests.support.inline import dead_letters
-from tests.support.waiting import until
+from tests.support.waiting import TIMEOUT, until
 
 AT_ONCE = {"min_backoff": 0.001}
 
@@ -74,7 +75,9 @@ def test_a_snooze_is_no_failure_to_the_breaker_the_log_once_or_the_result(
     assert (calls, recovered) == ([(1, False)] * 4, [])
     status = receipt.status()
     assert (status.state, status.result, status.attempt) == ("done", 7, 1)
-    assert [each for each in caplog.records if each.levelno >= logging.WARNING] == []
+    # A stall of the process, or an app of an earlier test, may log a warning of its own.
+    warnings = [each.message for each in caplog.records if each.levelno >= logging.WARNING]
+    assert [text for text in warnings if "shop.work" in text] == []
 
 
 def test_a_probe_that_snoozes_leaves_the_breaker_to_the_next(app, settle_all, groups):
@@ -214,13 +217,15 @@ def test_expiry_counts_from_when_the_message_is_due(app, declare, kit):
 def test_a_message_expires_while_it_waits_for_a_slot(app, settle_all, options):
     @app.task(concurrency=1, prefetch=2, keep_result=True, **options)
     def work(seconds: float) -> None:
+        sent.wait(TIMEOUT)  # The second message's time counts from its send.
         wait_past(seconds)
 
-    receipts = []
+    receipts, sent = [], threading.Event()
 
     def send():
         with app.batch():
             receipts.extend([work.enqueue(0.25), work.using(expires=0.2).enqueue(0)])
+        sent.set()
 
     settle_all(meanwhile=send)
     status = receipts[1].status()
@@ -241,7 +246,7 @@ def test_a_subscription_drops_old_events(app, kit):
         raise Snooze("25m")
 
     app.publish(Changed(1))
-    kit.drain(timeout=10)
+    kit.drain()
     assert (seen, kit.dead()) == ([1, 1, 1], [])
 
 

@@ -14,7 +14,7 @@ DATABASES = {
         "ENGINE": "django.db.backends.sqlite3",
         "NAME": BASE_DIR / "db.sqlite3",
         # Wait for other writers. By default a transaction that has read fails at once.
-        "OPTIONS": {"transaction_mode": "IMMEDIATE"},
+        "OPTIONS": {"transaction_mode": "IMMEDIATE", "timeout": 60},
         # A file: in memory, handlers that run side by side would lock each other out.
         "TEST": {"NAME": BASE_DIR / "test.sqlite3"},
     }
