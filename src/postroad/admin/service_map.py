@@ -4,7 +4,7 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from postroad.admin.existing import exists, read_catalog
+from postroad.admin.existing import read_catalog, store_exists
 from postroad.client.connections import Connections
 from postroad.core.errors import Unavailable
 from postroad.ports.store import PUBLISHERS
@@ -60,8 +60,8 @@ async def read_roles(connections: Connections) -> dict[str, AppRole]:
         if not queue.events:
             role.tasks.append(name)
     with suppress(Unavailable):
-        if connections.store is not None and await exists(connections.store_connection):
-            for mark in sorted((await connections.store.marks(PUBLISHERS)).values):
+        if (store := connections.store) and await store_exists(connections):
+            for mark in sorted((await store.marks(PUBLISHERS)).values):
                 app, _, event = mark.partition(" ")
                 found[app].publishes.append(event)
     return dict(sorted(found.items()))

@@ -243,13 +243,14 @@ def test_a_foreign_entry_is_handled_and_keeps_its_id_between_attempts(site, rig)
 
 
 def test_sending_and_consuming_go_on_when_the_scripts_are_flushed(site, rig):
-    site.worker()
+    worker = site.worker()
     site.work.enqueue(1)
     site.wait_done([1])
     rig.ask("SCRIPT", "FLUSH")
     site.work.enqueue(2)
     site.wait_done([2])
     assert site.done() == [1, 2]
+    assert "has dropped its cached scripts" in worker.log
 
 
 def test_an_idle_worker_checks_all_its_queues_at_once(site, rig):

@@ -16,7 +16,7 @@ from postroad.backends.rabbitmq.address import RabbitMQAddress
 from postroad.backends.rabbitmq.publisher import Publication, describe_block, queue_full
 from postroad.backends.rabbitmq.router import route
 from postroad.backends.rabbitmq.topology import RabbitMQTopology
-from postroad.backends.shared.direct_socket import DirectSocket
+from postroad.backends.shared.direct_socket import DirectSocket, ReadTimeout
 from postroad.core.envelope import Outgoing
 from postroad.core.errors import QueueFull, Unavailable
 from postroad.ports.broker import DirectSender
@@ -116,13 +116,13 @@ class RabbitMQDirectSender(DirectSender):
             limit = deadline if blocked_reason else min(deadline, time.monotonic() + _PROBE_AFTER)
             try:
                 answer = await self._read(caller, limit)
-            except Unavailable:
-                if blocked_reason and time.monotonic() >= deadline:
+            except ReadTimeout:
+                if blocked_reason:
                     raise QueueFull(
                         f"{self._address} did not confirm the send in time; it may still have been"
                         f" stored. {describe_block(blocked_reason)}"
                     ) from None
-                if has_probed or not limit <= time.monotonic() < deadline:
+                if has_probed or limit == deadline:
                     raise
                 # This request changes nothing, and the broker answers it at once.
                 self._write(Method(_CHANNEL, spec.Basic.Qos()))

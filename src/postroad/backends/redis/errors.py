@@ -43,6 +43,8 @@ def translate_error(error: Exception, url: BrokerURL, text: str) -> PostroadErro
         )
     if isinstance(error, exceptions.ResponseError) and (refusal := _config_error(url, text)):
         return refusal
+    if isinstance(error, exceptions.NoScriptError):
+        return Unavailable(f"{url} has dropped its cached scripts, so they are sent again.")
     if isinstance(error, TimeoutError | exceptions.TimeoutError):
         return Unavailable(f"{url} did not answer in time.")
     return Unavailable(f"{url} is not available: {text}")

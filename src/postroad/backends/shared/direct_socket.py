@@ -11,6 +11,10 @@ from postroad.runtime.callers import Caller
 _READ_SIZE = 2**14
 
 
+class ReadTimeout(Unavailable):
+    """Nothing arrived before the deadline. The connection may still work."""
+
+
 class DirectSocket:
     """Creating one blocks while it connects. Every failure is `Unavailable`."""
 
@@ -55,7 +59,7 @@ class DirectSocket:
                 received = self._socket.recv(_READ_SIZE)
             except (BlockingIOError, ssl.SSLWantReadError):
                 if time.monotonic() >= deadline:
-                    raise Unavailable("The server did not answer in time.") from None
+                    raise ReadTimeout("The server did not answer in time.") from None
                 continue
             except OSError as error:
                 raise Unavailable(f"The reply could not be read: {error}") from None
