@@ -3,11 +3,12 @@
 import json
 from collections import Counter
 from dataclasses import dataclass
+from unittest.mock import patch
 
 from postroad import App, Reject, TaskFailed, current, event, results, sleep, wait_for
 from tests.support.cli import call_cli
 from tests.support.inline import stats_of, work_until
-from tests.support.waiting import until
+from tests.support.waiting import TIMEOUT, until
 
 
 @event("order.approved")
@@ -86,7 +87,8 @@ class Shop:
         self.connections = app._registry.connections()
 
     def cli(self, *args, env=None, **options):
-        return call_cli(*args, env=self.env | (env or {}), **options)
+        with patch("postroad.client.results.tracker._FOLLOW_UP_WAIT", TIMEOUT):
+            return call_cli(*args, env=self.env | (env or {}), **options)
 
     def json(self, *args, **options):
         done = self.cli(*args, "--json", **options)
@@ -98,7 +100,13 @@ class Shop:
         return {name: stats.dead for name, stats in stats_of(self.app).items() if stats.dead}
 
     def work_until(self, condition):
-        work_until(self.app, condition)
+        """A stopping worker gives up on slow writes. This one waits, since tests read them."""
+        with (
+            patch("postroad.worker.worker.SETTLE_TIMEOUT", TIMEOUT),
+            patch("postroad.telemetry.history._FLUSH_TIMEOUT", TIMEOUT),
+            patch("postroad.worker.maintenance.heartbeat._WITHDRAW_TIMEOUT", TIMEOUT),
+        ):
+            work_until(self.app, condition)
 
     def work_until_dead(self, counts):
         self.work_until(lambda: self.dead() == counts)

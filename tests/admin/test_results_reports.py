@@ -5,11 +5,13 @@ import logging
 import re
 
 import pytest
+from msgspec.structs import replace
 
 from postroad import use_tid
 from postroad.admin import trace
 from postroad.admin.doctor import workflow_rules
 from postroad.core.envelope import Envelope, Outgoing
+from postroad.core.results.lifecycle import with_workflow
 from postroad.core.results.record import SEND_HEADER
 from postroad.runtime import io_thread
 from postroad.telemetry.heartbeats import Totals, read_heartbeats
@@ -145,7 +147,13 @@ def test_doctor_reports_only_the_workflow_whose_step_has_no_worker(shop):
 
 def test_doctor_reports_a_timer_that_no_worker_fires(shop, monkeypatch):
     monkeypatch.setattr(workflow_rules, "_OVERDUE_AFTER", 0)
-    receipt = shop.remind.enqueue(2)
+    receipt = shop.remind.enqueue(3_600)
     shop.suspend(receipt)
+
+    def end_the_sleep(record, now):
+        return with_workflow(record, wait=replace(record.workflow.wait, deadline=now))
+
+    store = shop.app._registry.producer().results.store
+    io_thread.run(store.update([(f"shop.order.remind {receipt.id}", end_the_sleep)]))
     until(lambda: f"{receipt.id} has been due for" in findings(shop)[1])
     assert stats_of(shop.app)["shop.order.remind"].ready == 0

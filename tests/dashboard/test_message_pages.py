@@ -117,7 +117,8 @@ def test_one_search_finds_an_order_wherever_it_is_on_every_backend(site, rig):
     else:
         assert "cannot list waiting messages" in page.text
         assert "cannot be listed" in page.open("/queues/shop.absent").text
-    assert (site.stats().dead, site.stats("shop.absent").ready) == (2, 1)
+    # RabbitMQ counts the letters that a search has read only once it has taken them back.
+    until(lambda: (site.stats().dead, site.stats("shop.absent").ready) == (2, 1))
 
 
 @on_sqlite

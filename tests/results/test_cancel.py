@@ -54,18 +54,19 @@ def test_a_cancellation_outlives_keep_result_while_its_message_waits(app):
     assert seen == [2]
 
 
-def test_a_message_between_attempts_gets_no_other(app):
+def test_a_message_between_attempts_gets_no_other(app, end_backoff):
     seen = []
 
     @app.task(keep_result=True)
     def flaky():
         seen.append(current().attempt)
-        raise Retry(1)
+        raise Retry("1h")
 
     with working(app):
         receipt = flaky.enqueue()
         status_when(receipt, lambda status: status.error)
         assert receipt.cancel().state == "cancelled"
+        end_backoff()
         until(lambda: left_in_queues(app) == 0)
     assert seen == [1]
 

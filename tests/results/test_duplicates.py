@@ -72,14 +72,15 @@ def test_a_duplicate_reports_the_first_messages_outcome(app, declare, once):
     assert seen == [1]
 
 
-def test_a_duplicate_gets_the_outcome_even_after_the_first_is_no_longer_kept(app):
-    @app.task(keep_result=0.5, once=True)
+def test_a_duplicate_gets_the_outcome_even_after_the_first_is_no_longer_kept(app, store_clock):
+    @app.task(keep_result=10, once=True)
     def charge(n: int) -> int:
         return n
 
     with working(app):
         first = charge.using(id="same").enqueue(1)
         assert first.result(TIMEOUT) == 1
+        store_clock.skipped += 11
         until(lambda: first.status().state == "unknown")
         assert charge.using(id="same").enqueue(2).result(TIMEOUT) == 1
 

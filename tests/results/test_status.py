@@ -14,13 +14,13 @@ from tests.support.inline import dead_letters
 from tests.support.waiting import TIMEOUT, until
 
 
-def test_a_status_follows_its_message_from_the_send_to_the_end(app):
+def test_a_status_follows_its_message_from_the_send_to_the_end(app, end_backoff):
     go = threading.Event()
 
     @app.task(keep_result=True)
     def build(year: int) -> int:
         if current().attempt == 1:
-            raise Retry(1)
+            raise Retry("1h")
         current().progress(3, 12, "adding up")
         go.wait(TIMEOUT)
         current().progress(12)
@@ -33,6 +33,7 @@ def test_a_status_follows_its_message_from_the_send_to_the_end(app):
     with working(app):
         between = status_when(receipt, lambda status: status.error)
         assert (between.state, between.attempt, between.finished_at) == ("waiting", 1, None)
+        end_backoff()
         running = status_when(receipt, lambda status: status.progress)
         assert (running.state, running.attempt, running.result) == ("running", 2, None)
         progress = running.progress
@@ -58,14 +59,16 @@ def test_a_dead_letter_fails_its_wait_with_its_status(app):
     assert status.error == dead_letters(app)[0].error == "ZeroDivisionError: division by zero"
 
 
-def test_a_message_is_unknown_if_it_was_never_sent_or_is_no_longer_kept(app):
-    @app.task(keep_result=0.5)
+def test_a_message_is_unknown_if_it_was_never_sent_or_is_no_longer_kept(app, store_clock):
+    @app.task(keep_result=100)
     def brief() -> int:
         return 1
 
-    receipt = brief.using(delay=0.7).enqueue()  # `keep_result` counts from the end.
+    receipt = brief.enqueue()
+    store_clock.skipped += 101  # `keep_result` counts from the end.
     with working(app):
         assert receipt.result(TIMEOUT) == 1
+    store_clock.skipped += 101
     until(lambda: receipt.status().state == "unknown")
     for each in (receipt, brief.receipt("never-sent")):
         assert each.cancel().state == "unknown"
@@ -131,13 +134,18 @@ def test_results_keeps_the_order_and_raises_the_first_failure_once_all_have_ende
 
 
 @pytest.mark.parametrize("order", [list, reversed])
-def test_results_does_not_lose_a_value_that_expires_while_it_waits_for_another(app, order):
+def test_results_does_not_lose_a_value_that_expires_while_it_waits_for_another(
+    app, store_clock, order
+):
     @app.task(keep_result=1)
     def echo(n: int) -> int:
+        if n == 2:
+            until(lambda: first.status().state == "unknown")
         return n
 
     with working(app):
-        receipts = [echo.using(delay=0.1).enqueue(1), echo.using(delay=1.5).enqueue(2)]
+        first = echo.using(delay=0.1).enqueue(1)
+        receipts = [first, echo.enqueue(2)]
         assert results(order(receipts), TIMEOUT) == list(order([1, 2]))
 
 

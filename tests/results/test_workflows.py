@@ -188,6 +188,7 @@ def test_a_timer_is_not_ended_by_a_signal_or_started_again_by_a_later_run(app, e
         seen.append(time.time())
         sleep(0)
         echo.enqueue(1).result()
+        wait_for(Approved)  # Without this, it could end before the test has seen it suspended.
 
     with working(app):
         before, receipt = time.time(), flow.enqueue()

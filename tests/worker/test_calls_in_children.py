@@ -16,7 +16,9 @@ HOOKS = """
     import contextvars, logging
     from opentelemetry import trace
     from opentelemetry.sdk.trace import TracerProvider, export
+    from postroad.worker.process import child_pool
 
+    child_pool._STOP_TIMEOUT *= 30  # The child exports its last spans as it exits.
     provider = TracerProvider()
     exporter = export.ConsoleSpanExporter(formatter=lambda span: f"span {span.name}\\n")
     provider.add_span_processor(export.BatchSpanProcessor(exporter))

@@ -10,6 +10,7 @@ from tests.support.ports import free_port
 from tests.support.processes import ROOT, is_alive
 from tests.support.waiting import until
 from tests.support.web import Client
+from tests.worker import late_timeouts
 
 pytestmark = pytest.mark.on("sqlite")
 
@@ -19,6 +20,10 @@ PROGRAMS = ["program", "program:detached"]
 def programs_of(site, count=2):
     until(lambda: len(site.records("program")) >= count)
     return [record["program"] for record in site.records("program")]
+
+
+def end_leases(rig):
+    rig.query("UPDATE postroad_messages SET due = 1 WHERE state = 1")
 
 
 def test_children_are_reused_and_never_more_than_the_concurrency(site, kind):
@@ -39,7 +44,7 @@ def test_children_are_reused_and_never_more_than_the_concurrency(site, kind):
 def test_a_timeout_ends_the_child_and_its_programs_before_the_retry(site, kind):
     site.deploy(kind=kind, isolate=True, timeout=2, min_backoff=0.001)
     site.work.enqueue(1, script=["check_programs", "done_after:1", *PROGRAMS, "hold_gil:600"])
-    worker = site.burst("--grace", "10m")
+    worker = late_timeouts.burst(site, "--grace", "10m", programs=2)
     assert [(run.attempt, run.ok) for run in site.runs()] == [(1, False), (2, True)]
     assert len(programs_of(site)) == 2
     assert "ran past its timeout of 2 s" in worker.log
@@ -50,7 +55,7 @@ def test_a_call_that_ends_just_after_its_timeout_either_succeeds_or_leaves_no_pr
     site.deploy(isolate=True, timeout=0.3, attempts=1, concurrency=1)
     for n in range(5):
         site.work.enqueue(n, script=["program", "block:0.3"])
-    site.burst()
+    late_timeouts.burst(site, programs=1)
     timed_out = {letter["id"] for letter in site.dead()}
     programs = {record["id"]: record["program"] for record in site.records("program")}
     assert len(programs) == 5
@@ -58,19 +63,21 @@ def test_a_call_that_ends_just_after_its_timeout_either_succeeds_or_leaves_no_pr
 
 
 def test_starting_a_child_does_not_count_against_the_timeout_or_lose_the_lease(site):
-    site.deploy(isolate=True, timeout=1, lease=1, attempts=1)
+    site.deploy(isolate=True, timeout=4, lease=4, attempts=1)
     site.work.enqueue(1)
-    assert site.extended_worker("time.sleep(2)", "--burst").wait() == 0
+    code = "import sys\nif sys.argv[0].endswith('child.py'): time.sleep(4.5)"
+    assert site.extended_worker(code, "--burst").wait() == 0
     assert [(run.ok, run.redelivered) for run in site.runs()] == [(True, False)]
 
 
 def test_a_lost_lease_ends_the_child_and_its_programs(site, rig):
-    site.deploy(isolate=True, lease=1)
+    site.deploy(isolate=True, lease=6)
     site.work.enqueue(1, script=[*PROGRAMS, "hang_first"])
     first = site.worker("--grace", "10m")
     doomed = [*programs_of(site), site.runs()[0].pid]
     with rig.safe_to_freeze():
         first.freeze()
+    end_leases(rig)
     site.worker()
     site.wait_done([1])
     first.thaw()
@@ -83,11 +90,13 @@ def test_a_stop_lets_short_calls_finish_and_ends_the_others_at_no_cost(site, kin
     site.deploy(kind=kind, isolate=True)
     site.work.enqueue(1, script=["wait:stopping"])
     site.work.enqueue(2, script=[*PROGRAMS, "hang:never"])
-    worker = site.worker("--grace", "2")
+    worker = site.worker("--grace", "10m")
     doomed = programs_of(site) + [run.pid for run in site.wait_started(2)]
     worker.send_to_group(signal.SIGTERM)
-    until(lambda: "no longer taking" in worker.log)
+    until(lambda: "no longer taking" in worker.log and "Stopping" in worker.log)
     site.open("stopping")
+    until(lambda: len(site.crash_counts()) == 1)
+    worker.send(signal.SIGINT)  # This cuts the grace to a second.
     assert worker.wait() == 0
     assert not any(map(is_alive, doomed))
     assert site.done() == [1]
@@ -227,14 +236,15 @@ def test_the_kit_runs_an_isolated_handler_in_the_tests_process(postroad_kit, app
     assert pids == [os.getpid()]
 
 
-def test_a_child_does_not_outlive_its_program_when_the_worker_is_killed(site):
-    site.deploy(isolate=True, lease=1, concurrency=4)
+def test_a_child_does_not_outlive_its_program_when_the_worker_is_killed(site, rig):
+    site.deploy(isolate=True, lease="1h", concurrency=4)
     for n in range(4):
         site.work.enqueue(n, script=["run_program"])
     worker = site.worker()
     doomed = programs_of(site, 4) + [run.pid for run in site.runs()]
     os.kill(worker.consumers[0], signal.SIGKILL)
     until(lambda: not any(map(is_alive, doomed)))
+    end_leases(rig)
     site.wait_done(range(4))
     assert site.records("program failed") == []
 

@@ -7,6 +7,7 @@ from tests.support.processes import is_alive
 from tests.support.scenario import Changed
 from tests.support.waiting import until
 from tests.support.web import Client
+from tests.worker import late_timeouts
 
 pytestmark = pytest.mark.on("sqlite")
 
@@ -30,7 +31,7 @@ def test_innocent_suspects_survive_one_that_kills_the_whole_process_group(site):
     site.work.enqueue(0, script=["kill_group"])
     for n in (1, 2):
         site.work.enqueue(n, script=["sleep:0.2"])
-    site.set_crashes(4)
+    site.set_crashes(7)  # Each then has a head start of 16 s, in which its child must start too.
     while len(site.crash_counts()) > 1:
         worker = site.worker(wait=False)
         until(lambda worker=worker: not worker.is_running())
@@ -45,7 +46,7 @@ def test_a_stuck_suspect_costs_only_its_child_and_an_attempt(site, kind):
     site.deploy(kind=kind, timeout=1, min_backoff=0.001)
     site.work.enqueue(1, script=["check_programs", "done_after:1", "program", "hang:never"])
     site.set_crashes(2)
-    worker = site.burst("--grace", "0.5")
+    worker = late_timeouts.burst(site, "--grace", "0.5", programs=1)
     assert [(run.attempt, run.ok) for run in site.runs()] == [(1, False), (2, True)]
     assert len(worker.consumers) == 1
 
@@ -55,7 +56,9 @@ def test_a_stuck_call_stops_no_queue_and_restarts_no_healthy_call(site, stuck_ki
     site.deploy(tasks={"stuck": {"timeout": 0.5, "kind": stuck_kind}})
     site.work.enqueue(1, script=["wait:go"])
     site.tasks["stuck"].enqueue(2, script=["done_after:1", "hang:never"])
-    worker = site.worker("--grace", "0.5")
+    # The old process must exit within this margin, and a busy machine needs more than the usual.
+    code = "from postroad.worker import worker\nworker._EXIT_MARGIN *= 3"
+    worker = site.extended_worker(code, "--grace", "0.5")
     until(lambda: len(worker.consumers) == 2 and "no longer taking" in worker.log)
     site.work.enqueue(3, script=["sleep:2"])  # It ends well after another grace period.
     site.wait_done([3], pid=worker.consumers[1])
