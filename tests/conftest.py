@@ -5,6 +5,7 @@ import os
 import signal
 import zlib
 from fnmatch import fnmatchcase
+from importlib import import_module
 
 import pytest
 from hypothesis import settings
@@ -13,6 +14,7 @@ from postroad import App
 from postroad.telemetry import history
 from tests.support.rigs import BACKENDS, REAL_SERVERS, SMOKE_SERVERS, STAND_INS, start_server
 from tests.support.site import Site
+from tests.support.waiting import TIMEOUT
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -147,6 +149,15 @@ def site(rig, tmp_path):
     """The scenario app on that broker, with real worker processes."""
     with Site(rig, tmp_path) as site:
         yield site
+
+
+@pytest.fixture
+def patient_consumers(backend, monkeypatch):
+    """A short lease does not also shorten the request timeout of a consumer in this process."""
+    if name := {"postgres": "PostgresConnection", "redis": "RedisConnection"}.get(backend):
+        module = import_module(f"postroad.backends.{backend}.consumer")
+        connect = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda server, _timeout: connect(server, TIMEOUT))
 
 
 @pytest.fixture(params=["sync", "async"])

@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from tests.support.waiting import until
+from tests.support.waiting import SHORT_LEASE, until
 
 
 def test_each_message_is_handled_once_when_nothing_fails(site, kind):
@@ -80,7 +80,7 @@ def test_the_original_stays_while_its_retry_or_dead_letter_is_refused(site, rig)
 
 
 def test_ack_before_never_repeats_and_so_may_lose(site):
-    site.deploy(ack="before", lease=1)
+    site.deploy(ack="before", lease=SHORT_LEASE)
     site.work.enqueue(1, script=["wait:go"])
     doomed = site.worker()
     site.wait_started()

@@ -1,15 +1,15 @@
 import pytest
 
-from tests.support.waiting import until
+from tests.support.waiting import SHORT_LEASE, until
 
 
 @pytest.mark.parametrize(
     ("kind", "step"),
-    [("sync", "sleep:10"), ("async", "block:10"), ("sync", "spin:6")],
+    [("sync", "sleep:10"), ("async", "block:10"), ("sync", "spin:7")],
     ids=["long", "blocks-its-loop", "busy"],
 )
 def test_a_handler_far_longer_than_its_lease_starts_once(site, kind, step):
-    site.deploy(kind=kind, lease=2)
+    site.deploy(kind=kind, lease=SHORT_LEASE)
     site.worker()
     site.worker()
     site.work.enqueue(1, script=[step])
@@ -19,8 +19,8 @@ def test_a_handler_far_longer_than_its_lease_starts_once(site, kind, step):
 
 
 def test_prefetched_messages_are_kept_too(site):
-    site.deploy(lease=2, concurrency=1, prefetch=2)
-    site.work.enqueue(1, script=["sleep:4"])
+    site.deploy(lease=SHORT_LEASE, concurrency=1, prefetch=2)
+    site.work.enqueue(1, script=[f"sleep:{SHORT_LEASE + 2}"])
     site.work.enqueue(2)
     site.worker()
     site.wait_started()
@@ -32,11 +32,11 @@ def test_prefetched_messages_are_kept_too(site):
 
 @pytest.mark.smoke
 def test_a_suspended_worker_starts_nothing_more_cancels_and_cannot_settle(site, rig, kind):
-    site.deploy(kind=kind, lease=2, concurrency=2, prefetch=4)
+    site.deploy(kind=kind, concurrency=2, prefetch=4)
     site.work.enqueue(1, script=["wait:go"])
     site.work.enqueue(2, script=["wait:go"])
     site.work.enqueue(3, script=["wait:go"])
-    frozen = site.worker()
+    frozen = site.worker(lease=SHORT_LEASE)
     (old,) = {run.pid for run in site.wait_started(2)}
     with rig.safe_to_freeze():
         frozen.freeze()
@@ -79,8 +79,9 @@ def test_an_attempt_that_times_out_ends_before_the_next_begins(site, kind):
     assert letter["error"] == "TimeoutError: the handler ran past its timeout of 0.5 s"
 
 
-def test_a_handler_that_will_not_return_costs_its_process_and_one_attempt(site, kind):
-    site.deploy(kind=kind, timeout=0.5, lease=2)
+def test_a_handler_that_will_not_return_costs_its_process_and_one_attempt(site, rig, kind):
+    rig.prepare_delays()  # A process that exits has only a few seconds to store the retry.
+    site.deploy(kind=kind, timeout=0.5, lease=SHORT_LEASE)
     site.work.enqueue(1, script=["done_after:1", "hang:never"])
     worker = site.worker("--grace", "0.5")
     site.wait_done([1])
@@ -90,7 +91,8 @@ def test_a_handler_that_will_not_return_costs_its_process_and_one_attempt(site, 
     assert worker.is_running()
 
 
-def test_a_handler_stuck_in_its_last_attempt_is_given_up(site):
+def test_a_handler_stuck_in_its_last_attempt_is_given_up(site, rig):
+    rig.prepare_delays()
     site.deploy(timeout=0.5, attempts=1, recover=True)
     site.work.enqueue(1, script=["hang:never"])
     site.worker("--grace", "0.5")

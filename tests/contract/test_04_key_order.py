@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from tests.support.scenario import Changed, Removed
-from tests.support.waiting import until
+from tests.support.waiting import SHORT_LEASE, until
 
 
 def test_keys_keep_their_order_across_workers_and_retries(site, kind):
@@ -67,7 +67,7 @@ def test_nothing_is_skipped_when_the_worker_restarts_at_a_failing_message(site, 
 
 @pytest.mark.smoke
 def test_order_holds_when_workers_are_killed_inside_handlers(site):
-    site.deploy(key="key", lease=2)
+    site.deploy(key="key", lease=SHORT_LEASE)
     with site.app.batch():
         for n in range(200):
             gate = [f"wait:{n}"] if n in (40, 120) else []

@@ -2,7 +2,7 @@ import base64
 
 import pytest
 
-from tests.support.waiting import until
+from tests.support.waiting import SHORT_LEASE, until
 
 
 def test_an_invalid_body_is_parked_at_once_with_its_bytes_intact(site):
@@ -32,7 +32,7 @@ def test_an_invalid_body_is_parked_at_once_with_its_bytes_intact(site):
     ids=["exit", "out-of-memory", "segfault-keyed"],
 )
 def test_a_message_that_kills_its_worker_is_parked_alone(site, kind, step, options):
-    site.deploy(kind=kind, lease=2, recover=True, **options)
+    site.deploy(kind=kind, lease=SHORT_LEASE, recover=True, **options)
     with site.app.batch():
         for n in range(21):
             script = ["sleep:0.05", step] if n == 3 else ["sleep:0.2"]
@@ -47,10 +47,10 @@ def test_a_message_that_kills_its_worker_is_parked_alone(site, kind, step, optio
 
 
 def test_an_innocent_suspect_keeps_its_attempts_and_its_errors(site):
-    site.deploy(lease=2, attempts=2)
+    site.deploy(attempts=2)
     site.work.enqueue(1, script=["wait:go", "fail:9"])
     for crashes in (1, 2):
-        worker = site.worker()
+        worker = site.worker(lease=2)
         site.wait_started(crashes)
         worker.kill()
     site.open("go")

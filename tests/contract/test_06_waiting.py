@@ -41,7 +41,8 @@ def test_a_backoff_takes_no_slot(site):
     assert [run.n for run in site.runs()] == [1, 2]
 
 
-def test_a_retry_outlives_its_worker(site):
+def test_a_retry_outlives_its_worker(site, rig):
+    rig.prepare_delays()  # A worker that stops has only a few seconds to store the retry.
     site.work.enqueue(1, script=["retry:4"])
     worker = site.worker()
     site.wait_started()

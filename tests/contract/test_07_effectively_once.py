@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import ledger
 from tests.support.scenario import Changed, Removed
-from tests.support.waiting import until
+from tests.support.waiting import SHORT_LEASE, until
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def test_different_events_and_missing_values_are_not_duplicates(site):
 
 
 def test_a_duplicate_waits_out_a_long_twin_without_blocking_others(site):
-    site.deploy(once="key", lease=2, concurrency=2)
+    site.deploy(once="key", lease=SHORT_LEASE, concurrency=2)
     site.work.enqueue(0, key="twin", script=["wait:go"])
     site.worker()
     site.wait_started()
@@ -57,7 +57,8 @@ def test_a_duplicate_waits_out_a_long_twin_without_blocking_others(site):
         for n in range(1, 30):
             site.work.enqueue(n, key="twin" if n < 20 else f"k{n}")
     site.wait_done(range(20, 30))
-    until(lambda: time.time() > site.runs()[0].at + 5)  # Well past the lock's first lease.
+    well_past_the_first_lease = site.runs()[0].at + SHORT_LEASE + 3
+    until(lambda: time.time() > well_past_the_first_lease)
     site.open("go")
     site.burst()
     assert sorted(run.n for run in site.runs()) == [0, *range(20, 30)]

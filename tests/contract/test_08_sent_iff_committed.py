@@ -30,8 +30,8 @@ def test_only_committed_sends_run_and_not_before_the_commit(site):
     with ledger.connect(site.database) as db:
         with site.app.transaction(db):
             receipts = [site.work.enqueue(3), site.app.publish(Changed(4, "k"))]
+            due_at = time.time() + 1.99
             site.work.using(delay=2).enqueue(5)
-            due_at = time.time() + 1.9
         time.sleep(1)  # A late commit.
         committed_at = time.time()
     site.wait_done([3, 4, 5])

@@ -7,15 +7,13 @@ from postroad import TaskFailed
 from tests.support import ledger
 from tests.support.background import suspended
 from tests.support.scenario import Changed
-from tests.support.waiting import TIMEOUT, until
-
-LEASE = 2
+from tests.support.waiting import SHORT_LEASE, TIMEOUT, until
 
 
 @pytest.mark.smoke
 def test_a_result_is_stored_before_the_ack_and_its_message_then_never_runs_again(site):
     site.use_store()
-    site.deploy(keep_result=True, lease=LEASE)
+    site.deploy(keep_result=True, lease=2)
     site.crash_at("after an end is stored")
     stored = site.work.enqueue(1)
     worker = site.worker(may_crash=True)
@@ -35,18 +33,18 @@ def test_a_result_is_stored_before_the_ack_and_its_message_then_never_runs_again
 
 def test_a_worker_that_lost_its_lease_is_not_running_and_cannot_overwrite_its_successor(site, rig):
     site.use_store()
-    site.deploy(keep_result=True, lease=LEASE, attempts=1)
+    site.deploy(keep_result=True, attempts=1)
     # When the first worker wakes, its successor has finished one of these, and runs the others.
     finished = site.work.enqueue(1, script=["hang_first:thaw"])
     running = site.work.enqueue(2, script=["hang_first:thaw", "wait_again:go"])
     failing = site.work.enqueue(3, script=["hang_first:thaw", "wait_again:go", "fail_until:go"])
     receipts = finished, running, failing
-    frozen = site.worker()
+    frozen = site.worker(lease=SHORT_LEASE)
     site.wait_started(3)
     assert [each.status().state for each in receipts] == ["running"] * 3
     with rig.safe_to_freeze(), site.store_at_rest():
         frozen.freeze()
-    lease_ends = time.monotonic() + LEASE + 0.1
+    lease_ends = time.monotonic() + SHORT_LEASE + 0.1
     until(lambda: time.monotonic() > lease_ends)
     assert [each.status().state for each in receipts] == ["waiting"] * 3
 

@@ -10,7 +10,7 @@ from postroad.runtime import io_thread
 from tests.support import ledger
 from tests.support.background import suspended
 from tests.support.scenario import Changed
-from tests.support.waiting import TIMEOUT, until
+from tests.support.waiting import SHORT_LEASE, TIMEOUT, until
 
 CRASHING = {"may_crash": True, "shorten": ["FOLLOW_UP_TIMEOUT"]}
 
@@ -43,7 +43,8 @@ def test_a_workflow_goes_on_whichever_two_writes_a_crash_falls_between(site):
 
 
 def test_a_kill_during_a_fan_out_a_chain_a_timer_a_signal_and_a_cancel(site):
-    worker = site.worker()
+    site.deploy(flow={})
+    worker = site.worker(lease=SHORT_LEASE, flow={"lease": SHORT_LEASE})
     signalled = site.flow.enqueue(100, ["signal", "step"])
     cancelled = site.flow.enqueue(200, ["step:wait:never"])
     chain = site.flow.enqueue(300, ["step", "step:wait:go", "step"])
@@ -92,7 +93,8 @@ def test_workflows_and_waits_outlast_a_kill_of_the_store_and_then_of_the_broker(
     task = site.work.enqueue(1, script=["wait:store"])
     signalled = site.flow.enqueue(200, ["signal", "step"])
     with ThreadPoolExecutor() as pool:
-        waiting = pool.submit(results, [flow, task, signalled], TIMEOUT)
+        # This one wait spans the restarts of two servers.
+        waiting = pool.submit(results, [flow, task, signalled], 3 * TIMEOUT)
         site.wait_started(4)
         suspended(signalled)
         with store.crashed():
@@ -129,9 +131,10 @@ def stored_records(site):
 
 
 def test_however_a_workflow_ends_it_leaves_nothing_behind_after_keep_result(site):
-    brief = {"keep_result": 1, "once": "n", "once_for": 1}
+    brief = {"keep_result": 4, "once": "n", "once_for": 1}
     site.deploy(flow=brief, tasks={"kept": brief})
     site.worker()
+    site.tasks["kept"].enqueue(0)  # A first send is slow, and results would expire meanwhile.
     outlasting = site.flow.enqueue(100, ["step", "signal"])
     scripts = [["fan:5", "publish", "sleep:0.01"], ["nest:step"], ["step:reject:no"]]
     cancelled = [site.flow.enqueue(200, ["nest:signal"]), site.flow.enqueue(300, ["step:wait:no"])]

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.support.waiting import until
+from tests.support.waiting import SHORT_LEASE, until
 
 
 def test_an_isolated_handler_keeps_key_order_when_its_child_and_its_worker_are_killed(site):
@@ -53,8 +53,8 @@ PRINTS_CRASH_COUNTS = """
 @pytest.mark.on("sqlite", "postgres", "redis")
 @pytest.mark.parametrize("after", [[], ["sleep:1.5"]], ids=["at-its-end", "midway"])
 def test_a_call_that_holds_the_gil_past_its_lease_runs_once_if_nobody_took_it(site, after):
-    site.deploy(lease=1, attempts=2, once=True)
-    site.work.enqueue(1, script=["hold_gil:2", *after])
+    site.deploy(lease=SHORT_LEASE, attempts=2, once=True)
+    site.work.enqueue(1, script=[f"hold_gil:{SHORT_LEASE + 1}", *after])
     site.worker()
     until(lambda: len(site.runs()) > 1 or (site.done() and site.stats().unacked == 0))
     assert [run.ok for run in site.runs()] == [True]
@@ -62,7 +62,7 @@ def test_a_call_that_holds_the_gil_past_its_lease_runs_once_if_nobody_took_it(si
 
 
 def test_a_long_suspect_holds_up_neither_other_suspects_nor_other_queues(site):
-    site.deploy(lease=2, tasks={"mail": {"lease": 2, "concurrency": 2}})
+    site.deploy(lease=SHORT_LEASE, tasks={"mail": {"lease": SHORT_LEASE, "concurrency": 2}})
     mail = site.tasks["mail"]
     site.work.enqueue(100, script=["wait:go"])
     mail.enqueue(0, script=["wait:suspected"])

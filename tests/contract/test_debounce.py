@@ -5,7 +5,7 @@ import pytest
 from postroad import TaskFailed
 from postroad.core.schedule import tick_of
 from tests.support import ledger
-from tests.support.waiting import until
+from tests.support.waiting import SHORT_LEASE, until
 
 
 @pytest.fixture
@@ -29,14 +29,15 @@ def test_a_backlog_collapses_to_the_last_send_of_each_key(site):
 
 
 def test_a_send_during_a_run_runs_after_it_also_if_that_worker_is_killed(site):
-    site.deploy(key="key", debounce=0, lease=3)
+    site.deploy(key="key", debounce=0, lease=SHORT_LEASE)
     worker = site.worker()
     for n, key in ((1, "ends"), (11, "dies")):
         site.work.enqueue(n, key, [f"wait:{key}"])
     site.wait_started(2)
     for n, key in ((2, "ends"), (3, "ends"), (12, "dies"), (13, "dies")):
         site.work.enqueue(n, key)
-    site.work.enqueue(20, "other", ["sleep:3.2"])  # Only renewed claims last that long.
+    # Only renewed claims last this long.
+    site.work.enqueue(20, "other", [f"sleep:{SHORT_LEASE + 0.2}"])
     site.wait_done([20])
     assert sorted(run.n for run in site.runs()) == [1, 11, 20]
 

@@ -8,7 +8,7 @@ import pytest
 
 from postroad import QueueFull
 from tests.support.scenario import Changed
-from tests.support.waiting import until
+from tests.support.waiting import TIMEOUT, until
 
 
 @pytest.fixture
@@ -18,16 +18,18 @@ def site(site):
 
 
 def test_three_workers_hold_one_rate_smoothly_and_slow_no_other_queue(site):
-    site.deploy(rate="20/s", attempts=1, groups={"free": {}})
+    site.deploy(rate="20/s", attempts=1, groups={"free": {}}, tasks={"rare": {"rate": "1/h"}})
     workers = site.worker("--processes", "3")
     until(lambda: len(workers.consumers) == 3)
     with site.app.batch():
+        for n in range(5):
+            site.tasks["rare"].enqueue(n)
         for n in range(160):
             site.work.enqueue(n)
         for n in range(200):
             site.app.publish(Changed(n, str(n)))
     site.wait_done(range(200), queue="shop.free")
-    assert site.stats().ready > 0
+    assert len(site.runs(queue="shop.rare")) <= 1
     site.wait_done(range(160), queue="shop.work")
     starts = [run.at for run in site.runs(queue="shop.work")]
     assert (len(starts) - 1) / (starts[-1] - starts[0]) <= 22
@@ -120,18 +122,19 @@ def test_a_full_queue_rejects_until_it_has_room(site):
 
 
 def test_a_full_queue_blocks_until_it_has_room_or_the_timeout(site):
-    site.deploy(max_depth=3, when_full="block")
+    site.deploy(max_depth=3, when_full="block", send_timeout=TIMEOUT)
     for n in range(3):
         site.work.enqueue(n)
     sending = threading.Thread(
         target=lambda work=site.work: [work.enqueue(n) for n in range(3, 20)]
     )
     sending.start()
-    site.deploy(max_depth=3, when_full="block", send_timeout=2)
+    # A send that has not learnt the depth by its timeout raises `TimeoutError` instead.
+    site.deploy(max_depth=3, when_full="block", send_timeout=4)
     started = time.monotonic()
     with pytest.raises(QueueFull):
         site.work.enqueue(99)
-    assert time.monotonic() - started >= 1.99
+    assert time.monotonic() - started >= 3.99
     assert site.stats().ready == 3
     site.worker()
     sending.join()

@@ -10,7 +10,7 @@ from postroad.runtime import io_thread
 from tests.contract.test_peek import ids, locate
 from tests.support import ledger
 from tests.support.stored_schedules import set_back
-from tests.support.waiting import until
+from tests.support.waiting import SHORT_LEASE, until
 
 HIGH, NORMAL, LOW = range(100, 200), range(200, 300), range(300, 400)
 
@@ -68,8 +68,8 @@ def test_a_high_message_passes_the_low_ones_that_a_worker_has_prefetched(site, k
 
 
 def test_every_level_survives_a_kill_and_shares_one_queue_of_dead_letters(site):
-    site.deploy(priority="normal", lease=1, attempts=2)
-    worker = site.worker()
+    site.deploy(priority="normal", attempts=2)
+    worker = site.worker(lease=SHORT_LEASE)
     for n, level in enumerate(["high", "normal", "low"]):
         site.work.using(priority=level).enqueue(n, script=["wait:go", "fail_until:mended"])
         site.work.using(priority=level, delay=0.2).enqueue(10 + n, script=["snooze:0.05"])
@@ -185,7 +185,7 @@ def test_purge_and_remove_reach_every_level_though_a_sender_made_only_some(site)
 
 @pytest.mark.on("rabbitmq", "kafka", "sqs")
 def test_tenants_take_turns_in_sub_queues_where_the_broker_cannot_do_it(site):
-    site.deploy(tenant="key", concurrency=1, prefetch=1, lease=2)
+    site.deploy(tenant="key", concurrency=1, prefetch=1, lease=SHORT_LEASE)
     with site.app.batch():
         for n in range(20):
             site.work.enqueue(n, "busy")

@@ -27,6 +27,7 @@ def test_a_snooze_costs_no_attempt_and_holds_back_only_its_key(site, key):
 
 @pytest.mark.parametrize("key", [None, "key"], ids=["plain", "ordered"])
 def test_a_snooze_outlives_a_killed_worker(site, rig, key):
+    rig.prepare_delays()  # Otherwise the snooze may still be on its way at the kill.
     site.deploy(key=key, attempts=1, lease=3, concurrency=1, prefetch=1)
     site.work.enqueue(1, "k", ["snooze:2.5"])
     worker = site.worker()

@@ -22,6 +22,8 @@ from postroad.ports.broker import ConsumerSpec, Credit
 from postroad.runtime import io_thread
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.usefixtures("patient_consumers")
+
 FAR = 3_600
 TENANTS = ["", "acme", "ключ:{c}"]
 

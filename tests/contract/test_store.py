@@ -26,7 +26,7 @@ def stores(rig):
 def test_a_lock_is_held_renewed_freed_and_done(stores):
     store, name = stores[0], "ключ {x} '\"%"
 
-    def lock(owner, lease=60):
+    def lock(owner, lease=60, name=name):
         return io_thread.run(store.lock(owner, {name: lease}))[0]
 
     assert [lock("a"), lock("b"), lock("a")] == [LockResult.OURS, LockResult.BUSY, LockResult.OURS]
@@ -35,9 +35,10 @@ def test_a_lock_is_held_renewed_freed_and_done(stores):
     io_thread.run(store.unlock("a", {name: None}))
     assert lock("b", lease=0.2) is LockResult.OURS
     until(lambda: lock("a") is LockResult.OURS)
-    io_thread.run(store.unlock("a", {name: 2}))
+    assert lock("a", lease=3_600, name="brief") is LockResult.OURS
+    io_thread.run(store.unlock("a", {name: 3_600, "brief": 0.2}))
+    until(lambda: io_thread.run(store.prune()) or lock("b", name="brief") is LockResult.OURS)
     assert lock("b") is LockResult.DONE
-    until(lambda: io_thread.run(store.prune()) or lock("b") is LockResult.OURS)
 
 
 def test_racing_owners_do_each_name_once(stores):

@@ -71,7 +71,7 @@ class Queue:
 
 
 @pytest.fixture
-def open_queue(rig):
+def open_queue(rig, patient_consumers):
     queues = []
     yield lambda **spec: queues.append(Queue(rig, **spec)) or queues[-1]
     for consumer in [consumer for queue in queues for consumer in queue.consumers]:

@@ -9,7 +9,7 @@ import pytest
 from postroad.runtime import io_thread
 from tests.support import ledger
 from tests.support.scenario import Changed
-from tests.support.waiting import until
+from tests.support.waiting import SHORT_LEASE, until
 
 EXACT_TURNS = pytest.mark.on("sqlite", "postgres", "redis")
 
@@ -57,8 +57,8 @@ def test_a_send_in_a_transaction_has_its_tenant(site):
 
 
 def test_a_tenant_at_its_limit_holds_up_nobody_and_a_killed_workers_slots_become_free(site):
-    site.deploy(tenant="pad", tenant_concurrency=2, concurrency=4, lease=2, attempts=1)
-    doomed = site.worker()
+    site.deploy(tenant="pad", tenant_concurrency=2, concurrency=4, attempts=1)
+    doomed = site.worker(lease=SHORT_LEASE)
     send(site, "slow", range(25), "wait:go")
     send(site, "brisk", range(100, 105))  # Its name puts it in the same sub-queue.
     site.wait_done(range(100, 105))

@@ -42,6 +42,9 @@ class Rig(ABC):
         """For a remote broker: a block that starts with its SIGKILL and ends with its restart."""
         raise NotImplementedError
 
+    def prepare_delays(self):  # noqa: B027
+        """Create what a first delay of up to 30 s would, which can take a broker seconds."""
+
     def safe_to_freeze(self):
         """A block in which no worker holds a lock that would freeze the others with it."""
         return nullcontext()

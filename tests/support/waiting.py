@@ -6,6 +6,12 @@ import time
 TIMEOUT = 90
 """Seconds. It is generous, since a deadline only matters when a test is about to fail."""
 
+SHORT_LEASE = 4
+"""Seconds, for a lease that a test waits out, but that a live worker must not lose.
+
+Renewal starts with two thirds of a lease left, so this one outlasts a stall of two seconds.
+"""
+
 _POLL_INTERVAL = 0.02
 
 

@@ -8,7 +8,10 @@ from tempfile import TemporaryDirectory
 
 import pika
 
+from postroad.backends import create_broker
 from postroad.backends.rabbitmq import layout
+from postroad.core.urls import BrokerURL
+from postroad.runtime import io_thread
 from tests.support.proxy import Proxy
 from tests.support.rabbitmq_node import PASSWORD, USER, Node, PortMapper
 from tests.support.rig import Rig
@@ -65,6 +68,11 @@ class RabbitMQRig(Rig):
             channel = connection.channel()
             channel.confirm_delivery()
             yield channel
+
+    def prepare_delays(self):
+        broker = create_broker(BrokerURL(self.url))
+        io_thread.run(broker._topology.prepare([], tiers=1))
+        io_thread.run(broker.close())
 
     def put_in_shortest_delay_tier(self, queue, bodies):
         """Postroad's own send would skip the tiers if a short delay ended before it published."""

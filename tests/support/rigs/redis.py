@@ -67,9 +67,9 @@ class Node:
 
 class Server:
     def __init__(self):
-        # Tests kill it, and everysec puts off writes while a sync is under way. Benchmarks keep
-        # that default, since a sync per command would slow a peer that acks singly far more.
-        sync = "always" if "PYTEST_CURRENT_TEST" in os.environ else "everysec"
+        # Tests kill it, and everysec puts off writes while a sync is under way. Without syncs,
+        # each write precedes its reply, and a slow disk stalls no client. Benchmarks keep everysec.
+        sync = "no" if "PYTEST_CURRENT_TEST" in os.environ else "everysec"
         self._node = Node("databases 1024", f"appendfsync {sync}")
         # Never reused, so that a connection left over from one test cannot reach into another.
         self._databases = count(1)
