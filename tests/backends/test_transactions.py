@@ -224,7 +224,7 @@ def test_it_works_as_the_first_call_inside_a_write_transaction_on_a_new_file(
     site, tmp_path, direct
 ):
     site.store = None if direct else f"sqlite:///{tmp_path}/own.db"
-    site.deploy(groups={"a": {}}, send_timeout=2)
+    site.deploy(groups={"a": {}})
     script = site.script("""
 with ledger.connect(scenario._database) as db:
     db.execute("BEGIN IMMEDIATE")

@@ -105,6 +105,7 @@ def test_remove_deletes_the_queues_topics_and_group_but_not_the_log(site, rig):
     site.app.publish(Changed(1, "k"))
     site.burst("--only", "shop.a")
     assert rig.named("shop.a") in groups()
+    until(lambda: site.stats("shop.a").consumers == 0)  # A group with a member cannot be deleted.
     io_thread.run(inspector(site).remove(spec(site, "shop.a")))
     until(lambda: not any(topic.startswith("shop.a") for topic in rig.topics()))
     assert "thing" in rig.topics()
@@ -151,7 +152,8 @@ def test_a_worker_creates_a_topic_that_was_deleted_by_hand(site, rig, caplog):
         site.wait_done([2])
         return True
 
-    site.deploy(key="key")
+    # A worker looks at its topics after every three timeouts.
+    site.deploy(url=rig.url_with({"socket.timeout.ms": 3_000}), key="key")
     site.work.enqueue(1, key="k")
     work_until(site.app, script)
     assert "The queue shop.work was deleted" in caplog.text
@@ -164,11 +166,14 @@ def test_queues_counts_members_and_lag(site):
         site.work.enqueue(n, script=["wait:go"])
     assert site.stats().consumers == 0
 
+    def counts():
+        stats = site.stats()
+        return stats.ready, stats.unacked, stats.delayed, stats.consumers
+
     def look():
         site.wait_started(2)
-        stats = site.stats()
+        until(lambda: counts() == (3, 2, 1, 1))
         site.open("go")
-        assert (stats.ready, stats.unacked, stats.delayed, stats.consumers) == (3, 2, 1, 1)
         return True
 
     work_until(site.app, look)

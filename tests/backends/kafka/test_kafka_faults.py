@@ -18,7 +18,7 @@ from postroad.core.specs import EventSpec, QueueSpec
 from postroad.core.urls import BrokerURL
 from postroad.runtime import io_thread
 from tests.support.inline import work_until
-from tests.support.kafka_port import broker_of, send
+from tests.support.kafka_port import QUEUE, broker_of, send
 from tests.support.rigs.kafka import NEW_PROTOCOL, results
 from tests.support.scenario import Scenario
 from tests.support.waiting import until
@@ -27,7 +27,7 @@ pytestmark = pytest.mark.on("kafka")
 
 
 def test_a_handler_three_times_the_poll_interval_starts_once(site, rig):
-    site.deploy(url=rig.url_with({"max.poll.interval.ms": 1_500}), lease=2)
+    site.deploy(url=rig.url_with({"max.poll.interval.ms": 1_500}))
     site.work.enqueue(1, script=["sleep:4.5"])
     work_until(site.app, site.done)
     assert [run.redelivered for run in site.runs()] == [False]
@@ -45,7 +45,8 @@ def test_more_keys_run_at_once_than_there_are_partitions(site, rig, join):
 
 @pytest.mark.parametrize("protocol", [{}, NEW_PROTOCOL], ids=["classic", "consumer"])
 def test_a_new_member_gets_partitions_but_no_key_that_still_runs(site, rig, join, protocol):
-    site.deploy(url=rig.url_with(protocol))
+    # A session that ended early would give the new member's partitions back to the old one.
+    site.deploy(url=rig.url_with({"session.timeout.ms": 30_000} | protocol))
     keys = [f"k{n}" for n in range(16)]
     send(site, keys * 2)
     old = join()
@@ -90,7 +91,9 @@ def test_a_consumer_that_may_not_join_says_so_until_it_may(site, rig, join):
     until(lambda: not client.error() and client.got)
 
 
-def test_an_idle_consumer_says_that_the_cluster_is_out_of_reach(rig, join):
+def test_an_idle_consumer_says_that_the_cluster_is_out_of_reach(site, rig, join):
+    io_thread.run(broker_of(site).declare([QUEUE]))  # This can outlast the timeout below.
+    site.deploy(url=rig.url_with({"socket.timeout.ms": 3_000}))
     client = join()
     client.fetch()
     with rig.crashed():
@@ -155,7 +158,8 @@ def partition(rig):
 
 @pytest.fixture
 def groups(rig):
-    with closing(GroupOffsets(KafkaSettings(BrokerURL(rig.proxied_url)))) as groups:
+    url = rig.url_with({"socket.timeout.ms": 3_000}, port=rig.proxy.port)
+    with closing(GroupOffsets(KafkaSettings(BrokerURL(url)))) as groups:
         yield groups
 
 
@@ -184,11 +188,11 @@ def test_a_group_that_may_not_be_read_names_the_remedy_until_it_may(rig, groups,
     until(lambda: answer() == {})
 
 
-def test_many_groups_do_not_keep_a_client_each(groups, partition):
+def test_many_groups_do_not_keep_a_client_each(site, partition):
     def clients():
         return sum(thread.name == "postroad-kafka" for thread in threading.enumerate())
 
-    before = clients()
+    groups, before = broker_of(site)._cluster.groups, clients()
     for n in range(24):
         io_thread.run(groups.commit(f"g{n}", {partition: (n, "")}))
     assert io_thread.run(groups.committed("g1", [partition])) == {partition: (1, "")}

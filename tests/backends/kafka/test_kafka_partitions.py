@@ -91,6 +91,8 @@ def test_a_running_worker_reads_partitions_added_to_a_subscriptions_own_topic(si
     headers = {"ce_type": "thing.changed"}
     site.deploy(groups={"a": {}})
     declare(site)
+    # A worker looks at its topics after every three timeouts.
+    site.deploy(url=rig.url_with({"socket.timeout.ms": 3_000}), groups={"a": {}})
     work_until(site.app, script)
     assert site.done() == [1, 2]
 

@@ -146,11 +146,11 @@ def test_a_failed_login_names_the_remedy_and_shows_no_password(
 
 @pytest.mark.parametrize("protocol", ["classic", "consumer"])
 def test_the_documented_acls_are_enough_for_a_sender_and_a_worker(site, protocol):
-    options = {"groups": {"audit": {}}, "lease": 2}
+    options = {"groups": {"audit": {}}, "lease": 9}
     site.deploy(url=site.url_with(FIRST_SENDER), **options)
     site.work.enqueue(1, script=["fail:1"])
     site.work.enqueue(2, script=["reject:no"])
-    site.work.enqueue(3, script=["sleep:1.5", "publish"])  # Its lease is renewed meanwhile.
+    site.work.enqueue(3, script=["sleep:3.5", "publish"])  # Its lease is renewed meanwhile.
     site.work.using(delay=0.5).enqueue(5)
     site.app.publish(Changed(6, "key"))
     site.deploy(url=site.url_with(SENDER), **options)
@@ -161,6 +161,7 @@ def test_the_documented_acls_are_enough_for_a_sender_and_a_worker(site, protocol
     site.node.admin.create_topics([backup])[backup.topic].result()
     worker = site.worker(url=site.url_with(WORKER, group_protocol=protocol))
     site.wait_done([1, 3, 4, 5, 6, 7, 8])
+    until(site.dead)
     assert worker.stop() == 0
     assert sorted(site.done()) == [1, 3, 4, 5, 6, 7, 8]
     assert len(site.dead()) == 1
@@ -180,7 +181,7 @@ def test_a_worker_needs_each_of_its_acls_and_says_so(site, missing):
     site.work.enqueue(1, script=["reject:no"])
     rows = [row for row in WORKER if row != missing]
     worker = site.worker(url=site.url_with(rows, socket_timeout_ms=3_000), wait=False)
-    until(lambda: "permissions that docs/kafka.md lists" in worker.log, timeout=30)
+    until(lambda: "permissions that docs/kafka.md lists" in worker.log)
     worker.kill()
     stats = site.stats()
     assert (stats.ready + stats.unacked, stats.dead) == (1, 0)
@@ -208,6 +209,7 @@ def test_the_documented_acls_are_enough_for_the_commands(site, node):
     findings = site.cli("doctor", "--json", env=env).stdout
     assert "kafka-one-replica" in findings
     assert "kafka-settings-hidden" not in findings
+    until(lambda: site.stats().consumers == 0)  # A group with a member cannot be deleted.
     site.json("remove", "shop.work", "--yes", env=env)
     topic, group = f"{site.namespace}...shop.work..queue", f"{site.namespace}...shop.work"
     until(lambda: topic not in node.admin.list_topics(timeout=30).topics)

@@ -111,6 +111,7 @@ def test_a_secret_that_ends_up_in_a_numeric_option_is_masked():
 def test_a_failed_login_names_the_remedy_and_shows_no_password(rig, caplog, capfd):
     """The node has no SASL, so it refuses every login."""
     query = {"security.protocol": "SASL_PLAINTEXT", "ssl.key.password": SECRET}
+    query["socket.timeout.ms"] = 3_000
     url = rig.url_with(query).replace("//", f"//me:{quote(SECRET, safe='')}@")
     task = App("shop", broker=url).task("work")(lambda: None)
     with caplog.at_level(logging.DEBUG), pytest.raises(ConfigError, match="password") as raised:

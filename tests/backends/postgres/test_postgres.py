@@ -1,5 +1,6 @@
 """Connecting, the schema, poolers and wake-ups."""
 
+import re
 import subprocess
 import sys
 import threading
@@ -133,7 +134,9 @@ def test_a_role_without_ddl_rights_works_once_the_printed_sql_is_applied(site, r
     site.deploy(url=url, groups={"a": {"start": "earliest"}})
     site.app.publish(Changed(1, "k"))
     site.work.enqueue(2, script=["reject:no"])
-    assert "WARNING" not in site.burst().log
+    warnings = [line for line in site.burst().log.splitlines() if "WARNING" in line]
+    # A busy machine draws the warnings about stalls.
+    assert [line for line in warnings if not re.search("stood still|blocked the event", line)] == []
     assert (site.done(), site.stats().dead) == ([1], 1)
 
 

@@ -133,6 +133,7 @@ def test_the_first_releases_send_outwaits_a_statement_timeout(site, rig):
 
 
 def test_an_absent_standby_costs_at_most_one_claim_of_at_most_once_messages(site, rig):
+    site.json("queues")  # The migration could outlast the worker's statement timeout.
     site.deploy(ack="before", concurrency=1)
     site.worker(url=f"{rig.url}?options=-c+statement_timeout%3D200")
     batch = to_batch([site.work_message(n) for n in range(500)])

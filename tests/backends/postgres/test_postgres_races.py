@@ -13,6 +13,7 @@ import pytest
 from postroad.backends import create_broker
 from postroad.backends.postgres import consumer, cursor, parking
 from postroad.backends.postgres.batch import to_batch
+from postroad.backends.postgres.connection import DEFAULT_TIMEOUT
 from postroad.core.envelope import Envelope, Outgoing
 from postroad.core.errors import Unavailable
 from postroad.core.outcomes import Ack, Release, RetryLater
@@ -292,6 +293,7 @@ def test_a_client_that_does_not_read_its_answer_holds_no_lock(rig, client):
 @pytest.mark.parametrize("outage", ["restart", "cut"])
 def test_a_holder_may_renew_a_lease_that_ended_during_an_outage(rig, client, outage, monkeypatch):
     holder = client(PLAIN, lease=0.1)
+    holder.consumer._connection._base_timeout = DEFAULT_TIMEOUT  # The short lease made it 1 s.
     rival = client(PLAIN, url=rig.proxied_url)
     rival.settle_and_fetch()
     holder.send(message(PLAIN, 1))

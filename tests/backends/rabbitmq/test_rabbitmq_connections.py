@@ -28,8 +28,8 @@ def test_tls_works_with_a_trusted_certificate_only(site, rig):
         site.work.enqueue(0)
     site.deploy(url=f"{url}?cacertfile={rig.node.certificate}")
     site.work.enqueue(1, script=["fail:1"], pad="x" * 1_000_000)
-    site.burst()
-    assert site.done() == [1]
+    site.worker()  # A burst can end while a slow broker moves the retry out of its tier.
+    assert until(site.done) == [1]
 
 
 def test_direct_sends_work_over_tls_and_with_small_frames(site, rig):
@@ -159,9 +159,10 @@ def test_a_long_lease_survives_a_proxy_that_drops_idle_connections(site, rig):
 
 
 def test_a_memory_alarm_refuses_sends_and_stalls_no_consumer(site, rig):
-    site.deploy(concurrency=2, prefetch=2, send_timeout=3)
+    site.deploy(concurrency=2, prefetch=2)
     for n in range(40):
         site.work.enqueue(n, script=[["fail:1"], ["reject:no"], [], []][n % 4])
+    site.app._registry.producer().buffer.timeout = 3  # Too short for creating the queue.
     with rig.refusing_writes():
         with pytest.raises(QueueFull, match="low on memory"):
             site.work.enqueue(40)

@@ -148,12 +148,14 @@ def test_what_the_broker_dead_letters_can_be_listed_and_redriven(site, rig):
 
 @pytest.mark.parametrize("kind", ["classic", "quorum"])
 def test_a_queue_with_other_arguments_is_used_with_a_warning(site, rig, kind):
+    # The retry creates the delay tiers, which can outlast the node's own consumer timeout.
+    arguments = {"x-queue-type": kind, "x-consumer-timeout": 3_600_000}
     with rig.plain_pika() as channel:
-        channel.queue_declare("shop.work", durable=True, arguments={"x-queue-type": kind})
+        channel.queue_declare("shop.work", durable=True, arguments=arguments)
         channel.basic_publish("", "shop.work", bare(n=1, script=["fail:1"]))
-    # If the retry had to create the delay tiers, it could outlast this queue's consumer timeout.
-    site.work.using(delay="1h").enqueue(0)
-    worker = site.burst()
+    worker = site.worker()
+    site.wait_done([1])
+    assert worker.stop() == 0
     assert site.done() == [1]
     assert "shop.work already exists with other arguments" in worker.log
     assert "PRECONDITION_FAILED" not in worker.log

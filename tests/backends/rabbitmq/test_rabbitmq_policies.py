@@ -6,11 +6,11 @@ import pytest
 from pika import BasicProperties
 
 from postroad import QueueFull
-from postroad.backends.rabbitmq import layout
+from postroad.backends.rabbitmq import layout, management
 from postroad.core.envelope import NOT_BEFORE
 from postroad.runtime import io_thread
 from tests.support.scenario import Changed
-from tests.support.waiting import until
+from tests.support.waiting import TIMEOUT, until
 
 pytestmark = pytest.mark.on("rabbitmq")
 
@@ -83,6 +83,7 @@ def check_health(site, rig, monkeypatch):
     rig.node.api("PUT", f"permissions/{rig.vhost}/monitor", nothing)
     api = f"http://monitor:monitor@127.0.0.1:{rig.node.api_port}"
     monkeypatch.setenv("POSTROAD_RABBITMQ_API", api)
+    monkeypatch.setattr(management, "_TIMEOUT", TIMEOUT)  # A late answer would be a finding.
     return lambda: io_thread.run(site.app._registry.connection().broker.inspector.check_health())
 
 
@@ -116,7 +117,8 @@ def test_doctor_names_each_harmful_policy_and_operator_policy(site, rig, check_h
             channel.queue_declare(queue, durable=True, arguments={"x-queue-type": "quorum"})
     site.deploy(groups={"late": {"start": "earliest", "partitions": 1}})
     site.app.publish(Changed(1))
-    site.work.using(delay=1).enqueue(2)
+    # A delay that moves between tiers would be reported as late while the node is young.
+    site.work.using(delay="1h").enqueue(2)
     assert check_health() == []
     for kind in ("policies", "operator-policies"):
         for pattern, definition, severity, queue in POLICIES:

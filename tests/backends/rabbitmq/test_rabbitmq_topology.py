@@ -19,6 +19,20 @@ from tests.support.waiting import until
 
 pytestmark = pytest.mark.on("rabbitmq")
 
+STALL_THE_HISTORY_COPY = """
+from postroad.backends.rabbitmq.eventlog import RabbitMQEventLog
+
+store, copied = RabbitMQEventLog._store, []
+
+async def store_a_third(self, queue, copies):
+    if len(copied) >= 1_000:
+        await asyncio.sleep(3_600)
+    copied.extend(copies)
+    await store(self, queue, copies)
+
+RabbitMQEventLog._store = store_a_third
+"""
+
 
 def broker_of(site):
     return site.app._registry.connection().broker.backend
@@ -151,7 +165,7 @@ def test_a_history_copy_that_is_killed_midway_is_done_again(site, rig):
         for n in range(3_000):
             site.app.publish(Changed(n, f"k{n % 10}"))
     late = {"kind": "async", "groups": {"late": {"start": "earliest"}}}
-    victim = site.worker(wait=False, **late)
+    victim = site.extended_worker(STALL_THE_HISTORY_COPY, **late)
     connector = broker_of(site)._connector
     until(lambda: io_thread.run(connector.count_ready(layout.history("shop.late", 0))))
     victim.kill()
@@ -169,10 +183,9 @@ def test_delays_for_a_deleted_queue_are_kept_and_hold_up_no_others(site, rig):
     site.work.using(delay="1h").enqueue(0)
     rig.put_in_shortest_delay_tier("gone.queue", [b"{}"] * 40)
     rig.put_in_shortest_delay_tier("shop.work", [b'{"n": 1}'])
-    site.burst()
-    assert site.done() == [1]
-    with rig.plain_pika() as channel:
-        assert channel.queue_declare(layout.UNROUTED, passive=True).method.message_count == 40
+    site.worker()
+    assert until(site.done) == [1]
+    until(lambda: io_thread.run(broker_of(site)._connector.count_ready(layout.UNROUTED)) == 40)
     findings = io_thread.run(broker_of(site).inspector.check_health())
     assert "40 delayed messages found no queue." in [finding.finding for finding in findings]
 
@@ -221,7 +234,8 @@ def test_a_delay_that_a_purge_has_looked_at_still_ends(site):
     site.work.using(delay="1h").enqueue(0)
     site.work.using(delay=2).enqueue(1)
     assert io_thread.run(purge_another_queue()) == 0
-    site.burst()
+    site.worker()  # A burst can end while a slow broker moves the message between tiers.
+    site.wait_done([1])
     assert [(run.n, run.redelivered) for run in site.runs()] == [(1, False)]
 
 
@@ -265,8 +279,7 @@ def test_unacked_messages_are_counted_only_through_the_management_api(site, rig,
     site.wait_started(2)
     assert "unknown" in site.cli("queues").stdout
     monkeypatch.setenv("POSTROAD_RABBITMQ_API", f"http://127.0.0.1:{rig.node.api_port}")
-    until(lambda: site.stats().unacked == 2)
-    assert [(queue["ready"], queue["unacked"]) for queue in site.json("queues")] == [(3, 2)]
+    until(lambda: [(each["ready"], each["unacked"]) for each in site.json("queues")] == [(3, 2)])
 
     for login in (f"nobody:{PASSWORD}", f"nobody:{PASSWORD}/x"):
         monkeypatch.setenv("POSTROAD_RABBITMQ_API", f"http://{login}@127.0.0.1:{rig.node.api_port}")

@@ -189,13 +189,13 @@ def test_only_a_worker_shortens_the_retention_of_an_event_with_subscribers(site,
 
 
 def test_handled_messages_and_dead_consumers_leave_nothing_behind(site, rig):
-    site.deploy(key="key", lease=1)
+    site.deploy(key="key")
     site.burst()
     when_empty = set(rig.ask("KEYS", "*"))
     with site.app.batch():
         for n in range(200):
             site.work.enqueue(n, key=f"k{n % 20}", script=["wait:go", f"fail:{n % 2}"])
-    doomed = site.worker()
+    doomed = site.worker(lease=1)
     site.wait_started()
     doomed.kill()
     site.open("go")

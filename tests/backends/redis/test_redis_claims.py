@@ -7,7 +7,7 @@ import pytest
 
 from postroad.backends import create_broker
 from postroad.backends.redis import consumer
-from postroad.backends.redis.connection import RedisConnection
+from postroad.backends.redis.connection import DEFAULT_TIMEOUT, RedisConnection
 from postroad.core.envelope import Envelope, Outgoing
 from postroad.core.errors import ConfigError, Unavailable
 from postroad.core.outcomes import Ack, Dead, Release, RetryLater
@@ -55,7 +55,9 @@ class Client:
 
 
 @pytest.fixture
-def connect(rig):
+def connect(rig, monkeypatch):
+    # A short lease would also shorten the timeout, and nothing here retries a slow call.
+    monkeypatch.setattr(consumer, "_MIN_TIMEOUT", DEFAULT_TIMEOUT)
     clients = []
 
     def connect(lease=60, url=rig.url):

@@ -130,7 +130,7 @@ def test_a_user_without_config_works(tmp_path, rights, warnings):
 @pytest.mark.parametrize("rights", ["~other:* +@all", "~* +@all -@scripting", "~* +@all -xadd"])
 def test_a_user_with_too_few_rights_is_told_which_to_grant(rights):
     with Node(f"user app on >secret {rights}") as node, pytest.raises(ConfigError) as refusal:
-        send(with_login(node, "app:secret"), timeout=5)
+        send(with_login(node, "app:secret"))
     assert LEAST_RIGHTS in str(refusal.value)
 
 
@@ -269,8 +269,7 @@ def sentinel_setup():
         primary = nodes.enter_context(Node("repl-diskless-sync-delay 0"))
         replica = nodes.enter_context(Node(f"replicaof 127.0.0.1 {primary.port}"))
         until(lambda: replica.ask("INFO")["master_link_status"] == "up")
-        watch = [f"monitor main 127.0.0.1 {primary.port} 1", "down-after-milliseconds main 2000"]
-        watch += ["failover-timeout main 5000"]
+        watch = [f"monitor main 127.0.0.1 {primary.port} 1", "failover-timeout main 5000"]
         sentinel = nodes.enter_context(Node(*(f"sentinel {w}" for w in watch), sentinel=True))
         until(sees_a_healthy_replica)
         yield primary, replica, sentinel
@@ -295,6 +294,8 @@ def test_senders_and_workers_follow_a_failover(sentinel_setup, tmp_path, cause):
         site.wait_started(4)
         if cause == "killed":
             primary.kill()
+            # With this from the start, a node that only stalls would count as down.
+            sentinel.ask("SENTINEL", "SET", "main", "down-after-milliseconds", 2_000)
             until(is_promoted)
             primary.start()  # It takes writes, unaware, until Sentinel makes it a replica.
         else:
