@@ -100,8 +100,8 @@ class Site:
         return self.spawn([sys.executable, "-u", "-c", prelude + code], env, **config)
 
     def burst(self, *flags):
-        """Run a worker until it has emptied its queues."""
-        worker = self.worker("--burst", *flags)
+        """Run a worker until it has emptied its queues and written all of its history."""
+        worker = self.worker("--burst", *flags, keeps_history=True)
         assert worker.wait() == 0
         return worker
 

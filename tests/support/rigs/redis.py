@@ -65,12 +65,18 @@ class Node:
             return isinstance(error, redis.AuthenticationError)
 
 
+def _choose_appendfsync():
+    test = os.environ.get("PYTEST_CURRENT_TEST")
+    if test is None:
+        return "everysec"  # In a benchmark, "always" would slow a peer that acks singly far more.
+    # Tests kill the server, and "everysec" puts off writes while a sync is under way. With "no",
+    # each write still precedes its reply, and a slow disk cannot use up a short lease.
+    return "always" if test.startswith("tests/chaos/") else "no"
+
+
 class Server:
     def __init__(self):
-        # Tests kill it, and everysec puts off writes while a sync is under way. Without syncs,
-        # each write precedes its reply, and a slow disk stalls no client. Benchmarks keep everysec.
-        sync = "no" if "PYTEST_CURRENT_TEST" in os.environ else "everysec"
-        self._node = Node("databases 1024", f"appendfsync {sync}")
+        self._node = Node("databases 1024", f"appendfsync {_choose_appendfsync()}")
         # Never reused, so that a connection left over from one test cannot reach into another.
         self._databases = count(1)
 

@@ -56,6 +56,8 @@ class Server:
         self.address = SQSAddress(BrokerURL(url))
         self.client = cache(self._make_client)
         self._session = botocore.session.Session(profile=self.address.profile)
+        if self.stand_in:
+            self._warm_up()
 
     @contextmanager
     def rig(self, folder):
@@ -75,6 +77,14 @@ class Server:
     def stop(self):
         if self.stand_in:
             self.stand_in.stop()
+
+    def _warm_up(self):
+        """A stand-in loads a service at its first request, which can outlast Postroad's timeout."""
+        sqs = self.client("sqs")
+        sqs.delete_queue(QueueUrl=sqs.create_queue(QueueName="warm-up")["QueueUrl"])
+        if isinstance(self.stand_in, Moto):
+            self.client("sns").list_topics()
+            self.client("s3").list_buckets()
 
     def _make_client(self, service):
         address = self.address
