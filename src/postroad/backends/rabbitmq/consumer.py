@@ -22,7 +22,7 @@ from postroad.core.outcomes import Outcome
 from postroad.ports.broker import Consumer, ConsumerSpec, Credit
 from postroad.runtime.loops import SupervisedLoop
 
-_TRANSIT_TIME = 0.25
+_TRANSIT_TIME = 2.0
 """How long a message that leaves a delay tier may be counted in no queue at all."""
 _CLOSE_TIMEOUT = 3.0
 
@@ -58,6 +58,7 @@ class RabbitMQConsumer(Consumer):
         self._reported_missing: set[str] = set()
         self._pinged_at = -math.inf
         self._idle_since = math.inf
+        self._delay_seen_at = -math.inf
         self._in_flight = 0
         self._stopped = False
         self._demand_loop = SupervisedLoop("Checking prefetched messages", self._check_demand)
@@ -114,12 +115,12 @@ class RabbitMQConsumer(Consumer):
         # in them now is taken to be for other queues.
         if not tiers or idle_for > 2**tiers * layout.TICK + _TRANSIT_TIME:
             return True
-        for _ in range(2):
-            for level in reversed(range(tiers)):
-                if await self._connector.count_ready(layout.tier(level)):
-                    return False
-            await asyncio.sleep(_TRANSIT_TIME / 2)
-        return await self._are_queues_empty(horizon)
+        for level in reversed(range(tiers)):
+            if await self._connector.count_ready(layout.tier(level)):
+                self._delay_seen_at = time.monotonic()
+                return False
+        empty_for = time.monotonic() - max(self._idle_since, self._delay_seen_at)
+        return empty_for > _TRANSIT_TIME and await self._are_queues_empty(horizon)
 
     async def stop(self) -> None:
         self._stop_fetching()
