@@ -29,7 +29,7 @@ _PROPERTIES = {
     "broker.session.timeout.ms": 4_000,
     # The rest saves time, memory and disk.
     "offsets.topic.num.partitions": 1,
-    "log.index.size.max.bytes": 65_536,
+    "log.index.size.max.bytes": 2**20,  # A killed node cannot start again if an index is full.
     "log.segment.delete.delay.ms": 0,
     "log.cleaner.dedupe.buffer.size": 2**21,
     "num.network.threads": 1,

@@ -23,6 +23,13 @@ def is_alive(pid):
         return False
 
 
+def _session_of(pid):
+    try:
+        return os.getsid(pid)
+    except ProcessLookupError:
+        return None
+
+
 def run_cli(*args, env=None, cwd=ROOT, stdin=b""):
     """Run the `postroad` command as a process, and return its exit code and output."""
     done = subprocess.run(
@@ -88,12 +95,16 @@ class Process:
         """SIGKILL all of it, as when its machine is lost."""
         self.send_to_group(signal.SIGKILL)
         self.wait()
-        until(lambda: not any(map(is_alive, self.consumers)))
+        until(lambda: not self._live_consumers())
 
     def freeze(self):
         self.send_to_group(signal.SIGSTOP)
-        for pid in filter(is_alive, self.consumers):
+        for pid in self._live_consumers():
             until(lambda pid=pid: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
 
     def thaw(self):
         self.send_to_group(signal.SIGCONT)
+
+    def _live_consumers(self):
+        """The session is compared, because the id of an ended process is soon given to another."""
+        return [pid for pid in self.consumers if _session_of(pid) == self.pid and is_alive(pid)]
