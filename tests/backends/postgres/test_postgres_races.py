@@ -11,7 +11,7 @@ import psycopg
 import pytest
 
 from postroad.backends import create_broker
-from postroad.backends.postgres import consumer, cursor, parking
+from postroad.backends.postgres import consumer, cursor, parking, schema
 from postroad.backends.postgres.batch import to_batch
 from postroad.backends.postgres.connection import DEFAULT_TIMEOUT
 from postroad.core.envelope import Envelope, Outgoing
@@ -206,6 +206,31 @@ def test_a_copy_of_history_that_was_cut_short_is_finished_before_live_events(rig
     seen = list(map(int, client(queue).drain()))
     assert sorted(seen) == [*range(2_500), 2_900]
     assert [n for n in seen if n % 500 == 400] == [400, 900, 1_400, 1_900, 2_400, 2_900]
+
+
+def test_an_event_that_is_both_history_and_live_does_not_block_its_key(rig, client):
+    queue = QueueSpec("a.late", (EVENT,), ordered=True, start=0)
+    publisher = client(PLAIN)
+    publisher.send(message(EVENT, "first", "k"))
+    rig.query("ALTER TABLE postroad.messages ADD CONSTRAINT cut CHECK (id <> 'first')")
+    with transaction(rig) as db:  # It commits after the subscription is made, but before the copy.
+        store(db, message(EVENT, "twice", "k"))
+        publisher.send(message(EVENT, "last", "k"))
+        with pytest.raises(Unavailable):
+            io_thread.run(publisher.broker.declare([queue]))
+    rig.query("ALTER TABLE postroad.messages DROP CONSTRAINT cut")
+    assert client(queue).drain() == ["first", "twice", "twice", "last"]
+
+
+def test_an_upgrade_frees_a_key_that_two_copies_of_an_event_had_blocked(rig, client, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(schema, "STEPS", schema.STEPS[:6])
+        rig.query(schema.migration_script())
+    with transaction(rig) as db:
+        store(db, *(message(KEYED, name, "k") for name in ("twice", "twice", "last")))
+        db.execute("UPDATE postroad.messages SET log_seq = 0 WHERE id = 'twice'")
+        db.execute("UPDATE postroad.messages SET state = 'parked'")
+    assert client(KEYED).drain() == ["twice", "twice", "last"]
 
 
 @pytest.mark.parametrize("purging", [False, True])
