@@ -101,6 +101,7 @@ class Storm:
     def kill_broker(self):
         with self._rig.crashed():
             self._rig.proxy.cut()
+        self._rig.ensure_recovered()
 
     def cut_connections(self):
         """Reset every connection, either at once or after dropping its traffic for a while."""

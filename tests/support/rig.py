@@ -42,6 +42,9 @@ class Rig(ABC):
         """For a remote broker: a block that starts with its SIGKILL and ends with its restart."""
         raise NotImplementedError
 
+    def ensure_recovered(self):  # noqa: B027
+        """After `crashed`: do what an operator would if the broker came back only in part."""
+
     def prepare_delays(self):  # noqa: B027
         """Create what a first delay of up to 30 s would, which can take a broker seconds."""
 

@@ -1,13 +1,14 @@
 """A private Kafka node, with a namespace for each test."""
 
 import secrets
+import time
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from socket import SHUT_WR
 from tempfile import TemporaryDirectory
 from urllib.parse import urlencode
 
-from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, Producer, TopicPartition
 from confluent_kafka.admin import (
     AclBinding,
     AclBindingFilter,
@@ -193,6 +194,23 @@ class KafkaRig(Rig):
             yield
         finally:
             self.node.start()
+
+    def ensure_recovered(self):
+        """A busy node can fail to load its groups as it starts, and then it never tries again."""
+        while not self._has_group_coordinator():
+            print("Kafka has no group coordinator, and is restarted:", self.node.output[-2_000:])
+            self.node.kill()
+            self.node.start()
+
+    def _has_group_coordinator(self):
+        deadline = time.monotonic() + TIMEOUT
+        with closing(self.plain(Consumer, **{"group.id": "plain"})) as consumer:
+            while time.monotonic() < deadline:
+                with suppress(KafkaException):
+                    consumer.committed([TopicPartition("any", 0)], timeout=5)
+                    return True
+                time.sleep(0.2)
+        return False
 
 
 def results(futures):
