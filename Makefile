@@ -25,7 +25,7 @@ test: .venv/dev lint
 # they and their neighbours would slow each other down until deadlines passed.
 test-slow: .venv/dev
 	$(BIN)/pytest $(PARALLEL) -m '$(SLOW) and not heavy' $(SELECTION)
-	$(BIN)/pytest -n 3 --dist loadgroup -m '$(SLOW) and heavy' $(SELECTION)
+	$(BIN)/pytest -n 2 --dist loadgroup -m '$(SLOW) and heavy' $(SELECTION)
 
 stand-ins: .venv/dev
 	$(BIN)/pytest -n 5 -m 'stand_in and not (chaos or packaging)' $(SELECTION)

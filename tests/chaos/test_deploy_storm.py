@@ -6,7 +6,7 @@ from tests.chaos.storm import Storm
 from tests.chaos.test_storm import SEED
 from tests.upgrades.test_first_release import release  # noqa: F401
 
-pytestmark = [pytest.mark.chaos, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.chaos
 
 
 class DeployStorm(Storm):

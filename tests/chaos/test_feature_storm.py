@@ -3,7 +3,7 @@ import pytest
 from tests.chaos.feature_storm import BrokenStorm, FeatureStorm
 from tests.chaos.test_storm import SEED
 
-pytestmark = [pytest.mark.chaos, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.chaos
 
 
 @pytest.mark.on("sqlite", "postgres", "rabbitmq", "redis")

@@ -17,7 +17,7 @@ from tests.support import kafka_node
 from tests.support.site import Site
 from tests.support.waiting import until
 
-pytestmark = [pytest.mark.chaos, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.chaos
 
 KEYS = 20
 QUEUES = "shop.work", "shop.ordered", "shop.loose"

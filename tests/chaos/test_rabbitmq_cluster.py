@@ -9,7 +9,7 @@ from tests.support.rabbitmq_node import PASSWORD, USER, Node, PortMapper
 from tests.support.site import Site
 from tests.support.waiting import until
 
-pytestmark = [pytest.mark.chaos, pytest.mark.timeout(600)]
+pytestmark = pytest.mark.chaos
 
 TOTAL, KEYS = 1_500, 20
 SEND = f"""

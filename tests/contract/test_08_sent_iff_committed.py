@@ -87,7 +87,6 @@ def test_the_application_goes_on_committing_while_the_broker_is_down(site, rig, 
 @pytest.mark.on("sqlite", "postgres", "rabbitmq")
 @pytest.mark.long
 @pytest.mark.heavy
-@pytest.mark.timeout(900)
 def test_every_committed_order_is_charged_once_whatever_is_killed(site, rig, backend, request):
     if backend == "rabbitmq":
         site.store = request.getfixturevalue("postgres_url")

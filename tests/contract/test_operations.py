@@ -111,7 +111,6 @@ def test_remove_ends_a_subscription(site):
 @pytest.mark.heavy
 def test_the_demo_loses_nothing_and_leaves_nothing(site, rig):
     demo = site.spawn([*POSTROAD, "demo", "--broker", rig.url])
-    until(lambda: not demo.is_running(), timeout=360)  # On SQS it takes 10,000 requests.
     assert demo.wait() == 0
     assert "is killed in mid-work" in demo.log
     assert "Nothing was lost" in demo.log

@@ -14,7 +14,7 @@ from tests.support.rigs import BACKENDS
 from tests.support.waiting import until
 from tests.support.web import Client
 
-pytestmark = [pytest.mark.packaging, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.packaging
 
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 

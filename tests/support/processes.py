@@ -15,6 +15,9 @@ from tests.support.waiting import TIMEOUT, until
 ROOT = Path(__file__).parents[2]
 POSTROAD = [sys.executable, "-m", "postroad"]
 
+_EXIT_TIMEOUT = 5 * TIMEOUT
+"""It is long, because a command such as the demo does a whole test's work before it exits."""
+
 
 def is_alive(pid):
     try:
@@ -38,7 +41,7 @@ def run_cli(*args, env=None, cwd=ROOT, stdin=b""):
         cwd=cwd,
         input=stdin,
         capture_output=True,
-        timeout=2 * TIMEOUT,
+        timeout=_EXIT_TIMEOUT,
     )
     done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
     return done
@@ -85,7 +88,7 @@ class Process:
             os.killpg(self.pid, signal_number)
 
     def wait(self):
-        return self._popen.wait(2 * TIMEOUT)
+        return self._popen.wait(_EXIT_TIMEOUT)
 
     def stop(self):
         self.send(signal.SIGTERM)
