@@ -196,7 +196,7 @@ class KafkaRig(Rig):
             self.node.start()
 
     def ensure_recovered(self):
-        """A busy node can fail to load its groups as it starts, and then it never tries again."""
+        """A busy node can fail to load its groups as it starts, and then stays without them."""
         while not self._has_group_coordinator():
             print("Kafka has no group coordinator, and is restarted:", self.node.output[-2_000:])
             self.node.kill()
