@@ -6,7 +6,7 @@ from tests.chaos.test_storm import SEED
 pytestmark = pytest.mark.chaos
 
 
-@pytest.mark.on("sqlite", "postgres", "rabbitmq", "redis")
+@pytest.mark.on("sqlite", "postgres", "rabbitmq", "redis", "kafka")
 def test_a_storm_with_every_feature_does_no_harm(site):
     storm = FeatureStorm(site, SEED)
     assert storm.run(messages=5_000, faults=4 * len(storm.faults)) == {}
