@@ -79,11 +79,8 @@ def test_the_tree_in_a_terminal_is_found_by_key_and_holds_only_text(site):
 
 @on_sqlite
 def test_a_script_that_exits_at_once_still_leaves_its_history(site):
-    script = site.script(
-        "from postroad.telemetry import history\n"
-        "history._FLUSH_TIMEOUT *= 90\n"  # An exit does not wait for a slow disk otherwise.
-        "print(scenario.work.enqueue(1).tid, scenario.work.enqueue(2).tid)"
-    )
+    code = "print(scenario.work.enqueue(1).tid, scenario.work.enqueue(2).tid)"
+    script = site.script(code, waits_for_history=True)
     assert script.wait() == 0
     assert [len(flows(site.app, tid)) for tid in script.log.split()] == [1, 1]
 

@@ -309,7 +309,7 @@ class Scenario:
 if "SCENARIO" in os.environ:
     _config = json.loads(os.environ["SCENARIO"])
     short_waits.shorten(*_config.pop("shorten", ()))
-    if _config.pop("keeps_history", False):
+    if _config.pop("waits_for_history", False):
         from postroad.telemetry import history
 
         history._FLUSH_TIMEOUT *= 10  # An exit does not wait for a slow store otherwise.

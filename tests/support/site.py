@@ -101,7 +101,7 @@ class Site:
 
     def burst(self, *flags):
         """Run a worker until it has emptied its queues and written all of its history."""
-        worker = self.worker("--burst", *flags, keeps_history=True)
+        worker = self.worker("--burst", *flags, waits_for_history=True)
         assert worker.wait() == 0
         return worker
 
