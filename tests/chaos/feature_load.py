@@ -17,7 +17,7 @@ from uuid import uuid4
 from postroad import TaskFailed, current, event, results, sleep, wait_for
 from postroad.core.errors import PostroadError
 from tests.chaos import checker, feature_checker
-from tests.chaos.load import OPTIONS, PLAN, app, place_order, send_burst, write
+from tests.chaos.load import BURST, OPTIONS, PLAN, app, place_order, send_burst, write
 from tests.support import short_waits
 
 ROUND_EVERY, KEYS = 0.7, 8
@@ -160,12 +160,12 @@ class Sender:
         self._numbers = count(number * 1_000_000)
         self._keys = next(self._numbers)
         self._unended = {}
+        self._plain_owed = 0
 
     def run(self):
         for round_number in count():
             try:
-                if round_number % 10 == 0:
-                    send_burst(self._random, self._numbers, self._keys)
+                self._send_plain()
                 self._send_without_results()
                 self._send_with_results(document=f"{self._keys}-{round_number // 2}")
                 self._cancel_one()
@@ -185,6 +185,13 @@ class Sender:
 
     def _key(self, prefix):
         return f"{prefix}-{self._keys}-{self._random.randrange(KEYS)}"
+
+    def _send_plain(self):
+        """Send this round's share of the plain load, in whole bursts."""
+        self._plain_owed += PLAN["plain_per_round"]
+        while self._plain_owed > 0:
+            self._plain_owed -= BURST
+            send_burst(self._random, self._numbers, self._keys)
 
     def _send_without_results(self):
         accepted = []

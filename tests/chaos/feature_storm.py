@@ -8,8 +8,7 @@ from contextlib import suppress
 import psutil
 
 from tests.chaos import checker, feature_checker
-from tests.chaos.storm import TIMEOUT, Storm
-from tests.support.waiting import until
+from tests.chaos.storm import Storm
 
 
 class FeatureStorm(Storm):
@@ -17,8 +16,10 @@ class FeatureStorm(Storm):
     _LONGEST_QUIET = 45
     """Seconds without a new entry in the journal, after which the work counts as stopped."""
 
-    def __init__(self, site, seed):
-        super().__init__(site, seed)
+    def __init__(self, site, seed, burst=50, plain_per_round=5):
+        """Each round has 28 messages that use a feature, and that many of the plain load."""
+        super().__init__(site, seed, burst=burst)
+        self._plan["plain_per_round"] = plain_per_round
         self.faults += [self.kill_children, self.stop_worker]
         if self._plan["broker"].startswith("redis"):
             self._plan["store"] = None  # Redis keeps the records, so there are no transactions.
@@ -40,7 +41,7 @@ class FeatureStorm(Storm):
     def _drain(self):
         """The workers that went through the storm must finish its work, with no restart."""
         self._read_results(wait=self._LONGEST_QUIET)
-        until(lambda: not self._lost() or self._is_quiet(), TIMEOUT)
+        self._wait_while_working(self._has_work_ended)
         self._left_undone = self._lost()
         super()._drain()
         self._read_results(wait=0)
@@ -48,12 +49,14 @@ class FeatureStorm(Storm):
     def _lost(self):
         return feature_checker.violations(checker.read(self._journal), [], [])["lost"]
 
-    def _is_quiet(self):
-        return time.time() > self._journal.stat().st_mtime + self._LONGEST_QUIET
+    def _has_work_ended(self):
+        """A long journal is costly to check, so that waits for a pause in the work."""
+        quiet = time.time() - self._journal.stat().st_mtime
+        return quiet > self._LONGEST_QUIET or (quiet > 1 and not self._lost())
 
     def _read_results(self, wait):
         reader = self._site.spawn([sys.executable, "-m", self._load, "read", str(wait)], self._env)
-        until(lambda: not reader.is_running(), TIMEOUT)
+        self._wait_while_working(lambda: not reader.is_running())
         assert reader.wait() == 0, reader.log
 
     def _violations(self, entries, orders, payments):

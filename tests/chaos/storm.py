@@ -144,12 +144,16 @@ class Storm:
             assert worker.is_running(), worker.log
             assert worker.stop() == 0, worker.log
         last = self._worker("--burst")
-        while last.is_running():  # A long storm can leave a long backlog.
-            self._wait_for_any_call(last)
+        self._wait_while_working(lambda: not last.is_running())
 
-    def _wait_for_any_call(self, worker):
-        before = self._count("done")
-        until(lambda: self._count("done") > before or not worker.is_running(), TIMEOUT)
+    def _wait_while_working(self, is_over):
+        """A long storm can leave a long backlog, so each success moves the deadline."""
+        while not is_over():
+            before = self._count_progress()
+            until(lambda before=before: self._count_progress() > before or is_over(), TIMEOUT)
+
+    def _count_progress(self):
+        return self._count("done") + self._count("status")
 
     def _violations(self, entries, orders, payments):
         return checker.violations(entries, orders, payments)

@@ -1,20 +1,22 @@
-"""The first release is replaced by today's code in the middle of a storm."""
+"""In the middle of a storm, today's code with every feature replaces the first release."""
 
 import pytest
 
-from tests.chaos.storm import Storm
+from tests.chaos.feature_storm import FeatureStorm
 from tests.chaos.test_storm import SEED
 from tests.upgrades.test_first_release import release  # noqa: F401
 
-pytestmark = pytest.mark.chaos
+pytestmark = [
+    pytest.mark.chaos,
+    pytest.mark.on("sqlite", "postgres", "rabbitmq", "redis", "kafka"),
+]
 
 
-class DeployStorm(Storm):
+class DeployStorm(FeatureStorm):
     """Starts on the release. After one round of faults, today's code replaces whatever ends."""
 
-    def __init__(self, site, seed, source):
-        super().__init__(site, seed)
-        self.faults.append(self.stop_worker)
+    def __init__(self, site, seed, source, **load):
+        super().__init__(site, seed, **load)
         self._source, self._injected = source, 0
 
     @property
@@ -23,18 +25,24 @@ class DeployStorm(Storm):
 
     @property
     def _load(self):
-        return "tests.chaos.load" if self._is_deployed else "tests.chaos.release_load"
+        return super()._load if self._is_deployed else "tests.chaos.release_load"
 
     @property
     def _env(self):
         return super()._env | ({} if self._is_deployed else {"PYTHONPATH": str(self._source)})
 
     def _inject(self, fault):
-        fault()
+        super()._inject(fault)
         self._injected += 1
 
 
-@pytest.mark.on("sqlite", "postgres", "redis")
 def test_a_deploy_from_the_first_release_does_no_harm(site, release):  # noqa: F811
     storm = DeployStorm(site, SEED, release)
     assert storm.run(messages=5_000, faults=3 * len(storm.faults)) == {}
+
+
+@pytest.mark.million
+@pytest.mark.timeout(3 * 3_600)
+def test_a_million_messages_come_through_300_faults(site, release):  # noqa: F811
+    storm = DeployStorm(site, SEED, release, burst=100, plain_per_round=300)
+    assert storm.run(messages=1_000_000, faults=300) == {}

@@ -25,14 +25,6 @@ def test_a_storm_on_kafka_does_no_harm(site):
     assert Storm(site, SEED).run(messages=50_000, faults=28) == {}
 
 
-@pytest.mark.on("sqlite", "postgres", "rabbitmq", "redis", "kafka")
-@pytest.mark.chaos
-@pytest.mark.million
-@pytest.mark.timeout(3 * 3_600)
-def test_a_million_messages_come_through_300_faults(site):
-    assert Storm(site, SEED, burst=100).run(messages=1_000_000, faults=300) == {}
-
-
 @on_real_brokers
 @pytest.mark.heavy
 def test_each_fault_once_does_no_harm(site):
