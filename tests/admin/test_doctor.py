@@ -205,6 +205,14 @@ def test_a_mistyped_store_is_a_problem_and_is_not_created(site):
 
 
 @on_sqlite
+def test_a_pause_in_a_mistyped_store_says_that_no_worker_uses_it(site):
+    site.work.enqueue(1)
+    assert site.cli("pause", "shop.work").stderr == ""
+    site.store = f"sqlite:///{site.folder}/stroe.db"
+    assert "stroe.db is new, so no running worker uses it" in site.cli("pause", "shop.work").stderr
+
+
+@on_sqlite
 def test_a_message_that_always_fails(site):
     site.worker(attempts=None)
     receipt = site.work.enqueue(1, script=["fail_until:never"])

@@ -10,6 +10,7 @@ from rich.live import Live
 from rich.table import Column
 from rich.text import Text
 
+from postroad.admin.existing import store_exists
 from postroad.admin.queues import QueueStatus, find_queue, purge_queue, remove_queue, set_paused
 from postroad.admin.replay import replay_events
 from postroad.admin.snapshots import list_queues
@@ -154,7 +155,13 @@ def resume(queue: Queue, urls: URLs) -> None:
 def _set_paused(queue: str, urls: URLs, *, paused: bool) -> None:
     connections = Connections(urls)
     spec = io_thread.run(find_queue(connections.connection, queue))
+    had_store = io_thread.run(store_exists(connections))
     io_thread.run(set_paused(connections, spec, paused))
+    if not had_store:
+        print_stderr(
+            f"Warning: the store {connections.store_connection.url} is new, so no running worker"
+            " uses it. If its URL is mistyped, delete the file and run this command again."
+        )
 
 
 def replay(
