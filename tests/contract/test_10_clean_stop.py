@@ -60,6 +60,24 @@ def test_a_handler_deaf_to_the_stop_is_redelivered_once_its_process_is_gone(site
     assert [run.attempt for run in site.runs()] == [1, 1]
 
 
+@pytest.mark.on("redis")
+def test_a_store_that_delays_the_exit_does_not_let_a_deaf_handlers_retry_start(site):
+    site.use_store(transactional=True)
+    site.deploy(lease="10m", tasks={"kept": {"keep_result": True}})
+    site.work.enqueue(1, script=["hang:go"])
+    site.tasks["kept"].enqueue(2, script=["hang:go"])
+    # A busy machine needs a longer margin. The wait for the store must still be the longer one.
+    code = "from postroad.worker import worker\nworker.SETTLE_TIMEOUT, worker._EXIT_MARGIN = 9, 5"
+    leaving = site.extended_worker(code, "--grace", "0.2")
+    first, _ = site.wait_started(2)
+    site.worker()
+    with site.store_at_rest():
+        leaving.send(signal.SIGTERM)
+        site.wait_started(2, n=1)
+        assert not is_alive(first.pid)
+    assert leaving.wait() == 0
+
+
 def test_many_stops_do_not_make_a_message_a_suspect(site):
     site.deploy(attempts=1)
     site.work.enqueue(1, script=["wait:go"])

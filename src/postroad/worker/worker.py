@@ -48,7 +48,7 @@ SETTLE_TIMEOUT = 3.0
 _CANCEL_TIMEOUT = 1.0
 """How long cancelled handlers get to return."""
 _EXIT_MARGIN = 1.0
-"""How long an abandoned job stays hidden, so that its process is gone before it runs again."""
+"""How long a process that abandons a job may take to exit, once it has stopped settling."""
 
 
 class Worker:
@@ -256,14 +256,22 @@ class Worker:
             # is retried, and the next worker finds that no attempt is left.
             is_last = delivery.attempt == options.attempts
             delay = 0 if is_last else backoff(delivery.attempt, options, jitter=0)
-            return RetryLater(delivery, max(delay, _EXIT_MARGIN))
-        return Release(delivery, _EXIT_MARGIN)
+            return RetryLater(delivery, max(delay, _time_to_exit()))
+        return Release(delivery, _time_to_exit())
+
+
+def _time_to_exit() -> float:
+    """How long an abandoned job stays hidden, so that its process is gone before it runs again.
+
+    After one job is settled, the process may still wait for the outcomes of others to be stored.
+    """
+    return SETTLE_TIMEOUT + _EXIT_MARGIN
 
 
 def _abandon_batch(queue: LocalQueue, batch: BatchJob) -> None:
     if batch.outcome is not None:
         return
-    batch.outcome = Release(batch.delivery, _EXIT_MARGIN)
+    batch.outcome = Release(batch.delivery, _time_to_exit())
     if batch.interruption is Interruption.TIMEOUT:
         # The batch cannot be split while it runs, and would hang again if it were only given back.
         # Left unsettled, its events count a crash, so they become suspects and then run alone.
