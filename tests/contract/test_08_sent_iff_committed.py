@@ -28,6 +28,9 @@ def test_only_committed_sends_run_and_not_before_the_commit(site):
             site.app.publish(Changed(2, "k"))
         raise KeyError
     with ledger.connect(site.database) as db:
+        with suppress(KeyError), site.app.transaction(db):  # Only this block is rolled back.
+            site.work.enqueue(6)
+            raise KeyError
         with site.app.transaction(db):
             receipts = [site.work.enqueue(3), site.app.publish(Changed(4, "k"))]
             due_at = time.time() + 1.99

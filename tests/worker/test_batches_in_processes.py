@@ -7,7 +7,7 @@ import pytest
 from tests.contract.test_batches import deploy, handled, publish
 from tests.support import ledger
 from tests.support.scenario import Changed
-from tests.support.waiting import until
+from tests.support.waiting import SHORT_LEASE, until
 
 pytestmark = pytest.mark.on("sqlite")
 
@@ -53,6 +53,29 @@ def test_one_lost_lease_cancels_the_call_and_costs_no_attempt(site, kind):
     site.app.publish(Changed(7, "k7"))
     until(site.done)
     assert [(sorted(run.n), run.attempt) for run in site.runs(ok=True)] == [([0, 1, 7], 1)]
+
+
+def test_a_gathered_event_whose_lease_is_lost_leaves_room_in_the_batch(site):
+    site.deploy(groups={"rows": {"batch_size": 3, "batch_wait": "1h", "lease": SHORT_LEASE}})
+    publish(site, 2, 2, {})
+    site.worker()
+    until(lambda: site.stats("shop.rows").unacked == 2)
+    site.rig.query("DELETE FROM postroad_messages WHERE key = 'k0'")
+    for _ in range(2):  # The worker has acted on one renewal by the time it makes the next.
+        leases = site.rig.query("SELECT due FROM postroad_messages")
+        until(lambda leases=leases: site.rig.query("SELECT due FROM postroad_messages") != leases)
+    for n in 7, 8:
+        site.app.publish(Changed(n, f"k{n}"))
+    until(site.done)
+    assert [run.n for run in site.runs()] == [[1, 7, 8]]
+
+
+def test_suspects_are_not_gathered(site):
+    deploy(site, 2)
+    publish(site, 2, 2, {})
+    site.set_crashes(2)
+    site.burst()
+    assert sorted(site.done()) == [[0], [1]]
 
 
 def test_an_isolated_batch_is_split_when_its_child_dies_or_an_event_is_invalid(site):

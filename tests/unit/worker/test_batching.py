@@ -128,6 +128,17 @@ def test_a_failed_batch_is_split_until_the_culprit_is_alone(
     assert [text[:19] for text in warnings if "batch" in text] == ["A batch of 4 failed"]
 
 
+def test_events_that_are_retried_at_the_same_time_each_run_alone(postroad_kit, app, subscribe):
+    def fail_once(numbers):
+        if current().attempt == 1:
+            raise Retry(9)
+
+    calls = subscribe(fail_once)
+    publish(app, 2)
+    postroad_kit.drain()
+    assert calls == [[0, 1], [0], [1], [0], [1]]
+
+
 def test_a_batch_that_times_out_is_split(postroad_kit, app):
     calls = []
 
