@@ -208,8 +208,14 @@ def test_a_mistyped_store_is_a_problem_and_is_not_created(site):
 def test_a_pause_in_a_mistyped_store_says_that_no_worker_uses_it(site):
     site.work.enqueue(1)
     assert site.cli("pause", "shop.work").stderr == ""
+    site.store = f"sqlite:///{site.folder}/store.db"
+    site.deploy()
+    site.worker()
+    until(lambda: site.cli("pause", "shop.work").stderr == "")
     site.store = f"sqlite:///{site.folder}/stroe.db"
-    assert "stroe.db is new, so no running worker uses it" in site.cli("pause", "shop.work").stderr
+    for command in "pause", "resume":
+        warning = site.cli(command, "shop.work").stderr
+        assert f"no running worker of shop.work reports to the store {site.store}" in warning
 
 
 @on_sqlite

@@ -21,7 +21,7 @@ from postroad.ports.store import (
     TIMINGS,
     USUAL_TIMES,
 )
-from postroad.telemetry.heartbeats import Heartbeat
+from postroad.telemetry.heartbeats import Heartbeat, read_heartbeats
 
 Progress = Callable[[int], None]
 """A callback that receives the number of messages processed since its last call."""
@@ -76,6 +76,12 @@ def status_of(
 async def set_paused(connections: Connections, queue: QueueSpec, paused: bool) -> None:
     store = connections.require_store("Pausing a queue")
     await store.mark(PAUSES, queue.name, "paused" if paused else None)
+
+
+async def has_workers(connections: Connections, queue: QueueSpec) -> bool:
+    """Whether any worker of the queue has a heartbeat in this store."""
+    heartbeats = await read_heartbeats(connections.require_store("Finding a queue's workers"))
+    return any(queue.name in each.queues for each in heartbeats)
 
 
 async def remove_queue(connections: Connections, queue: QueueSpec, progress: Progress) -> None:

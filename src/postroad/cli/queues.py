@@ -10,8 +10,14 @@ from rich.live import Live
 from rich.table import Column
 from rich.text import Text
 
-from postroad.admin.existing import store_exists
-from postroad.admin.queues import QueueStatus, find_queue, purge_queue, remove_queue, set_paused
+from postroad.admin.queues import (
+    QueueStatus,
+    find_queue,
+    has_workers,
+    purge_queue,
+    remove_queue,
+    set_paused,
+)
 from postroad.admin.replay import replay_events
 from postroad.admin.snapshots import list_queues
 from postroad.cli.apps import connect_with_apps
@@ -155,12 +161,11 @@ def resume(queue: Queue, urls: URLs) -> None:
 def _set_paused(queue: str, urls: URLs, *, paused: bool) -> None:
     connections = Connections(urls)
     spec = io_thread.run(find_queue(connections.connection, queue))
-    had_store = io_thread.run(store_exists(connections))
     io_thread.run(set_paused(connections, spec, paused))
-    if not had_store:
+    if not connections.broker_is_store and not io_thread.run(has_workers(connections, spec)):
         print_stderr(
-            f"Warning: the store {connections.store_connection.url} is new, so no running worker"
-            " uses it. If its URL is mistyped, delete the file and run this command again."
+            f"Warning: no running worker of {queue} reports to the store"
+            f" {connections.store_connection.url}. Check that the workers use this store."
         )
 
 
