@@ -10,9 +10,19 @@ import pytest
 from postroad.client import direct_sends
 from tests.support.direct import WARM_UP, done, warm_up
 from tests.support.scenario import Changed
-from tests.support.waiting import TIMEOUT, until
+from tests.support.waiting import TIMEOUT, auntil, until
 
 pytestmark = pytest.mark.on("sqlite", "postgres", "rabbitmq", "redis", "kafka")
+
+_HOLD_UP_DIRECT_SENDS = """
+    CREATE FUNCTION hold_up() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+        IF starts_with(current_query(), 'CALL postroad.send_task') THEN
+            PERFORM pg_advisory_xact_lock(1);
+        END IF;
+        RETURN NULL;
+    END $$;
+    CREATE TRIGGER hold_up BEFORE INSERT ON postroad.messages EXECUTE FUNCTION hold_up()
+"""
 
 
 def test_blocking_and_async_sends_become_direct_and_are_stored_once(site):
@@ -143,6 +153,32 @@ def test_a_cancelled_send_does_not_answer_for_the_next_one(site, rig):
     site.app._registry.producer().buffer.timeout = 2
     with rig.refusing_writes(), pytest.raises(rig.refusals):
         site.work.enqueue(1)
+
+
+@pytest.mark.on("postgres")
+def test_an_interrupted_send_that_the_server_still_runs_is_not_overtaken(site, rig):
+    def waiting():
+        ours = "wait_event_type = 'Lock' AND datname = current_database()"
+        return len(rig.query(f"SELECT 1 FROM pg_stat_activity WHERE {ours}"))
+
+    async def send_and_cancel():
+        sending = asyncio.create_task(site.work.aenqueue(1))
+        await auntil(waiting)
+        sending.cancel()
+        await asyncio.wait([sending])
+
+    site.deploy(concurrency=1, send_timeout=TIMEOUT)
+    warm_up(site)
+    rig.query(_HOLD_UP_DIRECT_SENDS)
+    with ThreadPoolExecutor() as pool, rig.connect() as db:
+        db.execute("SELECT pg_advisory_xact_lock(1)")
+        asyncio.run(send_and_cancel())
+        later = pool.submit(site.work.enqueue, 2)
+        until(lambda: later.done() or waiting() == 2)
+    later.result()
+    until(lambda: not waiting())
+    site.burst()
+    assert done(site) in ([1, 2], [2])
 
 
 def test_a_blocking_send_goes_past_an_async_one_whose_loop_it_blocks(site):

@@ -12,7 +12,6 @@ from postroad.backends.postgres.sender import RECEIPT_TTL, PostgresSender, new_r
 from postroad.backends.shared.records import to_json
 from postroad.backends.shared.turns import tenant_at_send
 from postroad.core.envelope import Outgoing
-from postroad.core.errors import Unavailable
 from postroad.core.specs import QueueSpec
 from postroad.core.urls import BrokerURL
 from postroad.ports.broker import DirectSender
@@ -49,7 +48,8 @@ class PostgresDirectSender(DirectSender):
                 return await self._send_task(caller, message, queue, receipt, deadline)
             request = "send_with_receipt", to_json(to_request(receipt, [message]))
             answer, _ = await self._connection.call_directly(caller, SQL["run"], request, deadline)
-        except Unavailable:
+        except BaseException:
+            # The server may still be running an interrupted send, which the next must not overtake.
             self._sender.add_doubt(receipt, [message])
             raise
         queues = json.decode(answer, type=list[str])
