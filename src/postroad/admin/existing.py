@@ -18,6 +18,11 @@ async def store_exists(connections: Connections) -> bool:
     return connections.store is not None and await exists(connections.store_connection)
 
 
+async def require_existing_store(connections: Connections) -> None:
+    """Raise `MissingDatabase` if reading the store would create it."""
+    await connections.store_connection.broker.inspector.require_existing()
+
+
 async def read_catalog(connection: BrokerConnection) -> Catalog:
     """The broker's queues and events. A database that does not exist yet has none."""
     if not await exists(connection):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
-from postroad.admin.existing import read_catalog
+from postroad.admin.existing import read_catalog, require_existing_store
 from postroad.client.connections import Connections
 from postroad.client.records import PAGE
 from postroad.client.registry import Registry
@@ -92,7 +92,7 @@ async def scan(
     store = connections.require_store("Listing schedules")
     handlers = {h.spec.name: h for registry in registries for h in registry.handlers.values()}
     if not handlers:
-        await connections.store_connection.broker.inspector.require_existing()
+        await require_existing_store(connections)
     declared = await _read_declared(store, {n: h.options.schedule for n, h in handlers.items()})
     if queue is None:
         specs = (await read_catalog(connections.connection)).queues.values()

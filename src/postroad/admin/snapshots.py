@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from postroad.admin.existing import require_existing_store
 from postroad.admin.queues import QueueStatus, status_of
 from postroad.client.connections import Connections
 from postroad.core.errors import ConfigError, Unavailable
@@ -119,7 +120,7 @@ async def take_snapshot(connections: Connections, declared: Sequence[QueueSpec] 
     paused = None
     try:
         if store := connections.store:
-            await connections.store_connection.broker.inspector.require_existing()
+            await require_existing_store(connections)
             paused = (await store.marks(PAUSES)).values
             snapshot.heartbeats = await read_heartbeats(store)
             snapshot.last_reports = await read_last_reports(store)

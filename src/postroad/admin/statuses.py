@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import msgspec
 
-from postroad.admin.existing import read_catalog
+from postroad.admin.existing import read_catalog, require_existing_store
 from postroad.client.connections import Connections
 from postroad.client.results.tracker import ResultTracker
 from postroad.client.results.values import is_in_blob, load_value
@@ -59,6 +59,6 @@ async def _read(tracker: ResultTracker, queue: str, message_id: str) -> Result |
 
 async def _tracker_of(connections: Connections) -> ResultTracker:
     connections.require_store("A message's status")
-    await connections.store_connection.broker.inspector.require_existing()
+    await require_existing_store(connections)
     buffer = SendBuffer(connections.connection, DEFAULT_SEND_TIMEOUT, tuple, None)
     return ResultTracker(connections, buffer)

@@ -13,6 +13,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from postroad.admin.existing import require_existing_store
 from postroad.admin.snapshots import Snapshot, take_snapshot
 from postroad.client.connections import Connections
 from postroad.core.envelope import is_label
@@ -143,7 +144,7 @@ class Flow(Struct):
 async def find_flows(connections: Connections, label: str) -> list[Flow]:
     """Return the flow with this TID or id, or the latest flows with this key or `once` value."""
     store = connections.require_store("Tracing")
-    await connections.store_connection.broker.inspector.require_existing()
+    await require_existing_store(connections)
     tids: dict[str, None] = {}
     for text in await store.find_history(label, _MAX_PAGES) if is_label(label) else ():
         records = reversed(_decode_page(text).records)

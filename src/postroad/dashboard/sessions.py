@@ -11,6 +11,7 @@ import time
 from contextlib import suppress
 from functools import cached_property
 
+from postroad.admin.existing import require_existing_store
 from postroad.client.connections import Connections
 from postroad.core.errors import PostroadError
 from postroad.core.urls import ConnectionURLs
@@ -65,7 +66,7 @@ class Sessions:
         async def read() -> None:
             with suppress(PostroadError):
                 if store := self._connections.store:
-                    await self._connections.store_connection.broker.inspector.require_existing()
+                    await require_existing_store(self._connections)
                     self._closed.update((await store.marks(LOGOUTS)).values)
 
         if self._reading is None or self._reading.done():

@@ -6,6 +6,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from postroad.admin import workflows
+from postroad.admin.existing import require_existing_store
 from postroad.core.envelope import check_label
 from postroad.core.text import brief
 from postroad.dashboard.context import RequestContext
@@ -51,7 +52,7 @@ async def workflow(context: RequestContext) -> Response:
 async def _find(context: RequestContext) -> workflows.WorkflowDetails:
     queue, id = (await context.queue()).name, check_label("a workflow's id", context.value("id"))
     connections = context.state.connections
-    await io_thread.arun(connections.store_connection.broker.inspector.require_existing())
+    await io_thread.arun(require_existing_store(connections))
     found = await io_thread.arun(workflows.read_workflow(connections, queue, id))
     if found is None:
         raise HTTPException(

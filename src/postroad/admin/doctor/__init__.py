@@ -18,6 +18,7 @@ from postroad.admin.doctor.evidence import Fleet, QueueEvidence
 from postroad.admin.doctor.queue_rules import check_queue
 from postroad.admin.doctor.worker_rules import check_workers
 from postroad.admin.doctor.workflow_rules import check_workflows
+from postroad.admin.existing import require_existing_store
 from postroad.admin.snapshots import Snapshot, compare
 from postroad.client.connections import Connections
 from postroad.client.registry import Registry
@@ -31,7 +32,7 @@ async def check_settings(connections: Connections) -> list[Finding]:
     findings = await connections.connection.broker.inspector.check_health()
     if not connections.broker_is_store:
         with suppress(Unavailable, ConfigError):  # `check_store` reports these.
-            await connections.store_connection.broker.inspector.require_existing()
+            await require_existing_store(connections)
             findings += await connections.store_connection.broker.inspector.check_health()
     return findings
 
