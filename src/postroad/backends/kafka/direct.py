@@ -8,7 +8,7 @@ from postroad.runtime.callers import Caller
 
 
 class KafkaDirectSender(DirectSender):
-    """Uses the ordinary producer's client, since a new one waits up to 1 s for a producer id."""
+    """Shares `KafkaProducer`'s client, because a new client waits up to 1 s for a producer id."""
 
     def __init__(self, router: KafkaRouter, producer: KafkaProducer) -> None:
         self._router = router
@@ -23,7 +23,7 @@ class KafkaDirectSender(DirectSender):
         record = self._router.record_if_prepared(
             RoutedEnvelope(message.destination, message.envelope)
         )
-        if record is None:
+        if record is None:  # The send buffer looks the topic up, or creates it.
             return False
         try:
             return await caller.run_blocking(self._producer.write_directly, record, deadline)

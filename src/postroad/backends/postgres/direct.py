@@ -21,7 +21,8 @@ from postroad.runtime.callers import Caller
 class PostgresDirectSender(DirectSender):
     """Sends on a connection of its own, with a receipt as `PostgresSender` does.
 
-    After a failure, that sender checks the receipt before it retries, so nothing is stored twice.
+    A receipt is an id that is stored with the message. If the answer is lost, `PostgresSender`
+    looks for the receipt before it retries, so nothing is stored twice.
     """
 
     def __init__(
@@ -40,12 +41,14 @@ class PostgresDirectSender(DirectSender):
         await self._connection.open()
 
     async def send(self, caller: Caller, message: Outgoing, deadline: float) -> bool:
-        if self._sender.has_doubts:  # This may be the user's own retry of a stored message.
+        # The user may be retrying a failed send that was stored after all. Only `PostgresSender`
+        # checks for that.
+        if self._sender.has_doubts:
             return False
-        receipt, queue = new_receipt(), message.destination
+        receipt, destination = new_receipt(), message.destination
         try:
-            if isinstance(queue, QueueSpec):
-                return await self._send_task(caller, message, queue, receipt, deadline)
+            if isinstance(destination, QueueSpec):
+                return await self._send_task(caller, message, destination, receipt, deadline)
             request = "send_with_receipt", to_json(to_request(receipt, [message]))
             answer, _ = await self._connection.call_directly(caller, SQL["run"], request, deadline)
         except BaseException:
@@ -63,7 +66,8 @@ class PostgresDirectSender(DirectSender):
     async def _send_task(
         self, caller: Caller, message: Outgoing, queue: QueueSpec, receipt: str, deadline: float
     ) -> bool:
-        notifies = self._notifier.reserve_notification()
+        # Notifications are rate-limited. If this send may not notify, the notifier does it later.
+        notifies_itself = self._notifier.reserve_notification()
         delay = 0 if message.due is None else max(message.due - time.time(), 0)
         request = {
             "receipt": receipt,
@@ -72,13 +76,13 @@ class PostgresDirectSender(DirectSender):
             "lane": message.envelope.key if queue.ordered else None,
             "tenant": tenant_at_send(message) if queue.tenant else None,
             "message": pack(message.envelope, delay),
-            "notifies": notifies,
+            "notifies": notifies_itself,
         }
         (is_stored,) = await self._connection.call_directly(
             caller, SQL["send_task"], [to_json(request)], deadline
         )
         if is_stored:
             self._wake_consumers([queue.name])
-            if not notifies:
+            if not notifies_itself:
                 self._notifier.notify([queue.name])
         return bool(is_stored)

@@ -24,14 +24,15 @@ from postroad.runtime.threads import run_blocking
 
 
 class RedisDirectSender(DirectSender):
-    """It does not check the server or follow a failover, so it cannot be used with Sentinel."""
+    """Sends on a socket of its own. It cannot follow a failover, so it is not for Sentinel."""
 
     def __init__(
         self, server: RedisServer, to_script: Callable[[Sequence[Outgoing]], ScriptCall]
     ) -> None:
         self._server = server
         self._to_script = to_script
-        self._waits = wait_commands(server.settings, DEFAULT_TIMEOUT)
+        self._wait_commands = wait_commands(server.settings, DEFAULT_TIMEOUT)
+        """The WAIT or WAITAOF that follows each send, if the URL asks for replicas or fsync."""
         self._socket: DirectSocket | None = None
         self._reader = hiredis.Reader()
 
@@ -51,11 +52,12 @@ class RedisDirectSender(DirectSender):
 
     async def send(self, caller: Caller, message: Outgoing, deadline: float) -> bool:
         command = to_command(self._to_script([message]), self._server.settings, is_loaded=True)
-        # A wait for the disk or the replicas ends by itself after the timeout.
-        allowed = DEFAULT_TIMEOUT * (1 + len(self._waits))
-        deadline = min(deadline, time.monotonic() + allowed)
-        is_stored, *waits = await self._round_trip(caller, [command, *self._waits], deadline)
-        check_waits(self._server, waits)
+        # Redis may take a whole `DEFAULT_TIMEOUT` to answer a wait command, so allow for that too.
+        timeout = DEFAULT_TIMEOUT * (1 + len(self._wait_commands))
+        deadline = min(deadline, time.monotonic() + timeout)
+        commands = [command, *self._wait_commands]
+        is_stored, *wait_replies = await self._round_trip(caller, commands, deadline)
+        check_waits(self._server, wait_replies)
         return bool(is_stored)
 
     async def close(self) -> None:
@@ -78,7 +80,7 @@ class RedisDirectSender(DirectSender):
                         raise reply
                     replies.append(reply)
         except BaseException as error:
-            await self.close()  # Replies may still be on their way.
+            await self.close()  # The next send would take a late reply for its own.
             if isinstance(error, hiredis.HiredisError):
                 reason = self._server.settings.redact(str(error))
                 raise Unavailable(f"{self._server.url} is not available: {reason}") from None

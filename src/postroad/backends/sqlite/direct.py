@@ -20,11 +20,11 @@ from postroad.runtime.threads import run_blocking
 
 T = TypeVar("T")
 
-_WAL_CHECK_EVERY = 16
+_INSERTS_PER_WAL_CHECK = 16
 
 
 class SQLiteDirectSender(DirectSender):
-    """Takes only what a single statement can store, which leaves out events.
+    """Sends tasks but not events, because only a task can be stored with a single statement.
 
     Between the statements of a transaction, a signal handler or a time limit could interrupt the
     caller while it held the file's write lock.
@@ -42,7 +42,8 @@ class SQLiteDirectSender(DirectSender):
         queue = message.destination
         if not isinstance(queue, QueueSpec):
             return False
-        insert = partial(self._insert, (*task_row(queue, message, time.time()), queue.name))
+        parameters = (*task_row(queue, message, time.time()), queue.name)
+        insert = partial(self._insert, parameters)
         is_stored: bool = await caller.run_blocking(self._use_file, insert)
         if is_stored and self._database.watchers:
             io_thread.loop().call_soon_threadsafe(self._database.notify)
@@ -52,12 +53,14 @@ class SQLiteDirectSender(DirectSender):
         if self._file.is_open:
             await run_blocking(self._use_file, self._file.close)
 
-    def _insert(self, row: tuple[Any, ...]) -> bool:
-        # A checkpoint needs a transaction. So leave this message to the send buffer, whose commit
-        # is followed by one.
-        if next(self._inserts) % _WAL_CHECK_EVERY == 0 and self._file.needs_checkpoint():
+    def _insert(self, parameters: tuple[Any, ...]) -> bool:
+        """Return False if the queue is not declared yet, or if the WAL needs a checkpoint."""
+        # A checkpoint needs a transaction, so it is left to the send buffer, which checkpoints
+        # after it has committed this message.
+        if next(self._inserts) % _INSERTS_PER_WAL_CHECK == 0 and self._file.needs_checkpoint():
             return False
-        return bool(self._file.connection().execute(SQL["enqueue_if_declared"], row).rowcount)
+        cursor = self._file.connection().execute(SQL["enqueue_if_declared"], parameters)
+        return bool(cursor.rowcount)
 
     def _use_file(self, work: Callable[[], T]) -> T:
         with self._file.in_use:
