@@ -56,10 +56,10 @@ def test_a_trickle_of_high_messages_leaves_the_rest_of_the_credit_to_lower_level
 def test_an_idle_level_may_be_passed_over_until_it_gives_a_message():
     turns = levels()
     serve(turns, Counter(low=10**6), count=100, calls=2)
-    turns.assume_still_empty()
+    turns.pass_over_idle()
     assert turns.divide(100) == {"low": 100}
     turns.record({"high": 1, "low": 100}, [])
-    turns.assume_still_empty()
+    turns.pass_over_idle()
     assert turns.divide(100) == {"high": 95, "low": 5}
 
 

@@ -22,13 +22,13 @@ from postroad.ports.broker import (
     Credit,
 )
 
-_MAX_WAIT = 5.0
-"""How long a sub-queue's turn is kept for messages that are said to be on their way."""
+_MAX_TURN_WAIT = 5.0
+"""How long a sub-queue keeps its turn while the backend says that messages are on their way."""
 _WAIT_INTERVAL = 0.02
 _DEEP_PREFETCH = 100
-"""A worker that holds this many jobs does not ask an idle high level first, which would double its
-requests. It asks for one message beside the others, and if one comes, that level goes first again.
-"""
+"""From this prefetch depth on, idle sub-queues get no fetch of their own, because that would double
+the worker's requests. Each is asked for one message along with the busy ones, and gets its turns
+back once it delivers."""
 _LARGE_REPLY = 2**20
 """A backend may cut a reply of this many bytes short, although it has more messages."""
 
@@ -46,8 +46,8 @@ class SubQueueConsumer(Consumer):
         self._listener = listener
         own = [replace(source, spec=spec) for source, specs in sources.items() for spec in specs]
         self._backend = backend.consumer(own, self)
-        self._queues = {
-            source.spec.name: _SplitQueue(specs, self._backend, backend.features.reads_ahead)
+        self._dividers = {
+            source.spec.name: _CreditDivider(specs, self._backend, backend.features.reads_ahead)
             for source, specs in sources.items()
             if len(specs) > 1
         }
@@ -66,13 +66,13 @@ class SubQueueConsumer(Consumer):
         self, outcomes: Sequence[Outcome], credits: Sequence[Credit]
     ) -> list[Delivery]:
         by_queue = {credit.queue: credit for credit in credits}
-        divided = [credit for credit in credits if credit.queue not in self._queues]
-        for name, queue in self._queues.items():
-            divided += queue.divide(by_queue.get(name))
+        divided = [credit for credit in credits if credit.queue not in self._dividers]
+        for name, divider in self._dividers.items():
+            divided += divider.divide(by_queue.get(name))
         deliveries = await self._backend.settle_and_fetch(self._to_backend(outcomes), divided)
         for outcome in outcomes:
             self._originals.pop(outcome.delivery, None)
-        delay = min([queue.record(deliveries) for queue in self._queues.values()])
+        delay = min([divider.record(deliveries) for divider in self._dividers.values()])
         if delay == 0:
             self._listener.wake()
         elif delay < math.inf:
@@ -116,8 +116,11 @@ class SubQueueConsumer(Consumer):
         ]
 
 
-class _SplitQueue:
-    """The credits of one queue's sub-queues, and what their answers say about them."""
+class _CreditDivider:
+    """Divides one queue's credit among its sub-queues, and learns which of them are empty.
+
+    Call `divide` before each fetch, and `record` after it.
+    """
 
     def __init__(self, specs: Sequence[QueueSpec], backend: Consumer, reads_ahead: bool) -> None:
         self._names = names = [spec.name for spec in specs]
@@ -125,64 +128,75 @@ class _SplitQueue:
         self._turns = Turns([list(own) for _, own in levels])
         self._backend = backend
         self._reads_ahead = reads_ahead
-        self._asked: dict[str, int] = {}
-        self._credit = Credit("", 0, 0, 0)
-        """The latest credit, as far as it is the same for each sub-queue."""
-        self._freed_tenants = frozenset[str]()
-        """Tenants that the worker no longer skips, but that wait for the next round. Otherwise a
-        low level would serve them before the higher ones are asked again."""
+        self._turns_given: dict[str, int] = {}
+        """How many turns each sub-queue has in the latest fetch."""
+        self._common_credit = Credit("", 0, 0, 0)
+        """What the latest fetch's credits have in common, which is all but `queue` and `count`."""
+        self._skipped_for_round = frozenset[str]()
+        """Tenants that the worker accepts again, but that stay skipped until the next round.
+        Otherwise a low level would serve them before the higher ones are asked again."""
         self._waiting_since: dict[str, float] = {}
 
     def divide(self, credit: Credit | None) -> list[Credit]:
+        """Return the sub-queues' credits. `credit` is None if the worker wants nothing now."""
         if credit is None:
-            self._asked = {}
+            self._turns_given = {}
             self._turns.start_round()  # Messages may arrive while the worker is busy.
             return []
-        freed = self._credit.skip_tenants - credit.skip_tenants
-        if freed and self._turns.are_all_empty:
-            self._turns.start_round()
-        self._freed_tenants = freed if self._turns.empty else frozenset()
-        self._credit = replace(
+        accepted_again = self._common_credit.skip_tenants - credit.skip_tenants
+        if accepted_again and self._turns.are_all_empty:
+            self._turns.start_round()  # The sub-queues may still hold these tenants' messages.
+        is_mid_round = bool(self._turns.empty)
+        self._skipped_for_round = accepted_again if is_mid_round else frozenset()
+        self._common_credit = replace(
             credit,
             bytes=max(credit.bytes // len(self._names), 1),
-            skip_tenants=credit.skip_tenants | self._freed_tenants,
+            skip_tenants=credit.skip_tenants | self._skipped_for_round,
         )
         if credit.depth >= _DEEP_PREFETCH and credit.per_tenant is None:
-            self._turns.assume_still_empty()
-        self._asked = self._turns.divide(credit.count)
+            self._turns.pass_over_idle()
+        self._turns_given = self._turns.divide(credit.count)
+        return self._credits()
+
+    def record(self, deliveries: Sequence[Delivery]) -> float:
+        """Learn from the backend's reply. Return the seconds until the next fetch, or infinity."""
+        by_queue = Counter([each.queue for each in deliveries])
+        taken = {name: by_queue[name] for name in self._names if name in by_queue}
+        for name in taken:
+            self._waiting_since.pop(name, None)
+        ran_out = [
+            name for name in self._turns_given if self._ran_out(name, by_queue[name], deliveries)
+        ]
+        empty = [name for name in ran_out if not self._is_worth_waiting_for(name)]
+        self._turns.record(taken, empty, has_skipped=bool(self._common_credit.skip_tenants))
+        if empty:
+            has_more_to_ask = not self._turns.are_all_empty or self._skipped_for_round
+            return 0 if has_more_to_ask else math.inf
+        return _WAIT_INTERVAL if ran_out else math.inf
+
+    def _credits(self) -> list[Credit]:
+        # A credit of 0 keeps a backend reading ahead in a sub-queue that has no turn.
+        counts = dict.fromkeys(self._names if self._reads_ahead else (), 0)
         # A backend watches only the queues that have credit, so an empty one keeps a credit of 1.
         # If several then deliver at once, the worker gets a few more than it asked for.
-        counts = dict.fromkeys(self._names if self._reads_ahead else (), 0)
-        counts |= dict.fromkeys(self._turns.empty, 1) | self._asked
+        counts |= dict.fromkeys(self._turns.empty, 1) | self._turns_given
         return [
-            replace(self._credit, queue=name, count=counts[name])
+            replace(self._common_credit, queue=name, count=counts[name])
             for name in self._names
             if name in counts
         ]
 
-    def record(self, deliveries: Sequence[Delivery]) -> float:
-        """Learn from the backend's answer. Returns the seconds after which to ask again."""
-        taken = Counter([each.queue for each in deliveries])
-        own = {name: taken[name] for name in self._names if name in taken}
-        for name in own:
-            self._waiting_since.pop(name, None)
-        # A reply that has reached one of the credit's other limits may have left messages behind.
-        large, per_tenant = min(self._credit.bytes, _LARGE_REPLY), self._credit.per_tenant
-        short = [
-            name
-            for name, count in self._asked.items()
-            if taken[name] < min(count, per_tenant or count)
-            and sum([len(each.envelope.body) for each in deliveries if each.queue == name]) < large
-        ]
-        empty = [name for name in short if not self._is_worth_waiting_for(name)]
-        self._turns.record(own, empty, has_skipped=bool(self._credit.skip_tenants))
-        if empty:
-            return math.inf if self._turns.are_all_empty and not self._freed_tenants else 0
-        return _WAIT_INTERVAL if short else math.inf
+    def _ran_out(self, name: str, taken: int, deliveries: Sequence[Delivery]) -> bool:
+        """Whether the sub-queue left turns unused, although no other limit cut its reply short."""
+        credit, turns = self._common_credit, self._turns_given[name]
+        if taken >= min(turns, credit.per_tenant or turns):
+            return False
+        size = sum([len(each.envelope.body) for each in deliveries if each.queue == name])
+        return size < min(credit.bytes, _LARGE_REPLY)
 
     def _is_worth_waiting_for(self, name: str) -> bool:
         if not self._backend.has_more(name):
             self._waiting_since.pop(name, None)
             return False
         now = time.monotonic()
-        return now - self._waiting_since.setdefault(name, now) < _MAX_WAIT
+        return now - self._waiting_since.setdefault(name, now) < _MAX_TURN_WAIT

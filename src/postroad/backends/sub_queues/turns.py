@@ -6,11 +6,14 @@ from postroad.core.priorities import TURN_EVERY
 
 
 class Turns:
-    """Gives turns to the highest level with work, except for one in `TURN_EVERY` to each other.
+    """Decides how many messages to ask each sub-queue for. A *turn* is one message.
 
-    The sub-queues of one level share its turns equally. Only asking shows whether a sub-queue has
-    work, so the credit goes round: one that is found empty passes its turns on to the others. Once
-    the credit is used up or all have been asked, a new round begins.
+    Each lower level gets one turn in `TURN_EVERY`, and the highest level with work gets the rest.
+    The sub-queues of one level share its turns equally.
+
+    Only a fetch shows whether a sub-queue has work, so using up a credit may take several fetches,
+    which make a *round*. A sub-queue that is found empty gets no more turns in that round. A new
+    round begins once the credit is used up or all have been asked.
     """
 
     def __init__(self, levels: Sequence[Sequence[str]]) -> None:
@@ -19,13 +22,13 @@ class Turns:
         """In each level, the sub-queue that has gone longest without a turn comes first."""
         self._count = sum(map(len, levels))
         self._waited = [0] * len(levels)
-        """For each level, how many turns have passed that it has not had its share of. This is
-        negative for a level that has had its share before a higher one could deliver."""
+        """For each level, the turns of all levels so far, less `TURN_EVERY` for each of its own.
+        It is owed a turn at `TURN_EVERY`, and is negative if it has had more than its share."""
         self._highest = 0
         self.empty: set[str] = set()
-        """The sub-queues that were found empty in this round."""
+        """The sub-queues that count as empty for the rest of this round."""
         self._idle: set[str] = set()
-        """Those that have given nothing since they were last found empty."""
+        """Those that were found empty, in any round, and have delivered nothing since."""
 
     @property
     def are_all_empty(self) -> bool:
@@ -75,8 +78,8 @@ class Turns:
         if total and (self.are_all_empty or not found_empty):
             self.start_round()
 
-    def assume_still_empty(self) -> None:
-        """Spend no turns of this round on finding the idle sub-queues empty again."""
+    def pass_over_idle(self) -> None:
+        """Count the idle sub-queues as empty in this round, without a fetch to confirm it."""
         self.empty |= self._idle
 
     def start_round(self) -> None:
