@@ -19,7 +19,8 @@ PATIENT = """
     from postroad.backends.kafka import queue_consumer
     from postroad.backends.sub_queues import consumer
 
-    queue_consumer._JOIN_TIME = consumer._MAX_WAIT = 60
+    assert queue_consumer._JOIN_TIME and consumer._MAX_TURN_WAIT  # Neither has been renamed.
+    queue_consumer._JOIN_TIME = consumer._MAX_TURN_WAIT = 60
 """
 
 
