@@ -11,6 +11,7 @@ import redis
 
 from postroad import App
 from postroad.backends import create_broker
+from postroad.backends.shared.direct_socket import DirectSocket
 from postroad.core.errors import ConfigError
 from postroad.core.urls import BrokerURL
 from tests.support.direct import WARM_UP, done, warm_up
@@ -209,7 +210,14 @@ def test_a_direct_send_waits_for_the_replicas_too(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificate")
-def test_tls_checks_both_ends(tmp_path):
+def test_tls_checks_both_ends(tmp_path, monkeypatch):
+    def connect_slowly(*args):
+        """The server's session tickets then arrive before the first direct request."""
+        connected = DirectSocket(*args)
+        until(lambda: connected._input.poll(0))
+        return connected
+
+    monkeypatch.setattr("postroad.backends.redis.direct.DirectSocket", connect_slowly)
     cert, key, port = tmp_path / "cert.pem", tmp_path / "key.pem", free_port()
     request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test"
     options = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key]

@@ -48,7 +48,7 @@ class RedisDirectSender(DirectSender):
         commands: list[Command] = [("AUTH", *login)] if login else []
         commands += [("SELECT", settings.database)] if settings.database else []
         commands += [("SCRIPT", "LOAD", self._to_script([]).script.source)]
-        await self._round_trip(ASYNC, commands, time.monotonic() + DEFAULT_TIMEOUT)
+        await self._round_trip(ASYNC, commands, time.monotonic() + DEFAULT_TIMEOUT, is_first=True)
 
     async def send(self, caller: Caller, message: Outgoing, deadline: float) -> bool:
         command = to_command(self._to_script([message]), self._server.settings, is_loaded=True)
@@ -66,12 +66,13 @@ class RedisDirectSender(DirectSender):
             self._socket = None
 
     async def _round_trip(
-        self, caller: Caller, commands: list[Command], deadline: float
+        self, caller: Caller, commands: list[Command], deadline: float, *, is_first: bool = False
     ) -> list[Any]:
         assert self._socket is not None
         replies: list[Any] = []
         try:
-            self._socket.check_idle()
+            if not is_first:  # On a new connection, TLS session tickets arrive unasked.
+                self._socket.check_idle()
             self._socket.write(b"".join(map(hiredis.pack_command, commands)))
             while len(replies) < len(commands):
                 self._reader.feed(await self._socket.read(caller, deadline))
