@@ -13,6 +13,13 @@ from tests.support.waiting import SHORT_LEASE, until
 
 EXACT_TURNS = pytest.mark.on("sqlite", "postgres", "redis")
 
+# A worker asks for a slot ahead of its call only after quick calls, which a busy machine lacks.
+ASKS_AHEAD = """
+    from postroad.worker.gates import tenant_limits
+
+    tenant_limits.prefetch_depth = lambda *_: 2
+"""
+
 
 @pytest.fixture
 def site(site):
@@ -72,6 +79,28 @@ def test_a_tenant_at_its_limit_holds_up_nobody_and_a_killed_workers_slots_become
     assert {run.attempt for run in site.runs()} == {1}
     assert site.dead() == []
     assert not re.search("ERROR|Traceback", doomed.log + survivor.log)
+
+
+@pytest.mark.on("sqlite")
+def test_a_call_whose_slot_lapsed_before_it_could_start_goes_back(site):
+    def slots_lapse_at():
+        with ledger.connect(site.store) as db:
+            rows = db.execute("SELECT value FROM postroad_records WHERE name GLOB 'tenant * b'")
+            return [end for (value,) in rows for _, end in json.loads(value)["slots"].values()]
+
+    site.store = f"sqlite:///{site.folder}/store.db"
+    site.deploy(tenant="pad", tenant_concurrency=1, concurrency=1, lease=SHORT_LEASE, attempts=1)
+    send(site, "a", [1], "wait:go")
+    site.extended_worker(ASKS_AHEAD, prefetch=10)
+    site.wait_started(n=1)
+    send(site, "b", [2])
+    until(slots_lapse_at)
+    with site.store_at_rest():
+        until(lambda: time.time() > max(slots_lapse_at(), default=0))
+        site.open("go")
+        site.wait_done([1])
+    site.wait_done([2])
+    assert [(run.redelivered, run.attempt) for run in site.runs(n=2)] == [(True, 1)]
 
 
 @EXACT_TURNS

@@ -175,8 +175,7 @@ class Executor:
                 job.error = interruption_error(job, queue.options)
         elif (
             # After the process was suspended, this thread may wake before the watchdog does.
-            now > job.lease_ends
-            or now > job.lock_ends
+            job.has_lapsed(now)
             or job.interruption
             or queue.is_paused
             or not queue.is_starting

@@ -88,6 +88,7 @@ class Job:
         "outcome",
         "received_at",
         "shares_call",
+        "slot_ends",
         "started_at",
         "tracking",
         "uses_loop",
@@ -110,6 +111,8 @@ class Job:
         self.lease_ends = lease_ends
         # When the lock that `once` took in the store runs out.
         self.lock_ends = math.inf
+        # When its slot under `tenant_concurrency` runs out.
+        self.slot_ends = math.inf
         self.expires_at = math.inf
 
         self.tracking: Tracking | None = None
@@ -169,6 +172,10 @@ class Job:
 
     def is_running(self, now: float) -> bool:
         return self.started_at <= now and self.outcome is None
+
+    def has_lapsed(self, now: float) -> bool:
+        """Whether another worker may have taken over its lease, its lock or its tenant's slot."""
+        return now > self.lease_ends or now > self.lock_ends or now > self.slot_ends
 
     def finish(self, outcome: Outcome) -> None:
         """Give the job its outcome, unless it has one already. Call from any thread."""

@@ -56,6 +56,8 @@ class _Tenant:
     """When to ask for more starts. It is infinite while one of our own calls must end first."""
     stored_slots: int | None = 0
     """How many slots the store has under this worker's name. None after a request that failed."""
+    slots_last: float = math.inf
+    """For how many seconds after the latest request the store keeps those slots."""
     renew_at: float = math.inf
     """When to renew the stored slots, so that they do not lapse."""
 
@@ -201,7 +203,7 @@ class TenantLimitGate:
         new_slots = grant.count if self._limits.concurrency else 0
         tenant.stored_slots = self._slots_in_use(tenant) + new_slots
         tenant.granted += jobs
-        tenant.renew_at = asked_at + self._limits.lease / 3 if tenant.stored_slots else math.inf
+        self._extend_slots(tenant, asked_at + tenant.slots_last, now)
         if grant.retry_in is not None:
             tenant.is_limited, tenant.ask_at = True, now + grant.retry_in
         elif grant.count:
@@ -210,6 +212,13 @@ class TenantLimitGate:
             tenant.granted_at = now
             self._tenants[tenant.name] = self._tenants.pop(tenant.name)  # It now asks last.
         return jobs
+
+    def _extend_slots(self, tenant: _Tenant, until: float, now: float) -> None:
+        tenant.renew_at = until - self._limits.lease * 2 / 3
+        for job in tenant.granted:
+            # Another worker may have used a slot while it had lapsed, so its job must not start.
+            if now <= job.slot_ends:
+                job.slot_ends = until
 
     def _update_record(
         self, tenant: _Tenant, state: TenantState | None, now: float
@@ -222,6 +231,8 @@ class TenantLimitGate:
             self._limits, self._worker_id, len(tenant.granted), wanted, state, now
         )
         self._grantable -= tenant.grant.count
+        held = state.slots.get(self._worker_id) if state else None
+        tenant.slots_last = held.until - now if held else math.inf
         return state
 
     def _placement(self, before: TenantState | None, state: TenantState, now: float) -> Placement:

@@ -125,7 +125,7 @@ class ChildCall:
         """Whether a lease ran out, or the queue was paused or its breaker opened, as we waited."""
         job, queue = self._job, self._queue
         return job.can_be_released and (
-            time.monotonic() > min(job.lease_ends, job.lock_ends)
+            job.has_lapsed(time.monotonic())
             or queue.is_paused
             or (queue.breaker is not None and queue.breaker.state == "open")
         )
