@@ -9,6 +9,7 @@ import psutil
 
 from tests.chaos import checker, feature_checker
 from tests.chaos.storm import Storm
+from tests.support.rigs.kafka import QUICK
 
 
 class FeatureStorm(Storm):
@@ -23,6 +24,11 @@ class FeatureStorm(Storm):
         self.faults += [self.kill_children, self.stop_worker]
         if self._plan["broker"].startswith("redis"):
             self._plan["store"] = None  # Redis keeps the records, so there are no transactions.
+        if self._plan["broker"].startswith("kafka"):
+            # A worker joins about 60 groups here. With the tests' quick heartbeats and timeouts,
+            # rejoining them all after a fault takes more CPU than a small machine has.
+            default_timing = dict.fromkeys(QUICK)
+            self._plan["broker"] = self._rig.url_with(default_timing, port=self._rig.proxy.port)
 
     def kill_children(self):
         """Kill the processes in which one worker runs isolated handlers and suspects."""
