@@ -6,11 +6,13 @@ from contextlib import suppress
 from itertools import pairwise
 
 
-def read(journal):
+def read(journal, only=""):
+    """The journal's entries, or those of one kind."""
     entries = []
     for line in journal.read_text().splitlines():
-        with suppress(ValueError):  # Its writer was killed.
-            entries.append(json.loads(line))
+        if line.startswith(f'["{only}'):
+            with suppress(ValueError):  # Its writer was killed.
+                entries.append(tuple(json.loads(line)))  # The collector soon stops visiting tuples.
     return entries
 
 

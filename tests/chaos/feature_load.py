@@ -249,8 +249,7 @@ def read_results(longest_quiet):
     journal = Path(PLAN["journal"])
     receipts = {
         n: KEEPING[kept["task"]].receipt(kept["id"])
-        for what, n, kept in checker.read(journal)
-        if what == "kept"
+        for _, n, kept in checker.read(journal, only="kept")
     }
     for receipt in receipts.values():
         while time.time() < journal.stat().st_mtime + longest_quiet:

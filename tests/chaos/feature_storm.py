@@ -48,17 +48,15 @@ class FeatureStorm(Storm):
         """The workers that went through the storm must finish its work, with no restart."""
         self._read_results(wait=self._LONGEST_QUIET)
         self._wait_while_working(self._has_work_ended)
-        self._left_undone = self._lost()
         super()._drain()
         self._read_results(wait=0)
 
-    def _lost(self):
-        return feature_checker.violations(checker.read(self._journal), [], [])["lost"]
-
     def _has_work_ended(self):
-        """A long journal is costly to check, so that waits for a pause in the work."""
         quiet = time.time() - self._journal.stat().st_mtime
-        return quiet > self._LONGEST_QUIET or (quiet > 1 and not self._lost())
+        if quiet < 1:  # A long journal is costly to check, so wait for a pause in the work.
+            return False
+        self._left_undone = feature_checker.violations(checker.read(self._journal), [], [])["lost"]
+        return not self._left_undone or quiet > self._LONGEST_QUIET
 
     def _read_results(self, wait):
         reader = self._site.spawn([sys.executable, "-m", self._load, "read", str(wait)], self._env)

@@ -147,13 +147,13 @@ class Storm:
         self._wait_while_working(lambda: not last.is_running())
 
     def _wait_while_working(self, is_over):
-        """A long storm can leave a long backlog, so each success moves the deadline."""
+        """A long storm can leave a long backlog, so each new entry moves the deadline."""
+        size, deadline = 0, 0
         while not is_over():
-            before = self._count_progress()
-            until(lambda before=before: self._count_progress() > before or is_over(), TIMEOUT)
-
-    def _count_progress(self):
-        return self._count("done") + self._count("status")
+            if (new_size := self._journal.stat().st_size) > size:
+                size, deadline = new_size, time.monotonic() + TIMEOUT
+            assert time.monotonic() < deadline, f"nothing was recorded for {TIMEOUT} s"
+            time.sleep(0.1)
 
     def _violations(self, entries, orders, payments):
         return checker.violations(entries, orders, payments)
