@@ -8,7 +8,7 @@ import pytest
 from postroad.core.errors import ConfigError
 from postroad.core.options import _REQUIRES, CONFLICTS, SubscriptionOptions, TaskOptions
 from tests.support.scenario import Changed, Scenario
-from tests.support.waiting import until
+from tests.support.waiting import SHORT_LEASE, until
 
 EXAMPLES = {
     "ack": "before",
@@ -24,7 +24,7 @@ EXAMPLES = {
     "isolate": True,
     "keep_result": True,
     "key": "key",
-    "lease": 1.5,
+    "lease": SHORT_LEASE + 1,
     "max_backoff": 0.1,
     "max_depth": 5,
     "min_backoff": 0.01,
@@ -62,7 +62,7 @@ CHECKED = {
 
 def options_of(pair):
     names = {*pair, *(_REQUIRES[name] for name in pair if name in _REQUIRES)}
-    return {"lease": 1} | {name: EXAMPLES[name] for name in names}
+    return {"lease": SHORT_LEASE} | {name: EXAMPLES[name] for name in names}
 
 
 def reason_against(pair):
