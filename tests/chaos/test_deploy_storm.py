@@ -43,6 +43,8 @@ def test_a_deploy_from_the_first_release_does_no_harm(site, release):  # noqa: F
 
 @pytest.mark.million
 @pytest.mark.timeout(3 * 3_600)
-def test_a_million_messages_come_through_300_faults(site, release):  # noqa: F811
-    storm = DeployStorm(site, SEED, release, burst=100, plain_per_round=300)
+def test_a_million_messages_come_through_300_faults(site, release, backend):  # noqa: F811
+    # Kafka's rounds are slower, so fewer and larger ones keep its run to about an hour too.
+    plain = 1_000 if backend == "kafka" else 300
+    storm = DeployStorm(site, SEED, release, burst=100, plain_per_round=plain)
     assert storm.run(messages=1_000_000, faults=300) == {}
