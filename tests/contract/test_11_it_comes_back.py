@@ -7,14 +7,18 @@ from tests.support.waiting import until
 
 
 def test_a_queue_deleted_under_its_consumer_is_declared_again(site):
+    def remove(queue):
+        site.json("remove", queue, "--yes")
+        until(lambda: f"The queue {queue} was deleted" in worker.log)
+
     site.deploy(groups={"a": {}})
     worker = site.worker()
-    for queue in ("shop.work", "shop.a"):
-        site.json("remove", queue, "--yes")
-        until(lambda queue=queue: f"The queue {queue} was deleted" in worker.log)
-    site.deploy()  # A publisher that does not declare the subscription itself.
+    remove("shop.work")
     site.work.enqueue(1)
+    # The worker declares all its queues again, which could bring the next one back unnoticed.
     site.wait_done([1])
+    remove("shop.a")
+    site.deploy()  # A publisher that does not declare the subscription itself.
     until(lambda: site.app.publish(Changed(2, "k")) and site.done(queue="shop.a"))
 
 

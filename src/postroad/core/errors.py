@@ -58,7 +58,7 @@ class Unavailable(PostroadError, ConnectionError):
 
 
 class QueueMissing(PostroadError):
-    """A queue was deleted while it was being consumed. The error's text is the queue's name."""
+    """Queues were deleted while they were being consumed. The arguments are their names."""
 
 
 class Reject(Exception):

@@ -131,7 +131,8 @@ class Fetcher:
                 await self._renew()
                 await self._settle_and_fetch()
         except QueueMissing as missing:
-            log.warning("The queue %s was deleted, so it is declared again", missing)
+            for name in missing.args:
+                log.warning("The queue %s was deleted, so it is declared again", name)
             self._is_declared = False
             self.wake()
 

@@ -6,12 +6,13 @@ from datetime import UTC, datetime
 import pytest
 
 from postroad.admin.replay import replay_events
+from postroad.backends.kafka import consumer
 from postroad.backends.kafka.health import _faults
 from postroad.backends.kafka.layout import TopicSpec
-from postroad.core.errors import ConfigError
+from postroad.core.errors import ConfigError, QueueMissing
 from postroad.runtime import io_thread
 from tests.support.inline import work_until
-from tests.support.kafka_port import broker_of, declare, findings
+from tests.support.kafka_port import QUEUE, broker_of, declare, findings
 from tests.support.scenario import Changed, Removed
 from tests.support.waiting import TIMEOUT, until
 
@@ -141,6 +142,22 @@ def test_a_worker_goes_on_after_its_topics_are_deleted_by_a_removal(site, caplog
     site.work.enqueue(1)
     work_until(site.app, script)
     assert site.done() == [1, 2]
+
+
+def test_a_removal_is_reported_even_if_the_queue_is_back_by_the_next_check(site, join, monkeypatch):
+    def is_reported():
+        try:
+            worker.settle()
+        except QueueMissing as missing:
+            return missing.args == (QUEUE.name,)
+
+    monkeypatch.setattr(consumer, "_WATCH_INTERVAL", 3_600)
+    worker = join()
+    worker.settle()
+    io_thread.run(inspector(site).remove(QUEUE))
+    io_thread.run(broker_of(site).declare([QUEUE]))
+    worker.consumer._watcher.wake_threadsafe()
+    until(is_reported)
 
 
 def test_a_worker_creates_a_topic_that_was_deleted_by_hand(site, rig, caplog):

@@ -83,7 +83,7 @@ class KafkaConsumer(Consumer):
         if missing := [queue for queue in self._queues.values() if queue.is_missing]:
             for queue in missing:
                 queue.is_missing = False
-            raise QueueMissing(", ".join(queue.spec.name for queue in missing))
+            raise QueueMissing(*(queue.spec.name for queue in missing))
         # Nothing is delivered while the catalog cannot be used. A catalog from a newer release, for
         # example, may have changed what the queues mean.
         wanted = {} if isinstance(self._watch_error, ConfigError) else {c.queue: c for c in credits}
@@ -190,11 +190,12 @@ class KafkaConsumer(Consumer):
         """React to queues that have been purged or removed since the last check."""
         for name, queue in self._queues.items():
             state = self._catalog.state(name)
-            start = state.epoch, state.floors
-            if self._seen_starts.setdefault(name, start) != start:
-                self._seen_starts[name] = start
+            seen_epoch, seen_floors = self._seen_starts.get(name, (state.epoch, state.floors))
+            self._seen_starts[name] = state.epoch, state.floors
+            if (seen_epoch, seen_floors) != (state.epoch, state.floors):
                 queue.reopen()
-            if state.spec is None:
+            # A removed queue may have been declared again since, so its epoch is checked too.
+            if state.spec is None or state.epoch != seen_epoch:
                 queue.is_missing = True
                 self._listener.wake()
 

@@ -159,7 +159,7 @@ class RabbitMQConsumer(Consumer):
                 reader.wake()
         self._reported_missing = set(self._session.missing)
         if self._reported_missing:
-            raise QueueMissing(", ".join(sorted(self._reported_missing)))
+            raise QueueMissing(*sorted(self._reported_missing))
 
     async def _ping(self) -> bool:
         """Test the connection with a round trip. On a dead one, the liveness check ends this."""
