@@ -8,7 +8,8 @@ from benchmarks import batches, chart, comparisons, lookups, scheduling, stress,
 from benchmarks.kafka_server import KafkaServer
 from tests.support.rigs import start_server
 
-SUITES = [comparisons.peers, comparisons.latency, comparisons.features, comparisons.priorities]
+SUITES = [comparisons.peers, comparisons.latency, comparisons.stages]
+SUITES += [comparisons.features, comparisons.priorities]
 SUITES += [comparisons.isolation, comparisons.release, workflows.workflows]
 SUITES += [scheduling.debounce, scheduling.schedules, tenants.tenants, lookups.lookups]
 SUITES += [batches.batches, stress.start]

@@ -63,6 +63,8 @@ def peers(backend, server, rounds):
         best["async"] = best["single"]
         ratios = (f"{kind} {found['Postroad'][kind] / rate:.2f}x" for kind, rate in best.items())
         yield f"against {label}: {', '.join(ratios)}"
+    for name, each in found.items():
+        yield from _describe_costs(name, each)
     if backend == "kafka":
         with fresh_url(server) as url:
             settings = {"url": url, "count": BACKLOG // 10, "ack_each": True}
@@ -72,16 +74,40 @@ def peers(backend, server, rounds):
     drain_rates[backend] = {name: each["drain"] for name, each in found.items()}
 
 
-def latency(backend, server, _):
-    for name, implementation in implementations(backend).items():
-        with fresh_url(server) as url:
-            measure(implementation, "fill", url=url, count=1)
-            with RunnerProcess(
-                implementation, "drain", url=url, count=220, on_handled="latency"
-            ) as worker:
-                worker.result()
-                measure(implementation, "trickle", url=url, count=220)
-                yield "{0:<10} p50 {p50:.1f} ms, p99 {p99:.1f} ms".format(name, **worker.result())
+def _describe_costs(name, figures):
+    """How long one message takes, and how much CPU time it costs the library and the broker."""
+    for kind in ("single", "async", "bulk", "drain"):
+        if kind in figures:
+            own, others = figures[f"{kind}_cpu"] * 1e6, figures[f"{kind}_other_cpu"] * 1e6
+            yield (
+                f"{name:<10} {kind:<6} {1e6 / figures[kind]:>5.0f} µs a message, with CPU times of"
+                f" {own:>4.0f} µs in its process and {others:>4.0f} µs in all others"
+            )
+
+
+def latency(backend, server, rounds):
+    trials = {n: partial(_time_idle_worker, server, c) for n, c in implementations(backend).items()}
+    for name, each in interleaved(rounds, trials).items():
+        yield "{0:<10} p50 {p50:.1f} ms, p99 {p99:.1f} ms".format(name, **each)
+
+
+def stages(_, server, rounds):
+    """The median time of each stage between a send and its handler, on an idle worker."""
+    trial = partial(_time_idle_worker, server, "postroad_app", worker="postroad_stages")
+    yield (
+        "p50 {p50:.2f} ms: {noticed:.2f} until the claim starts, {claimed:.2f} for the claim,"
+        " and {started:.2f} until the handler starts"
+    ).format(**interleaved(rounds, {"Postroad": trial})["Postroad"])
+
+
+def _time_idle_worker(server, sender, worker=None):
+    with fresh_url(server) as url:
+        measure(sender, "fill", url=url, count=1)
+        settings = {"url": url, "count": 220}
+        with RunnerProcess(worker or sender, "drain", on_handled="latency", **settings) as running:
+            running.result()
+            measure(sender, "trickle", **settings)
+            return running.result()
 
 
 def features(backend, server, rounds):
@@ -108,7 +134,7 @@ def priorities(_, server, rounds, count=BACKLOG):
     for name, each in found.items():
         yield (
             f"{name:<12} {each['drain']:>7,.0f}/s, {each['drain'] / found['plain']['drain']:.0%},"
-            f" with {each['cpu'] * 1e6:.0f} µs of the worker's CPU time for each message"
+            f" with {each['drain_cpu'] * 1e6:.0f} µs of the worker's CPU time for each message"
         )
 
 

@@ -8,11 +8,13 @@ must not import it.
 """
 
 import json
+import operator
 import os
 import random
 import re
 import sys
 import time
+from collections import defaultdict
 from importlib import import_module
 from itertools import count
 from pathlib import Path
@@ -29,29 +31,38 @@ _SETTLE_TIME = 0.2
 _handled = count(1)
 _seen = {}
 _delays = []
+stage_ends = {}
+"""When the latest message was "noticed" and "claimed", if the implementation notes that."""
+_stage_times = defaultdict(list)
 _tally = SETTINGS.get("tally") and os.open(SETTINGS["tally"], os.O_WRONLY | os.O_APPEND)
 
 
 def _time_the_drain(_):
     number = next(_handled)
     if number == 1:
-        _seen["first_at"], _seen["first_cpu"] = time.perf_counter(), time.process_time()
+        _seen["clocks"] = _read_clocks()
     elif number == COUNT // 10:
         _seen["early_mib"] = _peak_mib()
     elif number == COUNT:
-        seconds = time.perf_counter() - _seen.pop("first_at")
-        cpu = (time.process_time() - _seen.pop("first_cpu")) / COUNT
-        _report(drain=COUNT / seconds, cpu=cpu, mib=_peak_mib(), **_seen)
+        figures = _rate_and_costs("drain", COUNT, _seen.pop("clocks"))
+        _report(**figures, mib=_peak_mib(), **_seen)
 
 
 def _time_each_message(sent_at):
     if sent_at:
-        _delays.append((time.monotonic_ns() - sent_at) / 1e6)
+        now = time.monotonic_ns()
+        _delays.append((now - sent_at) / 1e6)
+        if stage_ends:
+            ends = {"noticed": stage_ends["noticed"], "claimed": stage_ends["claimed"]}
+            for stage, ended_at in (ends | {"started": now}).items():
+                _stage_times[stage].append((ended_at - sent_at) / 1e6)
+                sent_at = ended_at
     else:
         _report()  # Message 0 only shows that the worker has started.
     if len(_delays) == COUNT:
         percentiles = quantiles(_delays[_WARM_UP:], n=100)
-        _report(p50=percentiles[49], p99=percentiles[98])
+        stages = {stage: median(times[_WARM_UP:]) for stage, times in _stage_times.items()}
+        _report(p50=percentiles[49], p99=percentiles[98], **stages)
 
 
 def _add_to_tally(_):
@@ -78,10 +89,28 @@ def _report(**figures):
     os.write(1, f"RESULT {json.dumps(figures)}\n".encode())
 
 
-def _rate(send, total):
-    started = time.perf_counter()
+def _read_clocks():
+    """The time, this process's CPU time, and how long the cores have had nothing to run."""
+    _, _, _, _, idle, iowait, _, _, steal, *_ = Path("/proc/stat").read_text().split()
+    unused = (int(idle) + int(iowait) + int(steal)) / os.sysconf("SC_CLK_TCK")
+    return time.perf_counter(), time.process_time(), unused
+
+
+def _rate_and_costs(kind, total, clocks_before):
+    """Messages a second, and each one's CPU time in this process and in all others."""
+    seconds, cpu, unused = map(operator.sub, _read_clocks(), clocks_before)
+    other_cpu = seconds * os.cpu_count() - unused - cpu
+    return {
+        kind: total / seconds,
+        f"{kind}_cpu": cpu / total,
+        f"{kind}_other_cpu": other_cpu / total,
+    }
+
+
+def _time_sends(kind, send, total):
+    clocks = _read_clocks()
     send(range(total))
-    return total / (time.perf_counter() - started)
+    return _rate_and_costs(kind, total, clocks)
 
 
 def _median_seconds(function, arguments):
@@ -108,12 +137,12 @@ def main(implementation, phase):
         case "send":
             implementation.send_singly(range(_WARM_UP))  # The first send declares the queue.
             time.sleep(_SETTLE_TIME)
-            rates = {"single": _rate(implementation.send_singly, _SINGLES)}
+            rates = _time_sends("single", implementation.send_singly, _SINGLES)
             if send_async := getattr(implementation, "send_singly_async", None):
-                rates["async"] = _rate(send_async, _SINGLES)
-            _report(**rates, bulk=_rate(implementation.send_in_bulk, COUNT))
+                rates |= _time_sends("async", send_async, _SINGLES)
+            _report(**rates, **_time_sends("bulk", implementation.send_in_bulk, COUNT))
         case "fill":
-            _report(bulk=_rate(implementation.send_in_bulk, COUNT))
+            _report(**_time_sends("bulk", implementation.send_in_bulk, COUNT))
         case "time":
             function = getattr(implementation, SETTINGS["call"])
             _report(seconds=_median_seconds(function, SETTINGS["arguments"]))
