@@ -1,10 +1,5 @@
 """Workers and senders of the first release, taken from git history, run beside today's."""
 
-import io
-import os
-import subprocess
-import tarfile
-
 import pytest
 
 from postroad import use_tid
@@ -12,6 +7,7 @@ from postroad.runtime import io_thread
 from postroad.telemetry.heartbeats import read_heartbeats
 from tests.admin.shop import Shop
 from tests.support.processes import POSTROAD, ROOT
+from tests.support.releases import unpack_release
 from tests.support.waiting import until
 
 RELEASE = "e0d7994"
@@ -38,15 +34,7 @@ WAYS = ("task", "event", "committed-task", "committed-event")
 
 @pytest.fixture(scope="session")
 def release(tmp_path_factory):
-    """The folder that has the release's `postroad` package."""
-    done = subprocess.run(["git", "archive", RELEASE, "src"], cwd=ROOT, capture_output=True)
-    if done.returncode:
-        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up(f"This checkout lacks commit {RELEASE}: {done.stderr.decode()}")
-    folder = tmp_path_factory.mktemp("release")
-    with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
-        archive.extractall(folder, filter="data")
-    return folder / "src"
+    return unpack_release(RELEASE, tmp_path_factory.mktemp("release"))
 
 
 @pytest.mark.on("sqlite", "postgres", "rabbitmq", "redis", "kafka")
