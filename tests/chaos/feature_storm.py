@@ -18,7 +18,7 @@ class FeatureStorm(Storm):
     """Seconds without a new entry in the journal, after which the work counts as stopped."""
 
     def __init__(self, site, seed, burst=50, plain_per_round=5):
-        """Each round has 28 messages that use a feature, and that many of the plain load."""
+        """Each round has 28 messages that use a feature, and `plain_per_round` that use none."""
         super().__init__(site, seed, burst=burst)
         self._plan["plain_per_round"] = plain_per_round
         self.faults += [self.kill_children, self.stop_worker]

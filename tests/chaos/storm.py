@@ -124,14 +124,14 @@ class Storm:
         until(lambda: self._count("done") > done_before + 100, TIMEOUT)
         until(lambda: self._count("accepted") >= accepted, TIMEOUT)
 
-    def _count(self, what):
+    def _count(self, *kinds):
         time.sleep(0.1)  # Reading the journal too often would take the CPU from the workers.
         with self._journal.open("rb") as journal:
             journal.seek(self._counted_bytes)
             whole_lines, _, _ = journal.read().rpartition(b"\n")
         self._counted_bytes += len(whole_lines)
         self._counts.update(re.findall(rb'\n\["(\w+)"', whole_lines))
-        return self._counts[what.encode()]
+        return sum(self._counts[kind.encode()] for kind in kinds)
 
     def _stop_senders(self):
         for sender in self._senders:
@@ -147,13 +147,15 @@ class Storm:
         self._wait_while_working(lambda: not last.is_running())
 
     def _wait_while_working(self, is_over):
-        """A long storm can leave a long backlog, so each new entry moves the deadline."""
-        size, deadline = 0, 0
+        """A long storm can leave a long backlog, so each call that succeeds moves the deadline.
+
+        So does each result that is read. Calls that only start or fail could go on for ever.
+        """
+        progress, deadline = None, 0
         while not is_over():
-            if (new_size := self._journal.stat().st_size) > size:
-                size, deadline = new_size, time.monotonic() + TIMEOUT
-            assert time.monotonic() < deadline, f"nothing was recorded for {TIMEOUT} s"
-            time.sleep(0.1)
+            if (latest := self._count("done", "status")) != progress:
+                progress, deadline = latest, time.monotonic() + TIMEOUT
+            assert time.monotonic() < deadline, f"no work was finished for {TIMEOUT} s"
 
     def _violations(self, entries, orders, payments):
         return checker.violations(entries, orders, payments)
