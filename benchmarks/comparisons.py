@@ -80,7 +80,7 @@ def _describe_costs(name, figures):
         if kind in figures:
             own, others = figures[f"{kind}_cpu"] * 1e6, figures[f"{kind}_other_cpu"] * 1e6
             yield (
-                f"{name:<10} {kind:<6} {1e6 / figures[kind]:>5.0f} µs a message, with CPU times of"
+                f"{name:<12} {kind:<6} {1e6 / figures[kind]:>5.0f} µs a message, with CPU times of"
                 f" {own:>4.0f} µs in its process and {others:>4.0f} µs in all others"
             )
 
@@ -120,6 +120,8 @@ def features(backend, server, rounds):
     found = interleaved(rounds, {n: partial(trial, n, each) for n, each in FEATURES.items()})
     for name, each in found.items():
         yield f"{name:<12} {each['drain']:>7,.0f}/s, {each['drain'] / found['plain']['drain']:.0%}"
+    for name, each in found.items():
+        yield from _describe_costs(name, each)
 
 
 def priorities(_, server, rounds, count=BACKLOG):
