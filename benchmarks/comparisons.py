@@ -95,8 +95,8 @@ def stages(_, server, rounds):
     """The median time of each stage between a send and its handler, on an idle worker."""
     trial = partial(_time_idle_worker, server, "postroad_app", worker="postroad_stages")
     yield (
-        "p50 {p50:.2f} ms: {noticed:.2f} until the claim starts, {claimed:.2f} for the claim,"
-        " and {started:.2f} until the handler starts"
+        "p50 {p50:.2f} ms: {claim_start:.2f} until the claim starts, {claim_end:.2f} for the"
+        " claim, and {handler_start:.2f} until the handler starts"
     ).format(**interleaved(rounds, {"Postroad": trial})["Postroad"])
 
 
@@ -158,7 +158,7 @@ def isolation(backend, server, rounds):
 
 
 def release(_, server, rounds, count=BACKLOG):
-    """This checkout's plain rates, beside those of the last release."""
+    """This checkout's plain rates, beside those of the first release."""
 
     def trial(env):
         with fresh_url(server) as url:

@@ -32,7 +32,7 @@ _handled = count(1)
 _seen = {}
 _delays = []
 stage_ends = {}
-"""When the latest message was "noticed" and "claimed", if the implementation notes that."""
+"""The latest message's "claim_start" and "claim_end", if the implementation notes them."""
 _stage_times = defaultdict(list)
 _tally = SETTINGS.get("tally") and os.open(SETTINGS["tally"], os.O_WRONLY | os.O_APPEND)
 
@@ -53,10 +53,10 @@ def _time_each_message(sent_at):
         now = time.monotonic_ns()
         _delays.append((now - sent_at) / 1e6)
         if stage_ends:
-            ends = {"noticed": stage_ends["noticed"], "claimed": stage_ends["claimed"]}
-            for stage, ended_at in (ends | {"started": now}).items():
-                _stage_times[stage].append((ended_at - sent_at) / 1e6)
-                sent_at = ended_at
+            began_at = sent_at
+            for stage, ended_at in (stage_ends | {"handler_start": now}).items():
+                _stage_times[stage].append((ended_at - began_at) / 1e6)
+                began_at = ended_at
     else:
         _report()  # Message 0 only shows that the worker has started.
     if len(_delays) == COUNT:
@@ -90,7 +90,7 @@ def _report(**figures):
 
 
 def _read_clocks():
-    """The time, this process's CPU time, and how long the cores have had nothing to run."""
+    """The time, this process's CPU time, and the cores' time idle or taken by the host."""
     _, _, _, _, idle, iowait, _, _, steal, *_ = Path("/proc/stat").read_text().split()
     unused = (int(idle) + int(iowait) + int(steal)) / os.sysconf("SC_CLK_TCK")
     return time.perf_counter(), time.process_time(), unused

@@ -15,15 +15,15 @@ _dispatch, _claim = Fetcher._dispatch, InFlight.claim
 
 def dispatch(fetcher, deliveries, asked_at):
     if not URL.startswith("kafka"):
-        stage_ends["noticed"] = asked_at * 1e9
-    stage_ends["claimed"] = time.monotonic_ns()
+        stage_ends["claim_start"] = asked_at * 1e9
+    stage_ends["claim_end"] = time.monotonic_ns()
     _dispatch(fetcher, deliveries, asked_at)
 
 
 def claim(in_flight, *lanes):
     """Kafka's consumer claims in the background, before the worker's request."""
     if claims := _claim(in_flight, *lanes):
-        stage_ends["noticed"] = time.monotonic_ns()
+        stage_ends["claim_start"] = time.monotonic_ns()
     return claims
 
 

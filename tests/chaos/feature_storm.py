@@ -60,7 +60,7 @@ class FeatureStorm(Storm):
 
     def _read_results(self, wait):
         reader = self._site.spawn([sys.executable, "-m", self._load, "read", str(wait)], self._env)
-        self._wait_while_working(lambda: not reader.is_running())
+        self._wait_while_working(lambda: not reader.is_running(), kinds=("done", "status"))
         assert reader.wait() == 0, reader.log
 
     def _violations(self, entries, orders, payments):

@@ -146,14 +146,11 @@ class Storm:
         last = self._worker("--burst")
         self._wait_while_working(lambda: not last.is_running())
 
-    def _wait_while_working(self, is_over):
-        """A long storm can leave a long backlog, so each call that succeeds moves the deadline.
-
-        So does each result that is read. Calls that only start or fail could go on for ever.
-        """
+    def _wait_while_working(self, is_over, kinds=("done",)):
+        """A long storm can leave a long backlog, so each entry of `kinds` moves the deadline."""
         progress, deadline = None, 0
         while not is_over():
-            if (latest := self._count("done", "status")) != progress:
+            if (latest := self._count(*kinds)) != progress:
                 progress, deadline = latest, time.monotonic() + TIMEOUT
             assert time.monotonic() < deadline, f"no work was finished for {TIMEOUT} s"
 

@@ -15,7 +15,7 @@ def test_a_queue_deleted_under_its_consumer_is_declared_again(site):
     worker = site.worker()
     remove("shop.work")
     site.work.enqueue(1)
-    # The worker declares all its queues again, which could bring the next one back unnoticed.
+    # Let the worker finish declaring, or it could recreate shop.a before it notices its removal.
     site.wait_done([1])
     remove("shop.a")
     site.deploy()  # A publisher that does not declare the subscription itself.

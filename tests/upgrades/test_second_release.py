@@ -35,7 +35,8 @@ def test_one_version_finishes_the_work_that_the_other_left(site, release, direct
         return spawn(source, *POSTROAD, "worker", f"{MODULE}:app")
 
     site.use_store()
-    outgoing, incoming = [str(release), str(ROOT / "src")][:: 1 if direction == "upgrade" else -1]
+    old, new = str(release), str(ROOT / "src")
+    outgoing, incoming = (old, new) if direction == "upgrade" else (new, old)
     worker = start_worker(outgoing)
     call(outgoing, "start")
     until((site.folder / "charged").exists)

@@ -195,6 +195,7 @@ class KafkaConsumer(Consumer):
             if (seen_epoch, seen_floors) != (state.epoch, state.floors):
                 queue.reopen()
             # A removed queue may have been declared again since, so its epoch is checked too.
+            # If its deleted topics were noticed first, it is reported twice, which does no harm.
             if state.spec is None or state.epoch != seen_epoch:
                 queue.is_missing = True
                 self._listener.wake()
