@@ -1,11 +1,10 @@
 """Compares Postroad with its peers and a bare client loop, and measures each feature's cost."""
 
-import subprocess
 from functools import partial
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.harness import (
-    ROOT,
     RunnerProcess,
     drain_across_processes,
     fill_and_drain,
@@ -13,6 +12,7 @@ from benchmarks.harness import (
     interleaved,
     measure,
 )
+from tests.support.releases import unpack_release
 
 PEERS = {
     "sqlite": ["Huey"],
@@ -167,9 +167,8 @@ def release(_, server, rounds, count=BACKLOG):
             return sent | measure("postroad_app", "drain", **settings)
 
     with TemporaryDirectory() as folder:
-        source = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", folder], input=source, check=True)
-        versions = {RELEASE: {"PYTHONPATH": f"{folder}/src"}, "checkout": {}}
+        source = unpack_release(RELEASE, Path(folder))
+        versions = {RELEASE: {"PYTHONPATH": str(source)}, "checkout": {}}
         trials = {name: partial(trial, env) for name, env in versions.items()}
         old, new = interleaved(rounds, trials).values()
     for kind in ("drain", "bulk", "single"):

@@ -77,6 +77,6 @@ def send_in_bulk(numbers):
             send_singly(numbers)
 
 
-def drain():
-    worker = ["worker", f"{__name__}:app", f"--processes={SETTINGS.get('processes', 1)}"]
+def drain(module=__name__):
+    worker = ["worker", f"{module}:app", f"--processes={SETTINGS.get('processes', 1)}"]
     os.execv(sys.executable, [sys.executable, "-m", "postroad", *worker])

@@ -1,7 +1,5 @@
 """Postroad's worker, which notes when each message's claim starts and ends."""
 
-import os
-import sys
 import time
 
 from benchmarks.implementations import postroad_app
@@ -31,4 +29,4 @@ Fetcher._dispatch, InFlight.claim = dispatch, claim
 
 
 def drain():
-    os.execv(sys.executable, [sys.executable, "-m", "postroad", "worker", f"{__name__}:app"])
+    postroad_app.drain(__name__)
