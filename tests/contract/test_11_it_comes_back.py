@@ -15,7 +15,7 @@ def test_a_queue_deleted_under_its_consumer_is_declared_again(site):
     worker = site.worker()
     remove("shop.work")
     site.work.enqueue(1)
-    # Let the worker finish declaring, or it could recreate shop.a before it notices its removal.
+    # A worker that was still declaring its queues could recreate shop.a and miss the removal.
     site.wait_done([1])
     remove("shop.a")
     site.deploy()  # A publisher that does not declare the subscription itself.

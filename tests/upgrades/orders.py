@@ -1,7 +1,7 @@
-"""An app that uses each kind of record, through the public API alone.
+"""An app with results, a workflow, debounce, tenants and a schedule. It uses only the public API.
 
-As a script, it calls the function that its argument names. Handlers return `SOURCE`, which shows
-the version of Postroad that ran them.
+As a script, it calls the function that its argument names. Some handlers return `SOURCE`, which
+shows the version of Postroad that ran them.
 """
 
 import json
