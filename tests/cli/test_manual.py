@@ -75,6 +75,9 @@ def brokers_table():
         "Several machines": lambda b: "yes" if b.features.remote else "no",
         "Largest body": lambda b: f"{b.features.max_body_bytes // 2**10:,} KiB",
         "Kept while it waits (1)": lambda b: limit(b.features.expiry),
+        "An event waits past its `retention` (1)": lambda b: (
+            "yes" if b.features.copies_events else "no"
+        ),
         "Held by a worker (3)": lambda b: limit(b.features.max_hold),
         "A failing key holds back (4)": lambda b: (
             "at worst its partition" if b.features.partitioned else "itself"

@@ -76,6 +76,7 @@ def test_replay_appends_a_stretch_of_the_log_under_the_same_ids(site):
     assert site.json("replay", "shop.b", "--since", "earliest")["count"] == 4
 
 
+@pytest.mark.needs(copies_events=True)
 def test_an_offline_subscription_misses_nothing_when_the_log_expires(site):
     sender = site.script("""
 @event("short.lived", retention=1)

@@ -78,7 +78,8 @@ def event(
         topic: The log that stores the event. Events on one topic share one order. The default
             is `name`.
         retention: How long the log keeps an event for replays and new subscriptions: seconds, a
-            `timedelta`, or text such as `"7d"`.
+            `timedelta`, or text such as `"7d"`. On Kafka, the event is then also deleted for
+            subscriptions that have not handled it.
         partitions: How many partitions the topic has on Kafka: 16 by default, and at most 256.
             This limits how many workers one subscription can keep busy there.
         tid: A `str` field that is set to the flow's TID in each event that is published, for

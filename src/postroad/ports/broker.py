@@ -34,6 +34,9 @@ class Features(Struct, frozen=True, kw_only=True):
     """Whether one `send` can refuse a message and store a later one."""
     replay: bool = True
     """Whether events stay in a log, for `start=` and `replay`."""
+    copies_events: bool = True
+    """Whether each subscription has its own copy of an event. If not, it reads the log, and so
+    loses the events that it has not handled when their retention ends."""
     peek: bool = True
     """Whether a queue's messages can be read without that counting as a delivery."""
     reads_ahead: bool = False

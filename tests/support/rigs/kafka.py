@@ -51,6 +51,10 @@ _PROPERTIES = {
     "group.consumer.min.heartbeat.interval.ms": 100,
     "group.consumer.heartbeat.interval.ms": 100,
     "group.consumer.min.session.timeout.ms": 1_000,
+    # By default, expired records are deleted only every 5 minutes. A test that wrongly needs them
+    # would then fail rarely, instead of always.
+    "log.initial.task.delay.ms": 0,
+    "log.retention.check.interval.ms": 500,
 }
 
 

@@ -23,6 +23,7 @@ class KafkaBroker(Broker):
         remote=True,
         partial_sends=True,
         partitioned=True,
+        copies_events=False,
         reads_ahead=True,
         # Kafka's default limit of 1 MiB must also hold a dead letter's headers and traceback.
         max_body_bytes=900 * 2**10,
