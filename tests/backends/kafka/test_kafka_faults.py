@@ -116,6 +116,21 @@ def test_records_that_expired_unhandled_are_counted_in_the_log(site, rig, join, 
     assert f"2 records of partition 0 of {rig.named('shop.q..queue')} expired" in caplog.text
 
 
+def test_events_that_expire_before_the_first_worker_starts_are_counted_in_the_log(
+    site, rig, join, caplog
+):
+    event = EventSpec("thing.changed", "thing", partitions=1, retention=1)
+    queue = QueueSpec("shop.q", (event,))
+    send(site, ["k"], event)  # This one is from before the subscription, so it is not missed.
+    io_thread.run(broker_of(site).declare([queue]))
+    send(site, ["k"] * 3, event)
+    until(lambda: site.stats("shop.q").ready == 0)
+    late = join(queue)
+    until(lambda: late.fetch() or "expired" in caplog.text)
+    assert late.got == []
+    assert f"3 records of partition 0 of {rig.named('thing')} expired" in caplog.text
+
+
 def test_an_event_that_another_deploy_has_just_subscribed_to_is_kept(site, rig, join, monkeypatch):
     monkeypatch.setattr(consumer, "_WATCH_INTERVAL", 3_600)
     old, added = EventSpec("a.old", "log"), EventSpec("a.added", "log")

@@ -74,9 +74,7 @@ async def read_progress(
         unfinished = len(checkpoint.pending) - checkpoint.frontier
         checkpoint.skip_to(beginnings[partition])
         expired = unfinished - (len(checkpoint.pending) - checkpoint.frontier)
-        progress[partition] = PartitionProgress(
-            checkpoint, end, expired if partition in found else 0
-        )
+        progress[partition] = PartitionProgress(checkpoint, end, expired)
     return progress
 
 
