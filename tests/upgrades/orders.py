@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import postroad
-from postroad import App, event, wait_for
+from postroad import App, TaskFailed, event, wait_for
 
 SOURCE = str(Path(postroad.__file__).parents[1])
 FOLDER, TIMEOUT = Path(os.environ["FOLDER"]), float(os.environ["TIMEOUT"])
@@ -66,7 +66,7 @@ def start():
 
 def leave_waiting():
     fulfil.receipt("order").signal(Approved("sales"))
-    index.enqueue("home", 2)
+    index.using(id="earlier").enqueue("home", 2)
     index.using(id="last").enqueue("home", 3)
     notify.using(id="urgent", priority="high").enqueue()
     export.using(id="limited").enqueue("acme")
@@ -75,7 +75,12 @@ def leave_waiting():
 
 def print_results():
     tasks = {"order": fulfil, "kept": charge, "last": index, "urgent": notify, "limited": export}
-    print(json.dumps({name: task.receipt(name).result(TIMEOUT) for name, task in tasks.items()}))
+    results = {name: task.receipt(name).result(TIMEOUT) for name, task in tasks.items()}
+    try:
+        results["earlier"] = index.receipt("earlier").result(TIMEOUT)
+    except TaskFailed:
+        results["earlier"] = index.receipt("earlier").status().state
+    print(json.dumps(results))
 
 
 if __name__ == "__main__":

@@ -48,6 +48,7 @@ def test_one_version_finishes_the_work_that_the_other_left(site, release, direct
     assert json.loads(results) == {
         "order": [outgoing, "sales", incoming],
         "kept": outgoing,
+        "earlier": "replaced",
         "last": 3,
         "urgent": incoming,
         "limited": incoming,

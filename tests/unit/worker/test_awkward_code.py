@@ -1,6 +1,7 @@
 """Users' exceptions, logging set-ups and hooks cannot strand a message or hide why it failed."""
 
 import asyncio
+import gc
 import logging
 import sqlite3
 from contextlib import closing
@@ -368,3 +369,4 @@ def test_a_task_factory_that_raises_fails_the_attempt(app, declare, settle_all):
     declare(lambda: None, attempts=1).enqueue()
     settle_all()
     assert "unexpected keyword argument 'context'" in dead_letters(app)[0].error
+    gc.collect()  # Otherwise the coroutines that the factory refused would warn in a later test.
