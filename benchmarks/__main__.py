@@ -40,6 +40,8 @@ def main():
     for backend in arguments.backends:
         server = KafkaServer() if backend == "kafka" else start_server(backend)
         try:
+            if backend == "kafka":
+                comparisons.warm_up_kafka(server)
             for suite in (suite for suite in SUITES if suite.__name__ in arguments.only):
                 options = selection if suite is workflows.workflows else {}
                 options |= {"scale": arguments.scale} if suite is tenants.tenants else {}

@@ -46,13 +46,22 @@ def implementations(backend):
     return {"Postroad": "postroad_app", **peers, "bare loop": f"{backend}_bare"}
 
 
-def peers(backend, server, rounds):
+def _send_and_drain(backend, server, rounds):
     def trial(implementation):
         with fresh_url(server) as url:
             sent = measure(implementation, "send", url=url, count=BACKLOG)
             return sent | measure(implementation, "drain", url=url, count=BACKLOG)
 
-    found = interleaved(rounds, {n: partial(trial, c) for n, c in implementations(backend).items()})
+    return interleaved(rounds, {n: partial(trial, c) for n, c in implementations(backend).items()})
+
+
+def warm_up_kafka(server):
+    """A new node is slow until Java has compiled it, which would handicap whatever runs first."""
+    _send_and_drain("kafka", server, rounds=3)
+
+
+def peers(backend, server, rounds):
+    found = _send_and_drain(backend, server, rounds)
     for name, each in found.items():
         yield (
             "{0:<10} drains {drain:>7,.0f}/s in {mib:>3.0f} MiB,"
