@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 import pytest
 from confluent_kafka import TopicPartition
 
-from postroad.backends.kafka import consumer
+from postroad.backends.kafka import consumer, queue_consumer
 from postroad.backends.kafka.group_offsets import GroupOffsets
 from postroad.backends.kafka.layout import PartitionId
 from postroad.backends.kafka.settings import KafkaSettings
@@ -129,6 +129,18 @@ def test_events_that_expire_before_the_first_worker_starts_are_counted_in_the_lo
     until(lambda: late.fetch() or "expired" in caplog.text)
     assert late.got == []
     assert f"3 records of partition 0 of {rig.named('thing')} expired" in caplog.text
+
+
+def test_a_burst_with_nothing_to_run_is_drained_only_after_it_has_logged_what_expired(
+    site, rig, join, caplog, monkeypatch
+):
+    monkeypatch.setattr(queue_consumer, "_JOIN_TIME", 3_600)  # A busy machine may join slowly.
+    rig.create_topic("shop.q..queue", 1)
+    send(site, ["k"])
+    results(rig.admin.delete_records([TopicPartition(rig.named("shop.q..queue"), 0, 1)]))
+    late = join()
+    until(lambda: late.fetch() or io_thread.run(late.consumer.is_drained(0)))
+    assert f"1 record of partition 0 of {rig.named('shop.q..queue')} expired" in caplog.text
 
 
 def test_an_event_that_another_deploy_has_just_subscribed_to_is_kept(site, rig, join, monkeypatch):

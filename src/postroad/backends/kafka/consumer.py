@@ -104,6 +104,9 @@ class KafkaConsumer(Consumer):
             progress = await read_progress(self._cluster, self._catalog, queue.spec)
             if any(each.has_work(time.time() + horizon) for each in progress.values()):
                 return False
+            # Expired records are logged when their partition is opened, so a burst waits for that.
+            if queue.awaits_partitions and any(each.expired for each in progress.values()):
+                return False
         return self._republisher.is_idle
 
     async def stop(self) -> None:

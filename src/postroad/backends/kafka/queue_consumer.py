@@ -56,7 +56,8 @@ class KafkaQueueConsumer:
         self._member: GroupMember | None = None
         self._leaving_member: GroupMember | None = None
         self._tokens: OwnershipTokens = {}
-        self._joined_at = self._polled_at = self._recommitted_at = 0.0
+        self._joined_at = time.monotonic()
+        self._polled_at = self._recommitted_at = 0.0
         self._is_claiming = False
         self._stopped = False
         self._owned_at_stop: list[PartitionState] = []
@@ -73,6 +74,11 @@ class KafkaQueueConsumer:
         """The configuration error that stops this queue until the user corrects it, if any."""
         errors = (loop.backoff.error for loop in self._loops)
         return next((error for error in errors if isinstance(error, ConfigError)), None)
+
+    @property
+    def awaits_partitions(self) -> bool:
+        """Whether this worker has no partitions, but is so new that it may still get some."""
+        return not self._assignment.owned and time.monotonic() - self._joined_at < _JOIN_TIME
 
     def take(self, credit: Credit | None) -> list[Delivery]:
         """Return the deliveries that are ready, and have more claimed if there were none."""
