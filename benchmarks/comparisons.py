@@ -56,7 +56,7 @@ def _send_and_drain(backend, server, rounds):
 
 
 def warm_up_kafka(server):
-    """A new node is slow until Java has compiled it, which would handicap whatever runs first."""
+    """A new node is slow for its first rounds, which would handicap the library that runs first."""
     _send_and_drain("kafka", server, rounds=3)
 
 

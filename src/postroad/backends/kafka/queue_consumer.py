@@ -57,6 +57,7 @@ class KafkaQueueConsumer:
         self._leaving_member: GroupMember | None = None
         self._tokens: OwnershipTokens = {}
         self._joined_at = time.monotonic()
+        """When the latest member began to join, or until then, when this consumer was created."""
         self._polled_at = self._recommitted_at = 0.0
         self._is_claiming = False
         self._stopped = False
